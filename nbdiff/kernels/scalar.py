@@ -1,0 +1,167 @@
+"""The toolkit for scalar kernels that keep their precision and widen to vectors.
+
+Numba turns float32 into float64 on meeting a Python literal, and int32 into int64 on any arithmetic. Short kernels
+avoid that with `like`, `select` and `muladd`. Long formulas are easier to read, and quicker to compile, as a `formula`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+kernel = numba.njit(error_model="numpy", forceinline=True)
+
+# An intrinsic's signature and code generator, or None to reject the argument types.
+Definition = tuple[Any, Callable[..., Any]] | None
+
+_Operand = TypeVar("_Operand")
+
+_LONGEST_SINGLE_CHAIN = 8
+
+
+@intrinsic
+def like(typing_context: Any, x: Any, constant: Any) -> Definition:
+    """`constant`, cast to the type of `x`."""
+    x = types.unliteral(x)
+    return x(x, x), lambda context, builder, signature, args: args[1]
+
+
+@intrinsic
+def select(typing_context: Any, condition: Any, a: Any, b: Any) -> Definition:
+    """`a if condition else b`, without a branch. `a` and `b` have one type."""
+    a, b = types.unliteral(a), types.unliteral(b)
+    if a != b:
+        return None
+    return a(types.boolean, a, b), lambda context, builder, signature, args: builder.select(*args)
+
+
+@intrinsic
+def muladd(typing_context: Any, a: Any, b: Any, c: Any) -> Definition:
+    """`a * b + c` in the type of `a`, with one rounding where the processor has FMA and two elsewhere."""
+    if not isinstance(a, types.Float):
+        return None
+    return a(a, a, a), lambda context, builder, signature, args: _call(builder, "llvm.fmuladd", *args)
+
+
+def formula(function: Callable[[Real], Real]) -> Callable[[float], float]:
+    """Turn a function of a `Real` into an intrinsic, which kernels can call on a float32 or a float64.
+
+    The function runs as ordinary Python while its caller compiles, so its loops and helpers cost nothing.
+    """
+
+    def define(typing_context: Any, x: Any) -> Definition:
+        if not isinstance(x, types.Float):
+            return None
+        return x(x), lambda context, builder, signature, args: function(Real(builder, args[0], x.bitwidth)).value
+
+    define.__name__ = function.__name__
+    return cast("Callable[[float], float]", intrinsic(define))
+
+
+def _binary(instruction: str, *, reflected: bool = False) -> Callable[[_Operand, Any], _Operand]:
+    def method(self: Any, other: Any) -> Any:
+        a, b = (self.like(other), self) if reflected else (self, self.like(other))
+        return type(self)(self.builder, getattr(self.builder, instruction)(a.value, b.value), self.width)
+
+    return method
+
+
+def _comparison(operator: str) -> Callable[[Real, Real | float], Condition]:
+    return lambda self, other: Condition(self.builder.fcmp_ordered(operator, self.value, self.like(other).value), self)
+
+
+@dataclass(frozen=True)
+class Real:
+    """A float inside a `formula`. Its operators emit instructions, and a Python number takes on its precision."""
+
+    builder: Any
+    value: Any
+    width: int
+
+    __add__, __sub__, __mul__, __truediv__ = _binary("fadd"), _binary("fsub"), _binary("fmul"), _binary("fdiv")
+    __rsub__ = _binary("fsub", reflected=True)
+    __lt__, __le__, __gt__, equals = _comparison("<"), _comparison("<="), _comparison(">"), _comparison("==")
+
+    def __neg__(self) -> Real:
+        return Real(self.builder, self.builder.fneg(self.value), self.width)
+
+    def __abs__(self) -> Real:
+        return Real(self.builder, _call(self.builder, "llvm.fabs", self.value), self.width)
+
+    @property
+    def info(self) -> np.finfo[Any]:
+        return np.finfo(f"float{self.width}")
+
+    @property
+    def bits(self) -> Bits:
+        return Bits(self.builder, self.builder.bitcast(self.value, ir.IntType(self.width)), self.width)
+
+    def like(self, other: Real | float) -> Real:
+        return other if isinstance(other, Real) else Real(self.builder, self.value.type(float(other)), self.width)
+
+    def muladd(self, factor: Real | float, term: Real | float) -> Real:
+        operands = self.value, self.like(factor).value, self.like(term).value
+        return Real(self.builder, _call(self.builder, "llvm.fmuladd", *operands), self.width)
+
+    def clamp(self, low: float, high: float) -> Real:
+        """Limit the value to [low, high]. NaN passes through."""
+        raised = (self < low).select(low, self)
+        return (raised > high).select(high, raised)
+
+
+@dataclass(frozen=True)
+class Bits:
+    """The bit pattern of a `Real`: an unsigned integer of the same width."""
+
+    builder: Any
+    value: Any
+    width: int
+
+    __add__, __sub__, __lshift__, __rshift__ = _binary("add"), _binary("sub"), _binary("shl"), _binary("lshr")
+    __and__, __or__, __xor__ = _binary("and_"), _binary("or_"), _binary("xor")
+
+    def like(self, other: Bits | int) -> Bits:
+        return other if isinstance(other, Bits) else Bits(self.builder, self.value.type(int(other)), self.width)
+
+    def as_real(self) -> Real:
+        float_type = ir.FloatType() if self.width == 32 else ir.DoubleType()
+        return Real(self.builder, self.builder.bitcast(self.value, float_type), self.width)
+
+
+@dataclass(frozen=True)
+class Condition:
+    """The outcome of comparing `subject` with something. It is false if either is NaN."""
+
+    value: Any
+    subject: Real
+
+    def __bool__(self) -> bool:
+        raise TypeError("A formula cannot branch on a value. Use `condition.select(a, b)`.")
+
+    def select(self, a: Real | float, b: Real | float) -> Real:
+        x = self.subject
+        return Real(x.builder, x.builder.select(self.value, x.like(a).value, x.like(b).value), x.width)
+
+
+def horner(x: Real, coefficients: Sequence[Real | float]) -> Real:
+    """The polynomial with these coefficients, constant term first."""
+    if len(coefficients) > _LONGEST_SINGLE_CHAIN:
+        # Even and odd halves run side by side. The first two terms stay out, as they set the rounding error.
+        coefficients = [*coefficients[:2], horner(x * x, coefficients[2::2]), horner(x * x, coefficients[3::2])]
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total.muladd(x, coefficient)
+    return total
+
+
+def _call(builder: Any, name: str, *args: Any) -> Any:
+    float_type = args[0].type
+    signature = ir.FunctionType(float_type, [float_type] * len(args))
+    return builder.call(builder.module.declare_intrinsic(name, [float_type], signature), args)
