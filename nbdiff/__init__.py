@@ -1,0 +1,79 @@
+"""Automatic differentiation of NumPy-style array code, compiled by Numba."""
+
+import typing as _typing
+
+from nbdiff import kernels as _kernels  # noqa: F401 (fills the registry)
+from nbdiff import nn, optim
+from nbdiff.autodiff.forward import ForwardAccumulator
+from nbdiff.autodiff.functional import grad, hessian, hvp, implicit_value_and_grad, jacobian, jvp, value_and_grad, vjp
+from nbdiff.autodiff.tape import GradientTape
+from nbdiff.autodiff.trees import ravel_tree, stop_gradient
+from nbdiff.compiler import executable as _executable
+from nbdiff.core import tensor as _tensor
+from nbdiff.core.errors import Error, GradientError, RetraceWarning, StaleGradientWarning, TapeError, TracingError
+from nbdiff.core.op import registry
+from nbdiff.core.tensor import Tensor
+from nbdiff.core.variable import Variable
+from nbdiff.debug.anomaly import detect_anomaly
+from nbdiff.debug.check import check_gradients
+from nbdiff.debug.profile import profile
+from nbdiff.ops import namespace as _namespace
+from nbdiff.transforms import op_kernels as _op_kernels
+from nbdiff.transforms.control_flow import cond, recompute_grad, scan, while_loop
+from nbdiff.transforms.custom import custom_gradient, custom_jvp
+from nbdiff.transforms.jit import jit
+from nbdiff.transforms.user_ops import register_op
+from nbdiff.transforms.vmap import vmap
+
+__version__ = "0.1.0"
+__all__ = [
+    "Error",
+    "ForwardAccumulator",
+    "GradientError",
+    "GradientTape",
+    "RetraceWarning",
+    "StaleGradientWarning",
+    "TapeError",
+    "Tensor",
+    "TracingError",
+    "Variable",
+    "check_gradients",
+    "cond",
+    "custom_gradient",
+    "custom_jvp",
+    "detect_anomaly",
+    "grad",
+    "hessian",
+    "hvp",
+    "implicit_value_and_grad",
+    "jacobian",
+    "jit",
+    "jvp",
+    "nn",
+    "optim",
+    "profile",
+    "ravel_tree",
+    "recompute_grad",
+    "register_op",
+    "registry",
+    "scan",
+    "stop_gradient",
+    "value_and_grad",
+    "vjp",
+    "vmap",
+    "while_loop",
+]
+
+globals().update(_namespace.public)
+__all__ += _namespace.public
+_tensor.hooks.update(
+    compile_plan=_executable.compile_plan,
+    compile_rule=_executable.compile_rule,
+    numba_forward=_op_kernels.forward_kernel,
+    numba_backward=_op_kernels.backward_kernel,
+    stack=_namespace.public["stack"],
+)
+
+if _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _typing.Any: ...  # NumPy's names, which are added above

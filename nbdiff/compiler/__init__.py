@@ -1,0 +1,1 @@
+"""From a graph to native code: simplify, lower, fuse, place, band, plan memory, describe, emit."""

@@ -1,0 +1,243 @@
+"""Cuts loops and products into chunks, and runs neighbours chunk by chunk where each chunk needs only its own rows.
+
+Chunks depend on shapes alone, so results are the same for every number of threads.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from nbdiff.compiler.expr import Access, Affine, Buffer, Expressions, along, combination
+from nbdiff.compiler.steps import Band, Loop, Product, Repeat, Step, View, Write, storages
+
+# Work is counted in instructions on 16 bytes, of which a core does one to two per cycle.
+PARALLEL_WORK = 60_000  # less than this is over before a second thread pays
+CHUNK_WORK, MAX_CHUNKS = 30_000, 64
+CHUNK_BYTES, SCRATCH_BYTES = 192 << 10, 384 << 10
+MIN_UNITS = 8
+PRODUCT_ROWS, PRODUCT_COLUMNS = 48, 64  # fewer per chunk, and packing the other operand dominates
+VECTOR_SPAN = 64  # a chunk of a flat loop is a whole number of vectors
+REDUCED_ROWS = 16  # per chunk, so that partial results stay small beside the input
+
+
+def work(step: Step) -> int:
+    if isinstance(step, Loop):
+        width = max(4, *(write.value.dtype.itemsize for write in step.statements if not write.reduction), 0)
+        return step.size * (step.length + 2) * max([width, *(load.dtype.itemsize for load in step.loads)]) // 16
+    if isinstance(step, Product):
+        _, n, k = step.extents
+        return math.prod(step.out.shape[:-1]) * max(n, 8) * (k + 4) * step.out.dtype.itemsize // 16
+    if isinstance(step, Band):
+        return sum(map(work, step.steps))
+    inner = sum(work(part) for block in step.blocks for part in block)
+    return (
+        inner * (PARALLEL_WORK if step.count is None else step.count)
+        if isinstance(step, Repeat)
+        else inner or PARALLEL_WORK
+    )
+
+
+class _Rows:
+    """A step seen along its leading axis."""
+
+    def __init__(self, step: Loop | Product) -> None:
+        self.step, self.work = step, work(step)
+        self.written = {buffer.storage for buffer in step.writes}
+        self.local: dict[Buffer, bool] = {}  # whether each share of the rows stays in the same share of the buffer
+        self.least, self.multiple = 1, 1  # what a chunk's number of rows should be
+        if isinstance(step, Loop):
+            self._of_loop(step)
+        else:
+            self._of_product(step)
+
+    def _note(self, buffer: Buffer, offset: int, strides: Sequence[int], extents: Sequence[int]) -> None:
+        reach = [stride * (extent - 1) for stride, extent in zip(strides[1:], extents[1:])]
+        low, high = offset + sum(x for x in reach if x < 0), offset + sum(x for x in reach if x > 0)
+        local = bool(strides) and strides[0] * extents[0] == buffer.size and 0 <= low and high < strides[0]
+        self.local[buffer.storage] = self.local.get(buffer.storage, True) and local
+
+    def _of_loop(self, loop: Loop) -> None:
+        extents = [extent for _, extent in loop.axes]
+        self.count = extents[0] if extents else 1
+        for access in loop.accesses:
+            strides = [] if access.lookups else [access.affine.stride(axis) for axis, _ in loop.axes]
+            self._note(access.buffer, access.affine.offset, strides, extents)
+        if len(extents) == 1 or loop.vector_axis == 0:
+            self.multiple = VECTOR_SPAN
+        for write in loop.statements if extents else ():
+            shared = not write.target.affine.stride(loop.axes[0][0])
+            if shared and (write.accumulates or write.target.lookups):
+                self.count = 1  # two chunks could write the same element
+            elif write.reduction and not write.accumulates and (shared or not _in_registers(loop, write)):
+                self.local[write.target.buffer.storage] = False  # it is finished after the band
+                self.least = max(self.least, REDUCED_ROWS if shared and write.target.affine.strides else 1)
+
+    def _of_product(self, product: Product) -> None:
+        batch = product.out.shape[:-2]
+        self.count = math.prod(batch) if batch else product.out.shape[0]
+        for view in product.left, product.right, product.out:
+            self._note(view.buffer, view.offset, *_leading(view, view is product.right and not batch))
+        if not batch:
+            self.least, self.multiple = PRODUCT_ROWS, 6
+
+
+def _leading(view: View, shared: bool) -> tuple[Sequence[int], Sequence[int]]:
+    """Strides and extents, with the batch axes as one. No strides if they are not evenly spaced."""
+    if shared or len(view.shape) <= 3:
+        return () if shared else view.strides, view.shape
+    batch = [(extent, stride) for extent, stride in zip(view.shape[:-2], view.strides) if extent > 1] or [(1, 0)]
+    even = all(outer == extent * stride for (_, outer), (extent, stride) in zip(batch, batch[1:]))
+    return ((batch[-1][1], *view.strides[-2:]) if even else ()), (math.prod(view.shape[:-2]), *view.shape[-2:])
+
+
+def _in_registers(loop: Loop, write: Write) -> bool:
+    """Whether the reduced axes are the innermost ones."""
+    kept = [bool(write.target.affine.stride(axis)) for axis, _ in loop.axes]
+    return kept == sorted(kept, reverse=True)
+
+
+class _Run:
+    """Consecutive steps that can share chunks."""
+
+    def __init__(self, rows: _Rows) -> None:
+        self.members, self.units = [rows], rows.count
+        self.local, self.written = dict(rows.local), set(rows.written)
+
+    def add(self, rows: _Rows) -> bool:
+        units = math.gcd(self.units, rows.count)
+        if units < MIN_UNITS or self.members[-1].step.fallible or _by_columns(rows) or _by_columns(self.members[0]):
+            return False
+        shared = rows.local.keys() & self.local.keys()
+        if not all(rows.local[x] and self.local[x] for x in shared if x in rows.written or x in self.written):
+            return False
+        if not any(rows.local[x] and self.local[x] for x in shared):
+            return False
+        self.members.append(rows)
+        self.units = units
+        self.written |= rows.written
+        self.local.update({buffer: local and self.local.get(buffer, True) for buffer, local in rows.local.items()})
+        return True
+
+    def units_per_chunk(self) -> int:
+        total = sum(rows.work for rows in self.members)
+        if total < PARALLEL_WORK:
+            return self.units
+        streamed = sum(buffer.nbytes for buffer, local in self.local.items() if local) if len(self.members) > 1 else 0
+        chunks = max(min(total // CHUNK_WORK, MAX_CHUNKS), streamed // CHUNK_BYTES)
+        least, multiple = 1, 1
+        for rows in self.members:
+            per_unit = rows.count // self.units
+            least = max(least, -(-rows.least // per_unit))
+            if rows.multiple == VECTOR_SPAN or len(self.members) == 1:
+                multiple = math.lcm(multiple, rows.multiple // math.gcd(rows.multiple, per_unit))
+        chunks = max(2, min(chunks, self.units // least))
+        chunks = 1 << chunks.bit_length() - 1  # shares are even for the usual numbers of threads
+        size = -(-self.units // chunks)
+        return size if multiple > size else -(-size // multiple) * multiple
+
+
+def _by_columns(rows: _Rows) -> bool:
+    """Whether a product's right operand is so large that each thread should pack only its own part."""
+    step = rows.step
+    if not isinstance(step, Product) or len(step.out.shape) > 2:
+        return False
+    m, n, k = step.extents
+    return n >= 2 * PRODUCT_COLUMNS and (
+        m < 2 * PRODUCT_ROWS or (n >= m and n * k * step.out.dtype.itemsize > CHUNK_BYTES // 2)
+    )
+
+
+def form_bands(block: Sequence[Step], specialised: bool, exprs: Expressions) -> list[Step]:
+    parts: list[Any] = []
+    for step in block:
+        for inner in step.blocks:
+            inner[:] = form_bands(inner, True, exprs)
+        if not isinstance(step, Loop | Product):
+            parts.append(step)
+            continue
+        rows = _Rows(step)
+        if not (specialised and parts and isinstance(parts[-1], _Run) and parts[-1].add(rows)):
+            parts.append(_Run(rows))
+    steps = [
+        step for part in parts for step in (_bands(part, specialised, exprs) if isinstance(part, _Run) else [part])
+    ]
+    return steps
+
+
+def _bands(run: _Run, specialised: bool, exprs: Expressions) -> list[Step]:
+    """A run's band, between the loops that start and finish its reductions."""
+    first = run.members[0]
+    if _by_columns(first) and first.work >= PARALLEL_WORK:
+        columns = first.step.out.shape[1]  # type: ignore[union-attr]
+        chunks = 1 << min(first.work // CHUNK_WORK, columns // PRODUCT_COLUMNS, MAX_CHUNKS).bit_length() - 1
+        span = -(-columns // (chunks * 16)) * 16
+        return [Band([first.step], -(-columns // span), [span], by_columns=True)]
+    size = run.units_per_chunk()
+    band = Band([], -(-run.units // size), [])
+    before: list[Step] = []
+    after: list[Step] = []
+    for rows in run.members:
+        step = rows.step
+        if isinstance(step, Loop):
+            statements = [_staged(step, w, band.chunks, specialised, exprs, before, after) for w in step.statements]
+            step = replace(step, statements=statements)
+            step.axes = rows.step.axes  # type: ignore[union-attr]
+        band.steps.append(step)
+        band.spans.append(size * rows.count // run.units if rows.count > 1 else 0)
+    if band.chunks > 1:
+        band.scratch = {x: x.size // run.units * size for x, local in run.local.items() if local and x in run.written}
+    return [*form_bands(before, specialised, exprs), band, *(_alone(loop) for loop in after)]  # type: ignore[arg-type]
+
+
+def _alone(loop: Loop) -> Band:
+    run = _Run(_Rows(loop))
+    size = run.units_per_chunk()
+    return Band([loop], -(-run.units // size), [size])
+
+
+def _staged(
+    loop: Loop, write: Write, chunks: int, specialised: bool, exprs: Expressions, before: list[Step], after: list[Step]
+) -> Write:
+    """Send a reduction through wide partial results, unless each total can go from registers to its place."""
+    if not write.reduction or write.accumulates:
+        return write
+    target, dtype = write.target, write.value.dtype
+    split = chunks > 1 and not target.affine.stride(loop.axes[0][0])
+    direct = specialised and _in_registers(loop, write)
+    if direct and not split:
+        return write
+    size, count = target.buffer.size, chunks if split else 1
+    pitch = size if direct or not split else -(-size // 16) * 16  # chunks that keep adding share no cache line
+    partials = Buffer(dtype, pitch * count)
+    if not direct:
+        start = Write(Access(partials, along(0)), exprs.constant(write.reduction.identity(dtype), dtype))
+        before.append(Loop((partials.size,), [start], loop.labels))
+    term = exprs.load(Access(partials, combination(0, [(along(0), 1), (along(1), pitch)])))
+    finish = Loop(
+        (size, count), [Write(Access(target.buffer, along(0)), term, write.reduction)], loop.labels, vector_axis=0
+    )
+    if specialised and size == 1:
+        term = exprs.load(Access(partials, combination(0, [(along(0), pitch)])))
+        finish = Loop((count,), [Write(Access(target.buffer, Affine()), term, write.reduction)], loop.labels)
+    after.append(finish)
+    return write._replace(target=target._replace(buffer=partials), accumulates=not direct, chunk_stride=pitch * split)
+
+
+def keep_scratch(block: Sequence[Step], outside: set[Buffer], specialised: bool = True) -> None:
+    """Keep as per-chunk scratch only the buffers that nothing outside their band touches."""
+    users = Counter(buffer for step in block for buffer in storages(step))
+    for step in block:
+        for inner in step.blocks:
+            keep_scratch(inner, storages(step) | {row.buffer for row in getattr(step, "rows", ())})
+        if isinstance(step, Band):
+            private = [
+                buffer for buffer in step.scratch if specialised and users[buffer] == 1 and buffer not in outside
+            ]
+            candidates, step.scratch, total = step.scratch, {}, 0
+            for buffer in sorted(private, key=lambda buffer: buffer.number):
+                if (total := total + candidates[buffer] * buffer.dtype.itemsize) <= SCRATCH_BYTES:
+                    step.scratch[buffer] = candidates[buffer]

@@ -1,0 +1,163 @@
+"""Merges loops over the same space, so that values pass between them in registers, and orders the steps.
+
+Each step gets a level, above all that it reads from memory. Only loops of one level merge, so no cycle can form.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from nbdiff.compiler.expr import Buffer
+from nbdiff.compiler.steps import Loop, Step
+
+MAX_LENGTH, MAX_BUFFERS = 260, 28  # beyond these, spills and compile time outweigh the gain
+TINY_LOOP = 256
+
+
+class _Group:
+    def __init__(self, step: Step, position: int) -> None:
+        self.members = {position: step}
+        self.level = 0
+        self.shape = step.shape if isinstance(step, Loop) and not step.starts_from else None
+        self.exprs = set(step.exprs) if isinstance(step, Loop) else set()
+        self.reads = step.reads | set(step.starts_from.values())
+        self.merged_into: _Group | None = None
+
+    @property
+    def root(self) -> _Group:
+        while self.merged_into is not None:
+            self = self.merged_into
+        return self
+
+
+def _merge(groups: Sequence[_Group]) -> bool:
+    """Merge into the first group, unless the loop would grow too long."""
+    first, *others = groups
+    exprs = first.exprs.union(*(group.exprs for group in others))
+    reads = first.reads.union(*(group.reads for group in others))
+    internal = {buffer for group in groups for step in group.members.values() for buffer in step.writes}
+    if sum(expr.cost for expr in exprs) > MAX_LENGTH or (first.shape and len(reads - internal) > MAX_BUFFERS):
+        return False
+    first.exprs, first.reads = exprs, reads
+    for group in others:
+        first.members.update(group.members)
+        group.merged_into = first
+    return True
+
+
+def _forwards(producer: Step, consumer: Step) -> bool:
+    """Whether the consumer reads each element at just the point where the producer computes it."""
+    if not (isinstance(producer, Loop) and isinstance(consumer, Loop) and producer.shape == consumer.shape):
+        return False
+    (write,) = producer.statements
+    if write.reduction or producer.starts_from or consumer.starts_from or producer.size != write.target.buffer.size:
+        return False
+    loads = [load for load in consumer.loads if load.detail.buffer is write.target.buffer]
+    return all(load.detail == write.target and not load.args for load in loads)
+
+
+def _roots(groups: Iterable[_Group]) -> list[_Group]:
+    return list(dict.fromkeys(group.root for group in groups))
+
+
+def fuse(steps: Sequence[Step], results: set[Buffer], late: set[Buffer]) -> list[Step]:
+    """Steps that write a `late` buffer run as late as they can, so that they may overwrite what others read."""
+    steps = _live(steps, results)
+    groups = [_Group(step, position) for position, step in enumerate(steps)]
+    writers: dict[Buffer, list[int]] = defaultdict(list)
+    consumers: list[list[tuple[int, bool]]] = [[] for _ in steps]
+    for position, (step, group) in enumerate(zip(steps, groups)):
+        producers = sorted({writer for buffer in group.reads for writer in writers[buffer]})
+        edges = [(writer, _forwards(steps[writer], step)) for writer in producers]
+        group.level = max((groups[writer].root.level + (not direct) for writer, direct in edges), default=0)
+        beside = _roots(groups[writer] for writer, _ in edges if groups[writer].root.level == group.level)
+        if beside and not _merge([*beside, group]):
+            group.level += 1
+        for writer, direct in edges:
+            consumers[writer].append((position, direct))
+        for buffer in step.writes:
+            writers[buffer].append(position)
+    _merge_into_consumers(groups, consumers)
+    _merge_siblings(_roots(groups))
+    return _as_steps(_ordered(groups, consumers, late), results)
+
+
+def _live(steps: Sequence[Step], results: set[Buffer]) -> list[Step]:
+    wanted, kept = set(results), []
+    for step in reversed(steps):
+        if wanted.intersection(step.writes):
+            wanted |= step.reads | set(step.starts_from.values())
+            kept.append(step)
+    return kept[::-1]
+
+
+def _merge_into_consumers(groups: list[_Group], consumers: list[list[tuple[int, bool]]]) -> None:
+    """Delay a loop until its first use, if it can run there."""
+    for group in sorted(_roots(groups), key=lambda group: -group.level):
+        if group.merged_into:
+            continue
+        uses = [(groups[user].root, direct) for position in group.members for user, direct in consumers[position]]
+        uses = [(user, direct) for user, direct in uses if user is not group]
+        level = min((user.level for user, _ in uses), default=None)
+        nearest = [(user, direct) for user, direct in uses if user.level == level]
+        if nearest and all(direct for _, direct in nearest):
+            _merge([*_roots(user for user, _ in nearest), group])
+
+
+def _merge_siblings(groups: list[_Group]) -> None:
+    """Merge independent loops that read the same array, and all scalar code of one level."""
+    first_reader: dict[object, _Group] = {}
+    for group in groups:
+        if group.shape is None:
+            continue
+        shared = sorted((buffer.number for buffer in group.reads if buffer.size > 1) if group.shape else [0])
+        for key in [(group.level, group.shape, number) for number in shared]:
+            other = first_reader.setdefault(key, group).root
+            if other is not group.root and not _merge([other, group.root]):
+                first_reader[key] = group
+
+
+def _ordered(groups: list[_Group], consumers: list[list[tuple[int, bool]]], late: set[Buffer]) -> list[_Group]:
+    users: dict[_Group, set[_Group]] = {group: set() for group in _roots(groups)}
+    waiting = dict.fromkeys(users, 0)
+    for group, uses in zip(groups, consumers):
+        for user in {groups[position].root for position, _ in uses} - {group.root} - users[group.root]:
+            users[group.root].add(user)
+            waiting[user] += 1
+
+    def priority(group: _Group) -> tuple[int, int]:
+        steps = group.members.values()
+        tiny = all(isinstance(step, Loop) and step.size <= TINY_LOOP and not step.starts_from for step in steps)
+        is_late = any(buffer in late for step in steps for buffer in step.writes)
+        return 2 if is_late else 0 if tiny else 1, max(group.members)  # tiny steps go early, out of the way of bands
+
+    ready = [priority(group) for group, count in waiting.items() if not count]
+    heapq.heapify(ready)
+    order = []
+    while ready:
+        order.append(group := groups[heapq.heappop(ready)[1]].root)
+        for user in users[group]:
+            waiting[user] -= 1
+            if not waiting[user]:
+                heapq.heappush(ready, priority(user))
+    return order
+
+
+def _as_steps(groups: list[_Group], results: set[Buffer]) -> list[Step]:
+    wanted, steps = set(results), []
+    for group in reversed(groups):
+        members = [group.members[position] for position in sorted(group.members)]
+        step = members[0] if len(members) == 1 else _as_loop(members, wanted)  # type: ignore[arg-type]
+        wanted |= step.reads | set(step.starts_from.values())
+        steps.append(step)
+    return steps[::-1]
+
+
+def _as_loop(loops: list[Loop], wanted: set[Buffer]) -> Loop:
+    writes = [write for loop in loops for write in loop.statements]
+    computed = {write.target: write.value for write in writes}
+    forwarded = {load: computed[load.detail] for loop in loops for load in loop.loads if load.detail in computed}
+    labels = list(dict.fromkeys(label for loop in loops for label in loop.labels))
+    return Loop(loops[0].shape, [write for write in writes if write.target.buffer in wanted], labels, forwarded)

@@ -1,0 +1,250 @@
+"""From a graph to steps: decides which values get memory, and which are computed where they are used."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nbdiff.compiler.expr import Access, Affine, Buffer, Expr, Expressions, Guard, Index, along, combination, walk
+from nbdiff.compiler.fuse import fuse
+from nbdiff.compiler.place import place
+from nbdiff.compiler.steps import Loop, Step, View, Write, whole
+from nbdiff.core.graph import Graph, Node, Var
+from nbdiff.core.spec import DType, Shape, dense_strides, reshaped_strides
+
+MAX_INLINED_COST, MAX_INLINED_DEPTH, MAX_INLINED_INPUTS = 120, 40, 12
+TINY_AXIS = 4
+
+
+class Lazy:
+    """An array that is a function of its index, and has no memory."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: DType,
+        element: Callable[[Index, Guard], Expr],
+        parts: Sequence[Source] = (),
+        cost: int = 0,
+        label: str = "",
+    ) -> None:
+        self.shape, self.dtype, self.element = shape, dtype, element
+        inner = [part for part in dict.fromkeys(parts) if isinstance(part, Lazy)]
+        self.cost: int = cost + sum(part.cost for part in inner)
+        self.depth: int = 1 + max((part.depth for part in inner), default=0)
+        self.irregular: bool = any(part.irregular for part in inner)  # can fail or looks up, so it cannot be guarded
+        self.inputs: set[View] = {part for part in parts if isinstance(part, View)}.union(*(x.inputs for x in inner))
+        self.labels: list[str] = list(
+            dict.fromkeys([*(x for part in inner for x in part.labels), *filter(None, [label])])
+        )
+        self.known: dict[tuple[Index, Guard], Expr] = {}
+
+
+Source = View | Lazy
+Rule = Callable[..., Any]
+rules: dict[str, Rule] = {}
+
+
+def lowering(*names: str) -> Callable[[Rule], Rule]:
+    """Register `rule(block, node, *sources) -> source(s)` for the ops whose `lowering` is one of `names`."""
+
+    def register(rule: Rule) -> Rule:
+        rules.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+def distinct_elements(view: View) -> int:
+    return math.prod(extent for extent, stride in zip(view.shape, view.strides) if stride)
+
+
+class Demand:
+    """How each value of a graph is used."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.uses: Counter[Var] = Counter(graph.outputs)
+        self.dense = set(graph.outputs)  # wanted in memory, in C order
+        self.stored = set(graph.outputs)  # wanted in memory
+        self.repeated: set[Var] = set()  # broadcast, so each element is read many times
+        self.updated: set[Var] = set()  # the base of an update, which goes in place only if no reader lingers
+        for node in reversed(graph.nodes):
+            for var in set(node.inputs):
+                self._note(node, var)
+
+    def _note(self, node: Node, var: Var) -> None:
+        kind, out = node.op.lowering, node.outputs[0] if node.outputs else var
+        is_view = kind in ("view", "reshape")
+        self.uses[var] += self.uses[out] if is_view else 1
+        if (is_view or kind in ("elementwise", "gather")) and out.spec.size > var.spec.size:
+            self.repeated.add(var)
+        elif is_view and out in self.repeated:
+            self.repeated.add(var)
+        if node.op.updates and var is node.inputs[0]:
+            self.updated.add(var)
+        if kind == "reshape" and (out in self.dense or merges_axes(var.spec.shape, out.spec.shape)):
+            self.dense.add(var)
+        in_memory = kind in ("matmul", "kernel", "cond", "scan", "while", "while_vjp")
+        if in_memory or var in self.dense or (is_view and out in self.stored and out.spec.size == var.spec.size):
+            self.stored.add(var)
+
+
+def merges_axes(shape: Shape, new_shape: Shape) -> bool:
+    """Whether a reshape needs its operand to be contiguous across some axes."""
+    unrelated = tuple(stride * 3**axis for axis, stride in enumerate(reversed(dense_strides(shape))))[::-1]
+    return reshaped_strides(shape, unrelated, new_shape) is None
+
+
+class Block:
+    """Lowers one graph. `specialised` says whether the code may depend on the extents."""
+
+    def __init__(self, graph: Graph, specialised: bool, exprs: Expressions | None = None) -> None:
+        self.graph, self.specialised, self.exprs = graph, specialised, exprs or Expressions()
+        self.demand = Demand(graph)
+        self.steps: list[Step] = []
+        self.sources: dict[Var, Source] = {}
+        self.memo: dict[Any, Any] = {}
+
+    def lower(self, inputs: Sequence[Source], destinations: Sequence[Buffer], protected: bool = False) -> list[Step]:
+        """The steps that leave each output in its destination, which may be the buffer of an input.
+
+        If `protected`, such a buffer is written only once nothing can fail any more.
+        """
+        self.sources.update(zip(self.graph.inputs, inputs, strict=True))
+        for node in self.graph.nodes:
+            self._lower_node(node)
+        results: dict[Buffer, Buffer] = {}
+        written = {buffer for step in self.steps for buffer in step.writes}
+        for var, destination in zip(self.graph.outputs, destinations, strict=True):
+            view = self.dense(self.source(var))
+            if view.buffer is not destination and destination.size:
+                if view.buffer in results or (view is self.sources.get(var) and view.buffer not in written):
+                    view = self.store(view, in_order=True)
+                results[view.buffer] = destination
+        given = {source.buffer for source in inputs if isinstance(source, View)}
+        late = {buffer for buffer, destination in results.items() if destination in given}
+        return place(fuse(self.steps, set(results), late), results, given, protected, self.exprs)
+
+    def _lower_node(self, node: Node) -> None:
+        if all(var.spec.size == 0 for var in node.outputs):
+            made = [self.allocate(var.spec.shape, var.spec.dtype) for var in node.outputs]
+        else:
+            made = rules[node.op.lowering](self, node, *map(self.source, node.inputs))
+            made = made if node.op.multiple else [made]
+        for var, source in zip(node.outputs, made, strict=True):
+            if isinstance(source, Lazy) and self._deserves_memory(node, var, source):
+                source = self.store(source, in_order=var in self.demand.dense)
+            self.sources.setdefault(var, source)
+
+    def _deserves_memory(self, node: Node, var: Var, lazy: Lazy) -> bool:
+        demand, size = self.demand, var.spec.size
+        if not lazy.cost:
+            return lazy.depth > MAX_INLINED_DEPTH
+        if var in demand.stored or lazy.depth > MAX_INLINED_DEPTH:
+            return True
+        if lazy.cost > MAX_INLINED_COST or len(lazy.inputs) > MAX_INLINED_INPUTS:
+            return True
+        if node.op.lowering == "gather" and node.inputs[0] in demand.updated:
+            return True
+        if not self.specialised:
+            return size == 1 and not var.spec.shape and var in demand.repeated and lazy.cost > 2
+        if var in demand.repeated and size > 1:
+            return True
+        if demand.uses[var] == 1:
+            return False
+        # Computing again beats a round trip through memory if it is cheap, and reads little.
+        read = sum(map(distinct_elements, lazy.inputs))
+        return not (size > 1 and ((lazy.cost <= 2 and read < 1.5 * size) or (lazy.cost <= 8 and read < size / 8)))
+
+    def source(self, var: Var) -> Source:
+        if var not in self.sources:
+            assert var.constant is not None, "a graph reads a value that is not among its inputs"
+            self.sources[var] = self.filled((), var.constant, var.spec.dtype)
+        return self.sources[var]
+
+    def filled(self, shape: Shape, number: Any, dtype: DType) -> Lazy:
+        constant = self.exprs.constant(number, dtype)
+        return Lazy(shape, dtype, lambda index, guard: constant)
+
+    def element(self, source: Source, index: Index, guard: Guard = ()) -> Expr:
+        """The element at an index, which may have more axes than the source: they are broadcast."""
+        own = index[len(index) - len(source.shape) :]
+        own = tuple(Affine() if extent == 1 else position for position, extent in zip(own, source.shape))
+        if isinstance(source, View):
+            return self.exprs.load(access(source, own), guard)
+        if (own, guard) not in source.known:
+            source.known[own, guard] = source.element(own, guard)
+        return source.known[own, guard]
+
+    # Memory
+
+    def allocate(self, shape: Shape, dtype: DType) -> View:
+        return whole(Buffer(dtype, math.prod(shape), not shape), shape)
+
+    def in_memory(self, source: Source) -> View:
+        return source if isinstance(source, View) else self._once("memory", source, lambda: self.store(source))
+
+    def dense(self, source: Source) -> View:
+        """The source as the whole of a buffer, in C order."""
+        if isinstance(source, View) and source.is_whole:
+            return source
+        return self.store(source, in_order=True)
+
+    def _once(self, purpose: str, source: Source, make: Callable[[], View]) -> View:
+        if (purpose, source) not in self.memo:
+            self.memo[purpose, source] = make()
+        return self.memo[purpose, source]
+
+    def store(self, source: Source, in_order: bool = False) -> View:
+        """Compute a source into a new buffer, laid out as its loop runs unless it must be `in_order`."""
+        order = self.loop_order(source)
+        target = self.allocate(source.shape, source.dtype)
+        if not in_order:
+            target = target._replace(strides=strides_in_order(source.shape, order))
+        self.write(target, source, order)
+        return target
+
+    def write(self, target: View, source: Source, order: Sequence[int] | None = None, **how: Any) -> Loop:
+        """Add a loop over `target` that takes its values from `source`."""
+        order = self.loop_order(source, target.shape) if order is None else order
+        index = index_in_order(len(target.shape), order)
+        write = Write(access(target, index), self.element(source, index), **how)
+        loop = Loop(tuple(target.shape[axis] for axis in order), [write], getattr(source, "labels", None) or ["copy"])
+        if loop.size:
+            self.steps.append(loop)
+        return loop
+
+    def loop_order(self, source: Source, shape: Shape | None = None) -> list[int]:
+        """The axes to loop over, outermost first: the order of the largest operand in memory."""
+        shape = source.shape if shape is None else shape
+        order = [axis for axis, extent in enumerate(shape) if extent != 1]
+        if len(order) < 2 or 0 in shape:
+            return order
+        loads = walk([self.element(source, index_in_order(len(shape), order))])
+        affines = [load.detail.affine for load in loads if load.kind == "load"]
+        complete = [affine for affine in affines if len(affine.strides) == len(order)]
+        strides = [{axis: abs(affine.stride(i)) for i, axis in enumerate(order)} for affine in affines]
+        if complete:
+            leader = strides[affines.index(complete[0])]
+            order.sort(key=lambda axis: -leader[axis])
+        *_, outer, inner = order
+        merge = all(stride[outer] == shape[inner] * stride[inner] for stride in strides)
+        if self.specialised and shape[inner] <= TINY_AXIS and shape[outer] >= 4 * TINY_AXIS and not merge:
+            order[-2:] = inner, outer  # a vector along so short an axis would be mostly empty
+        return order
+
+
+def access(view: View, index: Index) -> Access:
+    return Access(view.buffer, combination(view.offset, zip(index, view.strides)))
+
+
+def index_in_order(ndim: int, order: Sequence[int]) -> Index:
+    """The index of a loop that runs over the axes in `order`. The other axes have extent 1."""
+    return tuple(along(order.index(axis)) if axis in order else Affine() for axis in range(ndim))
+
+
+def strides_in_order(shape: Shape, order: Sequence[int]) -> Shape:
+    strides = dict(zip(order, dense_strides([shape[axis] for axis in order])))
+    return tuple(strides.get(axis, 0) for axis in range(len(shape)))

@@ -1,0 +1,287 @@
+"""The steps of a program: what runs, on which buffers, with no word on how a CPU does it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from nbdiff.compiler.expr import Access, Affine, Buffer, Expr, Site, walk
+from nbdiff.core.spec import DType, Shape, dense_strides
+
+
+class View(NamedTuple):
+    """An array that is in memory."""
+
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+    @property
+    def is_dense(self) -> bool:
+        return self.strides == dense_strides(self.shape)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.is_dense and not self.offset and self.buffer.size == math.prod(self.shape)
+
+
+def whole(buffer: Buffer, shape: Shape) -> View:
+    return View(buffer, shape, dense_strides(shape))
+
+
+class Write(NamedTuple):
+    """What a loop does with a value at each point."""
+
+    target: Access
+    value: Expr
+    reduction: Any = None  # the op that combines values with the same target
+    accumulates: bool = False  # whether the target's present content takes part
+    chunk_stride: int = 0  # for partial results, the distance from one chunk's target to the next
+
+
+class Step:
+    fallible = False
+
+    @cached_property
+    def starts_from(self) -> dict[Buffer, Buffer]:
+        """Buffers that the step updates, each with the one whose content it must hold beforehand."""
+        return {}
+
+    @property
+    def reads(self) -> set[Buffer]:
+        raise NotImplementedError
+
+    @property
+    def writes(self) -> list[Buffer]:
+        raise NotImplementedError
+
+    @property
+    def blocks(self) -> list[list[Step]]:
+        return []
+
+
+@dataclass(eq=False)
+class Loop(Step):
+    """Writes that share an iteration space."""
+
+    shape: Shape
+    statements: list[Write]
+    labels: list[str] = field(default_factory=list)
+    forwarded: dict[Expr, Expr] = field(default_factory=dict)  # loads of what this very loop computes
+    vector_axis: int = -1
+
+    @cached_property
+    def exprs(self) -> list[Expr]:
+        roots = [x for write in self.statements for x in (write.value, *(x for x, _ in write.target.lookups))]
+        return list(walk(roots, self.forwarded))
+
+    @cached_property
+    def loads(self) -> list[Expr]:
+        return [expr for expr in self.exprs if expr.kind == "load"]
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [load.detail for load in self.loads] + [write.target for write in self.statements]
+
+    @property
+    def affines(self) -> list[Affine]:
+        conditions = [
+            x.detail[0] if x.kind == "within" else x.detail for x in self.exprs if x.kind in ("within", "index")
+        ]
+        return [access.affine for access in self.accesses] + conditions
+
+    @cached_property
+    def reads(self) -> set[Buffer]:
+        return {load.detail.buffer for load in self.loads}
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [write.target.buffer for write in self.statements]
+
+    @cached_property
+    def fallible(self) -> bool:  # type: ignore[override]
+        return any(expr.kind in ("position", "require") for expr in self.exprs)
+
+    @cached_property
+    def length(self) -> int:
+        """Roughly, the instructions in the body."""
+        return sum(expr.cost for expr in self.exprs) + sum(8 if w.target.lookups else 1 for w in self.statements)
+
+    @cached_property
+    def axes(self) -> list[tuple[int, int]]:
+        """(axis, extent) of the nest, with neighbours merged wherever every address allows it."""
+        merged: list[tuple[int, int]] = []
+        affines = set(self.affines)
+        for axis, extent in enumerate(self.shape):
+            joins = merged and self.vector_axis == -1
+            if joins and all(affine.stride(merged[-1][0]) == extent * affine.stride(axis) for affine in affines):
+                extent *= merged.pop()[1]
+            merged.append((axis, extent))
+        return merged
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(eq=False)
+class Product(Step):
+    """A batch of matrix products. The three views have the same leading axes."""
+
+    left: View
+    right: View
+    out: View
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {self.left.buffer, self.right.buffer}
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.out.buffer]
+
+    @property
+    def extents(self) -> tuple[int, int, int]:
+        return self.out.shape[-2], self.out.shape[-1], self.left.shape[-1]
+
+
+@dataclass(eq=False)
+class KernelCall(Step):
+    """A Numba array kernel, called once for each position in `batch`."""
+
+    op: Any
+    address: int
+    batch: Shape
+    inputs: list[View]
+    outputs: list[View]
+    integers: Sequence[int]
+    site: Site
+    fallible = True
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {view.buffer for view in self.inputs}
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [view.buffer for view in self.outputs]
+
+
+@dataclass(eq=False)
+class History(Step):
+    """Pushes buffers on a stack that grows as needed, or pops them and says in `flag` whether there were any."""
+
+    stack: object
+    buffers: list[Buffer]
+    flag: Buffer | None = None
+    fallible = True
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return set() if self.flag else set(self.buffers)
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [*self.buffers, self.flag] if self.flag else []
+
+
+class Row(NamedTuple):
+    """A buffer that is, in each round of a `Repeat`, one row of another."""
+
+    buffer: Buffer
+    parent: Buffer
+    offset: int
+    stride: int
+
+
+@dataclass(eq=False)
+class Region(Step):
+    """A step with steps inside."""
+
+    inputs: set[Buffer]
+    outputs: list[Buffer]
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return self.inputs
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return self.outputs
+
+    @property
+    def fallible(self) -> bool:  # type: ignore[override]
+        return any(step.fallible for block in self.blocks for step in block)
+
+
+@dataclass(eq=False)
+class Branch(Region):
+    flag: View
+    then: list[Step]
+    otherwise: list[Step]
+
+    @property
+    def blocks(self) -> list[list[Step]]:
+        return [self.then, self.otherwise]
+
+
+@dataclass(eq=False)
+class Repeat(Region):
+    """Runs `body` a fixed number of times or, without one, for as long as `test` sets `flag`."""
+
+    body: list[Step]
+    count: int | None = None
+    rows: Sequence[Row] = ()
+    test: list[Step] = field(default_factory=list)
+    flag: Buffer | None = None
+    fallible = True  # Ctrl-C can stop it
+
+    @property
+    def blocks(self) -> list[list[Step]]:
+        return [self.test, self.body]
+
+
+@dataclass(eq=False)
+class Band(Step):
+    """Loops and products that run chunk by chunk: each chunk goes through all of them while it is in cache.
+
+    `spans` gives each step's share of its leading axis per chunk. The thread pool runs the chunks.
+    """
+
+    steps: list[Any]
+    chunks: int
+    spans: list[int]
+    by_columns: bool = False  # a lone product may be cut the other way
+    scratch: dict[Buffer, int] = field(default_factory=dict)  # buffers that exist one chunk at a time, with that size
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {buffer for step in self.steps for buffer in step.reads}
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [buffer for step in self.steps for buffer in step.writes]
+
+    @property
+    def fallible(self) -> bool:  # type: ignore[override]
+        return any(step.fallible for step in self.steps)
+
+
+def storages(step: Step) -> set[Buffer]:
+    """The memory that a step touches."""
+    return {buffer.storage for buffer in (*step.writes, *step.reads)}
+
+
+def all_steps(block: Sequence[Step]) -> Iterator[Step]:
+    for step in block:
+        yield step
+        for inner in step.blocks:
+            yield from all_steps(inner)

@@ -1,0 +1,101 @@
+"""Vector loads, stores and casts for any stride, whether it is known now or only at run time."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from nbdiff.core.spec import DType
+from nbdiff.runtime.ir import Function, Value, kind_of, mangled
+
+
+class Lanes(NamedTuple):
+    width: int
+    count: Any = None  # how many are in use, where that is known only at run time
+
+    def mask(self, f: Function) -> Value | None:
+        return (
+            None
+            if self.count is None
+            else f.vector(range(self.width)) < f.convert("trunc", f.coerce(self.count), "i32")
+        )
+
+
+def cast(f: Function, value: Value, source: DType, target: DType) -> Value:
+    kind, floats = kind_of(target), (source.kind == "f", target.kind == "f")
+    if value.kind == kind:
+        return value
+    if target.kind == "b":
+        return f.compare("une" if floats[0] else "ne", value, 0)
+    if all(floats):
+        return f.convert("fpext" if target.itemsize > source.itemsize else "fptrunc", value, kind)
+    if floats[1]:
+        return f.convert("sitofp" if source.kind == "i" else "uitofp", value, kind)
+    if floats[0]:  # out of range is unspecified, as in NumPy, but must not be LLVM's poison
+        wide = f.convert("fptoui" if target.itemsize == 8 and target.kind == "u" else "fptosi", value, "i64")
+        value = f.emit(f"freeze {wide}", "i64", value.lanes)
+        return value if kind == "i64" else f.convert("trunc", value, kind)
+    if source.kind != "b" and target.itemsize < source.itemsize:
+        return f.convert("trunc", value, kind)
+    return f.convert("sext" if source.kind == "i" else "zext", value, kind)
+
+
+def _both(a: Value | None, b: Value | None) -> Value | None:
+    return a if b is None else b if a is None else a & b
+
+
+def _spread(f: Function, pointer: Value, stride: Any, kind: str, width: int) -> Value:
+    return f.at(pointer, f.binary("mul", f.vector(range(width), "i64"), stride), kind)
+
+
+def _strided_copy(f: Function, kind: str, *arguments: Any) -> None:
+    """(target, its stride, source, its stride, count), out of line so that generic loops stay short."""
+    name = f"strided_copy.{mangled(kind)}"
+    if name not in f.module.functions:
+        g = f.module.define(name, "void", "ptr", "i64", "ptr", "i64", "i64", attributes="noinline")
+        target, target_stride, source, source_stride, count = g.arguments
+        with g.count(0, count) as i:
+            g.store(g.load(g.at(source, i * source_stride, kind), kind), g.at(target, i * target_stride, kind))
+    f.call(name, "void", *arguments)
+
+
+def load_vector(f: Function, pointer: Value, stride: Any, kind: str, lanes: Lanes, guard: Value | None) -> Value:
+    width = lanes.width
+    if pointer.lanes:
+        return f.load(pointer, kind, mask=_both(lanes.mask(f), guard))
+    if isinstance(stride, int) and stride == 1 and lanes.count is None:
+        return f.load(pointer, kind, width, guard)
+    if guard is not None or (isinstance(stride, int) and stride != 1):
+        mask = _both(lanes.mask(f), guard)
+        if mask is None and stride == -1:
+            backwards = f.load(f.at(pointer, 1 - width, kind), kind, width)
+            return f.shuffle(backwards, backwards, range(width - 1, -1, -1))
+        if isinstance(stride, int) and stride == 1:
+            return f.load(pointer, kind, width, mask)
+        return f.load(_spread(f, pointer, stride, kind, width), kind, mask=mask)
+    result = f.cell(0, kind, width)
+    with f.when(stride == 1) as otherwise:
+        with f.when(lanes.count != width, rarely=True) as whole:
+            result.set(f.load(pointer, kind, width, lanes.mask(f)))
+            whole()
+            result.set(f.load(pointer, kind, width))
+        if isinstance(stride, Value):
+            otherwise()
+            with f.when(stride != 0, rarely=True) as repeated:
+                staging = f.cell(0, kind, width)
+                _strided_copy(f, kind, staging.address, 1, pointer, stride, lanes.count)
+                result.set(staging.get())
+                repeated()
+                result.set(f.load(pointer, kind))
+    return result.get()
+
+
+def store_vector(f: Function, pointer: Value, stride: Any, value: Value, lanes: Lanes) -> None:
+    if isinstance(stride, int) and stride != 1:
+        return f.store(value, _spread(f, pointer, stride, value.kind, lanes.width), lanes.mask(f))
+    if lanes.count is None:
+        return f.store(value, pointer)
+    with f.when((lanes.count != lanes.width) | (stride != 1), rarely=True) as otherwise:
+        _strided_copy(f, value.kind, pointer, stride, f.cell(value).address, 1, lanes.count)
+        otherwise()
+        f.store(value, pointer)
+    return None

@@ -1,0 +1,1 @@
+"""Values, op records, recorders and graphs. Imports nothing else of nbdiff."""

@@ -1,0 +1,160 @@
+"""Writes to immutable values: a write points a handle, and the views of it, at new values."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nbdiff.core.op import Op, Plan
+from nbdiff.core.recorder import EAGER, Recorder, current, under
+from nbdiff.core.tensor import Tensor
+
+
+class Links:
+    """How a handle is tied to others."""
+
+    __slots__ = ("base", "frozen", "plan", "prune_at", "recorder", "views")
+
+    def __init__(self, base: Tensor | None = None, plan: Any = None) -> None:
+        self.base, self.plan = base, plan  # for a view: how it is taken from its base
+        self.frozen = ""  # why it cannot be written to
+        self.views: list[weakref.ref[Tensor]] = []  # for a root: the views that are up to date
+        self.prune_at = 16
+        self.recorder = EAGER  # for a stale view: the recorders that saw the write
+
+
+class _StaleView(Tensor):
+    """A view whose base was written to. It holds no value until somebody asks for it."""
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("_data", "_spec", "_serial"):
+            raise AttributeError(name)
+        links: Any = self._links
+        recorder, links.recorder = links.recorder, EAGER
+        with under(recorder):
+            value = links.plan.op(links.base, **links.plan.params)
+        self.__class__ = Tensor  # type: ignore[assignment]
+        _point(self, value)
+        _enlist(self)
+        return getattr(self, name)
+
+
+def view(op: Op, base: Tensor, **params: Any) -> Tensor:
+    """Apply a view op, and tie the result to its base as NumPy would."""
+    value = base if type(base) is Tensor else base._read()
+    plan = op.plans.get((value._spec, *params.items())) or op.plan((value,), params)
+    result = current().apply(plan, (value,))
+    if result._spec.shape:
+        result._links = Links(base, plan)
+        _enlist(result)
+    return result
+
+
+def freeze(handle: Tensor, reason: str) -> Tensor:
+    handle._links = handle._links or Links()
+    handle._links.frozen = reason
+    return handle
+
+
+def lineage(handle: Tensor) -> tuple[Tensor, list[Plan]]:
+    """The handle that owns the memory, and the view ops that lead from it to this one."""
+    plans = []
+    while (links := handle._links) is not None and links.base is not None:
+        plans.append(links.plan)
+        handle = links.base
+    return handle, plans[::-1]
+
+
+def _enlist(handle: Tensor) -> None:
+    root = handle
+    while (links := root._links) is not None and links.base is not None:
+        root = links.base
+    if root._is_variable:  # a view of a Variable keeps the values that it read
+        return
+    if links is None:
+        links = root._links = Links()
+    links.views.append(weakref.ref(handle))
+    if len(links.views) > links.prune_at:
+        links.views = [reference for reference in links.views if reference() is not None]
+        links.prune_at = 2 * len(links.views) + 16
+
+
+def _point(handle: Tensor, value: Tensor) -> None:
+    handle._data, handle._spec, handle._serial = value._data, value._spec, value._serial
+
+
+def owns_buffer(handle: Tensor) -> bool:
+    """Whether nothing but this handle can see its array, so that it may be written in place."""
+    return (
+        sys.getrefcount(handle._data) == 2
+        and type(handle._data) is np.ndarray
+        and handle._data.base is None
+        and handle._spec.contiguous
+        and not weakref.getweakrefcount(handle._data)
+    )
+
+
+def consume(op: Op, handle: Tensor, *others: Any, **params: Any) -> Tensor:
+    """Apply an op to a handle whose old value the caller gives up. The buffer is reused if nothing else holds it."""
+    recorder = current()
+    operands = op.admit((handle, *others))[1:]
+    if (
+        (recorder is EAGER or (op.updates and recorder.tracer is None))
+        and owns_buffer(handle)
+        and not any(other is handle for other in operands)
+    ):
+        operands = (handle._read(), *operands)
+        plan = op.plan(operands, params)
+        return recorder.apply(plan.overwriting() if plan.results[0] is handle._spec else plan, operands)
+    return op(handle, *operands, **params)
+
+
+def write(handle: Tensor, change: Callable[[Tensor], Tensor]) -> None:
+    """Point a handle at `change(handle)`, which may `consume` its argument. Its base and views follow."""
+    root, plans = lineage(handle)
+    recorder = current()
+    links = handle._links
+    while links is not None:
+        if links.frozen:
+            raise ValueError(f"assignment destination is read-only: {links.frozen}")
+        links = None if links.base is None else links.base._links
+    if root._is_variable:
+        root.assign(_changed(root, plans, change))
+        if handle is not root:
+            _point(handle, _take(root, plans))
+        return
+    recorder.check_writable(root)
+    if root._links is not None:
+        _release_views(root._links, recorder)
+    _point(root, _changed(root, plans, change))
+    if root._links is not None:  # `change` may have read some of them again
+        _release_views(root._links, recorder)
+
+
+def _take(root: Tensor, plans: list[Plan]) -> Tensor:
+    for plan in plans:
+        root = plan.op(root, **plan.params)
+    return root
+
+
+def _changed(base: Tensor, plans: list[Plan], change: Callable[[Tensor], Tensor]) -> Tensor:
+    if not plans:
+        return change(base)
+    op: Any = plans[0].op
+    return op.put_back(base, _changed(_take(base, plans[:1]), plans[1:], change), **plans[0].params)
+
+
+def _release_views(links: Links, recorder: Recorder) -> None:
+    views: list[Any] = [view for reference in links.views if (view := reference()) is not None]
+    for view in views:
+        recorder.check_writable(view)
+    links.views.clear()
+    for view in views:
+        del view._data, view._spec, view._serial
+        view.__class__, view._links.recorder = _StaleView, recorder

@@ -1,0 +1,54 @@
+"""The exceptions and warnings, and how they find the user's line."""
+
+import sys
+import warnings
+from pathlib import Path
+from types import FrameType
+
+_PACKAGE = str(Path(__file__).parent.parent / "_")[:-1]
+
+
+class Error(Exception):
+    """The base of nbdiff's own exceptions."""
+
+
+class TapeError(Error, RuntimeError):
+    """A tape or accumulator was used in a way that cannot give the right answer."""
+
+
+class GradientError(Error, ValueError):
+    """A derivative does not exist, or a user's rule returned a wrong one."""
+
+
+class TracingError(Error, TypeError):
+    """Traced code needed a concrete value, or did something that a trace cannot repeat."""
+
+
+class StaleGradientWarning(UserWarning):
+    """A Variable was assigned between the forward pass and `gradient`."""
+
+
+class RetraceWarning(UserWarning):
+    """A `jit` function keeps being traced again."""
+
+
+def _user_frame() -> tuple[FrameType, int]:
+    frame, depth = sys._getframe(1), 1
+    while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back:
+        frame, depth = frame.f_back, depth + 1
+    return frame, depth
+
+
+def user_line() -> str:
+    """The innermost place on the call stack that is outside nbdiff."""
+    frame, _ = _user_frame()
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the user's line."""
+    warnings.warn(message, category, stacklevel=_user_frame()[1])
+
+
+def name_of(function: object) -> str:
+    return getattr(function, "__name__", None) or type(function).__name__

@@ -1,0 +1,132 @@
+"""The stack of recorders. Every op goes to the innermost one, which passes it towards `EAGER`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Self
+
+from nbdiff.core.errors import TapeError
+
+if TYPE_CHECKING:
+    from nbdiff.core.op import Plan
+    from nbdiff.core.tensor import Tensor
+    from nbdiff.core.tracer import Tracer
+    from nbdiff.core.variable import Variable
+
+MAX_NESTING = 100
+
+
+class Recorder:
+    """Sees each op while it is open. By default it passes everything on."""
+
+    parent: Recorder
+    tracer: Tracer | None = None  # the innermost tracer at or outside this recorder
+    depth = 0
+    is_open = False
+    inspecting = False  # whether something at or outside this recorder needs the value of every op
+
+    def apply(self, plan: Plan, operands: Sequence[Tensor]) -> Any:
+        return self.parent.apply(plan, operands)
+
+    def run_compiled(self, trace: Any, arguments: Sequence[Tensor]) -> Any:
+        """Call a `jit` function, when this is the innermost recorder."""
+        return trace.record(arguments)
+
+    def run_rule(self, rule: Any, inputs: Sequence[Any]) -> Any:
+        """Run a traced derivative rule, when this is the innermost recorder."""
+        return rule.replay(*inputs)
+
+    def read(self, variable: Variable) -> Tensor:
+        return self.parent.read(variable)
+
+    def write(self, variable: Variable, value: Tensor) -> Tensor:
+        """Assign, and return what the Variable now holds."""
+        return self.parent.write(variable, value)
+
+    def tracks(self, tensor: Tensor) -> bool:
+        """Whether a derivative would be lost if this value left nbdiff."""
+        return self.parent.tracks(tensor)
+
+    def note_exit(self, tensor: Tensor) -> None:
+        """The user took this value out on purpose."""
+        self.parent.note_exit(tensor)
+
+    def note_backward(self, serial: int | None) -> None:
+        """A tape is about to differentiate the op that made this value, or has finished."""
+        self.parent.note_backward(serial)
+
+    def check_writable(self, handle: Tensor) -> None:
+        self.parent.check_writable(handle)
+
+    def depend_on(self, observe: Callable[[], object]) -> None:
+        """Keep the enclosing `jit` trace only while `observe()` gives what it gives when tracing ends."""
+        self.parent.depend_on(observe)
+
+    def stack(self) -> Iterator[Recorder]:
+        """This recorder and those outside it, innermost first."""
+        recorder = self
+        while recorder is not EAGER:
+            yield recorder
+            recorder = recorder.parent
+
+    def __enter__(self) -> Self:
+        if self.is_open:
+            raise TapeError(f"this {type(self).__name__} is already open")
+        parent = current()
+        if parent.depth >= MAX_NESTING:
+            raise RecursionError(f"tapes, accumulators and traces nest at most {MAX_NESTING} deep")
+        self.parent, self.tracer, self.inspecting = parent, parent.tracer, parent.inspecting
+        self.depth, self.is_open = parent.depth + 1, True
+        switch_to(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.is_open = False
+        if current() is self:
+            switch_to(self.parent)
+        for recorder in current().stack():  # generators can close recorders out of order
+            if recorder.parent is self:
+                recorder.parent = self.parent
+
+
+class _Eager(Recorder):
+    def apply(self, plan: Plan, operands: Sequence[Tensor]) -> Any:
+        return plan.run(*operands)
+
+    def run_compiled(self, trace: Any, arguments: Sequence[Tensor]) -> Any:
+        return trace.call(arguments)
+
+    def run_rule(self, rule: Any, inputs: Sequence[Any]) -> Any:
+        return rule.kernel(*inputs)
+
+    def read(self, variable: Variable) -> Tensor:
+        return variable._snapshot()
+
+    def write(self, variable: Variable, value: Tensor) -> Tensor:
+        variable._store(value)
+        return variable
+
+    def tracks(self, tensor: Tensor) -> bool:
+        return False
+
+    def _ignore(self, _: object) -> None:
+        pass
+
+    note_exit = note_backward = check_writable = depend_on = _ignore  # type: ignore[assignment]
+
+
+EAGER: Recorder = _Eager()
+_innermost = ContextVar("nbdiff_recorder", default=EAGER)
+current, switch_to = _innermost.get, _innermost.set
+
+
+@contextmanager
+def under(recorder: Recorder) -> Iterator[None]:
+    """Run a block as if `recorder` were the innermost one."""
+    token = switch_to(recorder)
+    try:
+        yield
+    finally:
+        _innermost.reset(token)

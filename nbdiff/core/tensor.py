@@ -1,0 +1,246 @@
+"""The Tensor, and the doors through which arrays come in and go out."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbdiff.core.errors import TracingError
+from nbdiff.core.recorder import EAGER, current
+from nbdiff.core.spec import BOOL, FLOAT64, INT64, DType, Shape, Spec, array_spec, make_spec, supported
+
+if TYPE_CHECKING:
+    from nbdiff.core.aliasing import Links
+
+    _Unary = Callable[["Tensor"], "Tensor"]
+    _Binary = Callable[["Tensor", Any], "Tensor"]
+    _Method = Callable[..., "Tensor"]
+
+serials = itertools.count(1)
+WEAK_FLOAT, WEAK_INT = make_spec((), FLOAT64, None, True), make_spec((), INT64, None, True)
+
+
+class Tensor:
+    """A handle on an immutable array. Make one with `nbdiff.asarray`."""
+
+    __slots__ = ("__weakref__", "_data", "_links", "_serial", "_spec")
+    __hash__ = None  # type: ignore[assignment]
+    __array_priority__ = 100.0
+    _is_variable = False
+
+    def __init__(self, data: Any, spec: Spec, serial: int = 0) -> None:
+        self._data = data  # an ndarray, or a graph's Var while tracing
+        self._spec = spec
+        self._serial = serial or next(serials)  # names the value, for recorders; id() would be reused
+        self._links: Links | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self._spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._spec.ndim
+
+    @property
+    def size(self) -> int:
+        return self._spec.size
+
+    def numpy(self) -> np.ndarray:
+        """A read-only view that never changes. No gradient flows through it."""
+        tensor = self._read()
+        current().note_exit(tensor)
+        view = tensor._concrete("numpy()").view()
+        view.flags.writeable = False
+        return view
+
+    def item(self, *index: Any) -> Any:
+        """One element as a Python scalar. No gradient flows through it."""
+        return self.numpy().item(*index)
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def _read(self) -> Tensor:
+        """The value that an op should see."""
+        return self
+
+    def _snapshot(self) -> Tensor:
+        """A second handle on the same value, which later writes to this one leave alone."""
+        return Tensor(self._data, self._spec, self._serial)
+
+    def _concrete(self, use: str) -> np.ndarray:
+        if type(self._data) is np.ndarray:
+            return self._data
+        if not self._data.tracer_is_open():
+            raise escaped()
+        raise TracingError(
+            f"{use} needs the value of a {self._spec} tensor, which is unknown while tracing. "
+            "Branch with nd.cond or nd.where, loop with nd.while_loop or nd.scan, or return the tensor."
+        )
+
+    def _untracked(self, use: str) -> np.ndarray:
+        tensor = self._read()
+        data = tensor._concrete(use)
+        if current().tracks(tensor):
+            raise TypeError(
+                f"{use} would drop the gradient of a tracked tensor. "
+                "Use nbdiff's or NumPy's functions on it, or take the value out on purpose with numpy() or item()."
+            )
+        return data
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        data = self._untracked("converting to an ndarray")
+        return np.array(self.numpy() if copy is False else data, dtype, copy=copy is not False, order="C")
+
+    def __float__(self) -> float:
+        return float(_only_element(self._untracked("float()")))
+
+    def __int__(self) -> int:
+        return int(_only_element(self._read()._concrete("int()")))
+
+    def __index__(self) -> int:
+        return self._read()._concrete("a Python index or size").__index__()
+
+    def __bool__(self) -> bool:
+        return bool(self._read()._concrete("a Python `if`, `while`, `and`, `or` or `not`"))
+
+    def __len__(self) -> int:
+        if not self._spec.shape:
+            raise TypeError("len() of a 0-d tensor")
+        return self._spec.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def _shown(self) -> Any:
+        tracer = current().tracer
+        return (tracer.peek(self) if tracer else self)._data
+
+    def __repr__(self) -> str:
+        name, data = "Tensor" if type(self).__name__.startswith("_") else type(self).__name__, self._shown()
+        if type(data) is not np.ndarray:
+            return f"{name}(traced {self._spec})"
+        return f"{name}({np.array2string(data, separator=', ', prefix=name + '(')}, dtype={self.dtype})"
+
+    def __str__(self) -> str:
+        data = self._shown()
+        return str(data) if type(data) is np.ndarray else repr(self)
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self._read()._concrete("formatting"), format_spec) if format_spec else str(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_array, (self._untracked("pickling").copy(),)
+
+    if TYPE_CHECKING:  # `nbdiff.ops.methods` attaches these, and NumPy's other methods
+        __add__: _Binary
+        __radd__: _Binary
+        __sub__: _Binary
+        __rsub__: _Binary
+        __mul__: _Binary
+        __rmul__: _Binary
+        __truediv__: _Binary
+        __rtruediv__: _Binary
+        __floordiv__: _Binary
+        __mod__: _Binary
+        __pow__: _Binary
+        __rpow__: _Binary
+        __matmul__: _Binary
+        __and__: _Binary
+        __or__: _Binary
+        __xor__: _Binary
+        __lshift__: _Binary
+        __rshift__: _Binary
+        __lt__: _Binary
+        __le__: _Binary
+        __gt__: _Binary
+        __ge__: _Binary
+        __eq__: _Binary  # type: ignore[assignment]
+        __ne__: _Binary  # type: ignore[assignment]
+        __neg__: _Unary
+        __abs__: _Unary
+        __invert__: _Unary
+        __getitem__: _Binary
+        __setitem__: Callable[[Tensor, Any, Any], None]
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+def escaped() -> TracingError:
+    return TracingError(
+        "a traced tensor was used after its trace ended. It left through a side effect, such as a list, "
+        "an attribute or a global: return it from the traced function, or assign it to a Variable."
+    )
+
+
+def _only_element(data: np.ndarray) -> Any:
+    if data.size != 1:
+        raise TypeError(f"only a tensor of one element converts to a Python scalar, not one of shape {data.shape}")
+    return data.item()
+
+
+def from_array(array: np.ndarray) -> Tensor:
+    """Wrap an ndarray that nobody will write to. One that kernels would misread is copied."""
+    spec = array_spec(array.shape, array.dtype, array.strides)
+    if spec is None or not array.flags.aligned:
+        return from_array(np.array(array, supported(array.dtype), order="C"))
+    return Tensor(array, spec)
+
+
+def to_array(value: Any, dtype: Any = None, copy: bool | None = True) -> np.ndarray:
+    """Anything array-like as a plain ndarray. A copy is in C order."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError("nbdiff would ignore the mask of a masked array: pass `array.filled(value)` instead")
+    return np.array(value, dtype, copy=copy, order="C" if copy else "K")
+
+
+@lru_cache(1024, typed=True)
+def _literal(value: float) -> Tensor:
+    if isinstance(value, bool):
+        return Tensor(np.array(value), make_spec((), BOOL, None, True))
+    if isinstance(value, int) and -(2**63) <= value < 2**63:
+        return Tensor(np.array(value, INT64), WEAK_INT)
+    if isinstance(value, int) and 0 <= value < 2**64:
+        return Tensor(np.array(value, np.uint64), make_spec((), np.dtype("u8"), None, True))
+    return Tensor(np.array(float(value)), WEAK_FLOAT)
+
+
+_NEGATIVE_ZERO = Tensor(np.array(-0.0), WEAK_FLOAT)
+
+
+def literal(value: float) -> Tensor:
+    """A Python scalar as an operand. The tensor is shared, so it must never reach a user."""
+    return _literal(value) if value or math.copysign(1, value) > 0 else _NEGATIVE_ZERO
+
+
+def operand(value: Any, borrow: bool = False) -> Tensor:
+    """What an op sees of any argument. `borrow` says that the op keeps no view of it."""
+    if isinstance(value, Tensor):
+        return value._read()
+    if type(value) in (float, int, bool):
+        return literal(value)
+    if isinstance(value, list | tuple) and holds_tensor(value):
+        return hooks["stack"](value)
+    return from_array(to_array(value, copy=None if borrow and current() is EAGER else True))
+
+
+def holds_tensor(items: list[Any] | tuple[Any, ...]) -> bool:
+    kinds = set(map(type, items))
+    if any(issubclass(kind, Tensor) for kind in kinds):
+        return True
+    nested = any(issubclass(kind, list | tuple) for kind in kinds)
+    return nested and any(isinstance(item, list | tuple) and holds_tensor(item) for item in items)
+
+
+# What `core` needs from the layers above it. The package root fills this in.
+hooks: dict[str, Callable[..., Any]] = {}

@@ -1,0 +1,170 @@
+"""The recorder that builds a graph in place of computing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from nbdiff.core.errors import TracingError, user_line
+from nbdiff.core.graph import Graph, Node, Var
+from nbdiff.core.op import Plan, ops
+from nbdiff.core.recorder import EAGER, Recorder, under
+from nbdiff.core.spec import Spec
+from nbdiff.core.tensor import Tensor, escaped, serials
+
+if TYPE_CHECKING:
+    from nbdiff.core.variable import Variable
+
+MAX_NODES = 200_000
+
+
+@dataclass
+class VariableState:
+    variable: Variable
+    initial: Var | None  # None for a Variable that lives only inside the trace
+    value: Tensor
+    written: bool = False
+
+
+class Tracer(Recorder):
+    """Hides the recorders outside it. What it meets of the world outside becomes a hidden input of the graph."""
+
+    def __init__(self, created_are_local: bool = True) -> None:
+        self.token = [True]  # emptied when the trace ends; Vars hold this and not the tracer
+        self.start = next(serials)
+        self.captured: dict[int, tuple[Tensor, Var]] = {}
+        self.variables: dict[int, VariableState] = {}
+        self.created: dict[int, Variable] = {}
+        self.created_are_local = created_are_local
+        self.dependencies: list[Callable[[], object]] = []
+        self.source: str | None = None  # the user's line, while a node that knows it is replayed
+        self.size = 0
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        self.tracer = self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__()
+        self.token.clear()
+        self.tracer = None  # a cycle would keep captured arrays alive
+
+    def new_input(self, spec: Spec) -> Tensor:
+        spec = spec if spec.weak else spec.dense
+        return Tensor(Var(spec, self), spec)
+
+    def var(self, tensor: Tensor) -> Var:
+        data, spec = tensor._data, tensor._spec
+        if type(data) is Var:
+            if data.tracer is self.token:
+                return data
+            if not data.tracer_is_open():
+                raise escaped()
+        elif type(data) is not np.ndarray:
+            raise TracingError("a derivative rule read a value that was not saved for it")
+        elif spec.weak or (spec.ndim == 0 and tensor._serial > self.start):
+            return Var(spec, self, constant=data)
+        if tensor._serial not in self.captured:
+            # A handle from outside is kept as it is, so that a later call sees writes to it.
+            handle = tensor if tensor._serial < self.start else tensor._snapshot()
+            self.captured[tensor._serial] = handle, self.new_input(spec)._data
+        return self.captured[tensor._serial][1]
+
+    def apply(self, plan: Plan, operands: Sequence[Tensor]) -> Any:
+        self.size += 1
+        if self.size > MAX_NODES:
+            raise TracingError(f"a trace holds at most {MAX_NODES:,} ops. Write long loops with nd.scan.")
+        source = (self.source or user_line()) if plan.op.fallible else None
+        node = Node(plan.op, plan.params, [self.var(x) for x in operands], source)
+        node.outputs = [Var(spec, self, node) for spec in plan.results]
+        return plan.pack([Tensor(var, var.spec) for var in node.outputs])
+
+    def create(self, variable: Variable, value: Tensor) -> None:
+        """A Variable was made while this was the innermost tracer."""
+        for recorder in self.stack():
+            if isinstance(recorder, Tracer):
+                recorder.created[id(variable)] = variable
+        if type(value._data) is Var:
+            self.variables[id(variable)] = VariableState(variable, None, Tensor(value._data, value._spec))
+
+    def _state(self, variable: Variable) -> VariableState:
+        if id(variable) not in self.variables:
+            if self.created_are_local and id(variable) in self.created:
+                state = VariableState(variable, None, Tensor(variable._data, variable._spec))
+            else:
+                value = self.new_input(variable._spec)
+                state = VariableState(variable, value._data, value)
+            self.variables[id(variable)] = state
+        return self.variables[id(variable)]
+
+    def read(self, variable: Variable) -> Tensor:
+        return self._state(variable).value._snapshot()
+
+    def peek(self, tensor: Tensor) -> Tensor:
+        return self.read(tensor) if tensor._is_variable else tensor  # type: ignore[arg-type]
+
+    def write(self, variable: Variable, value: Tensor) -> Tensor:
+        state = self._state(variable)
+        with under(self):
+            if state.initial is None:
+                state.value = ops.stop_gradient(value)
+            else:  # as in eager code, a later read counts towards the Variable's gradient and not the value's
+                state.value = ops.reassigned(value, Tensor(state.initial, state.initial.spec))
+        state.written = True
+        return state.value
+
+    def check_writable(self, handle: Tensor) -> None:
+        if handle._serial < self.start:
+            raise TracingError(
+                "traced code wrote to a tensor from outside the trace, and later calls would not repeat the write. "
+                "Use a Variable, or write to a copy."
+            )
+
+    def depend_on(self, observe: Callable[[], object]) -> None:
+        self.dependencies.append(observe)
+        self.parent.depend_on(observe)
+
+
+def trace(function: Callable[..., Iterable[Tensor]], specs: Iterable[Spec]) -> Graph:
+    """The graph of a function that reads nothing but its arguments and scalar constants."""
+    with under(EAGER), Tracer() as tracer:
+        inputs = [tracer.new_input(spec) for spec in specs]
+        graph = Graph([x._data for x in inputs], [tracer.var(out) for out in function(*inputs)])
+    assert not tracer.captured and not tracer.variables, "a rule captured an array"
+    return graph
+
+
+def trace_optional(
+    function: Callable[..., Sequence[Tensor | None]], specs: Iterable[Spec]
+) -> tuple[Graph, tuple[bool, ...]]:
+    """Like `trace`, where some results may be None. Also returns which are not."""
+    present: list[bool] = []
+
+    def without_gaps(*inputs: Tensor) -> list[Tensor]:
+        results = function(*inputs)
+        present.extend(result is not None for result in results)
+        return [result for result in results if result is not None]
+
+    return trace(without_gaps, specs), tuple(present)
+
+
+def spread(mask: Iterable[object], values: Iterable[Any]) -> list[Any]:
+    """The inverse of `itertools.compress`, with None in the gaps."""
+    remaining = iter(values)
+    return [next(remaining) if wanted else None for wanted in mask]
+
+
+def constant_of(tensor: Tensor) -> Any:
+    """The Python scalar that a tensor is known to be while tracing, or None."""
+    data = tensor._data.constant if type(tensor._data) is Var else tensor._data
+    return data.item() if data is not None and data.ndim == 0 else None
+
+
+def made_by(tensor: Tensor, op: Any) -> tuple[list[Tensor], dict[str, Any]] | None:
+    """The operands and parameters of the node behind a traced tensor, if it applies `op`."""
+    node = tensor._data.node if type(tensor._data) is Var else None
+    return ([Tensor(var, var.spec) for var in node.inputs], node.params) if node and node.op is op else None

@@ -1,0 +1,1 @@
+"""Tools for finding mistakes and slow spots."""

@@ -1,0 +1,73 @@
+"""Finding the op that first made a NaN or an infinity."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from nbdiff.core.errors import Error, TracingError, user_line
+from nbdiff.core.op import Plan, ops
+from nbdiff.core.recorder import Recorder, current
+from nbdiff.core.tensor import Tensor
+
+
+class AnomalyError(Error, FloatingPointError):
+    """An op made a NaN or an infinity under `detect_anomaly`."""
+
+
+def _made_anomaly(plan: Plan, inputs: Sequence[np.ndarray], out: np.ndarray) -> str | None:
+    """What is wrong with a result and was not wrong with the inputs."""
+    if plan.op in (ops.chain, ops.chain_divide):
+        x, y = inputs
+        undefined = (x == 0) & (y == 0) if plan.op is ops.chain_divide else (x == 0) & np.isinf(y)
+        if undefined.any():
+            return "a NaN (0 times infinity, which the gradient counts as 0)"
+    aligned = plan.op.lowering == "elementwise"
+    for name, is_bad, was_bad in ("a NaN", np.isnan, np.isnan), ("an infinity", np.isinf, lambda x: ~np.isfinite(x)):
+        new = is_bad(out)
+        for x in inputs:
+            new = new & ~(was_bad(x) if aligned else was_bad(x).any())
+        if new.any():
+            return name
+    return None
+
+
+class _Detector(Recorder):
+    def __init__(self) -> None:
+        self.origins: dict[int, tuple[str, str]] = {}  # the op and the line that made each value
+        self.differentiating: tuple[str, str] | None = None
+
+    def __enter__(self) -> Self:
+        if current().tracer:
+            raise TracingError("detect_anomaly needs values, so open it outside the traced function")
+        super().__enter__()
+        self.inspecting = True
+        return self
+
+    def note_backward(self, serial: int | None) -> None:
+        self.differentiating = (
+            None if serial is None else self.origins.get(serial, ("an op", "a line outside detect_anomaly"))
+        )
+
+    def apply(self, plan: Plan, operands: Sequence[Tensor]) -> Any:
+        if plan.op is ops.recompute:  # so that each op inside is seen
+            return tuple(map(ops.alias, plan.params["graph"].replay(operands)))
+        inputs = [x._data.copy() if plan.in_place else x._data for x in operands if x._spec.floating]
+        result = self.parent.apply(plan, operands)
+        origin = self.differentiating or (plan.op.name, user_line())
+        for out in plan.unpack(result):
+            self.origins[out._serial] = origin
+            if out._spec.floating and (found := _made_anomaly(plan, inputs, out._data)):
+                part, self.differentiating = "the backward pass of " if self.differentiating else "", None
+                raise AnomalyError(f"{part}{origin[0]} made {found}, at {origin[1]}")
+        return result
+
+
+def detect_anomaly() -> Recorder:
+    """A context in which the first op that makes a NaN or an infinity raises FloatingPointError, with its line.
+
+    It covers the backward pass too. `jit` functions run op by op inside it.
+    """
+    return _Detector()

@@ -1,0 +1,80 @@
+"""Calls and time per kernel."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbdiff.core.op import Plan
+from nbdiff.core.recorder import EAGER, Recorder, under
+from nbdiff.core.rules import TracedRule
+from nbdiff.core.tensor import Tensor
+
+
+class Row(NamedTuple):
+    kernel: str
+    calls: int
+    seconds: float
+
+
+class Profile(Recorder):
+    """Print it for a table, or read `rows`."""
+
+    def __init__(self) -> None:
+        self._totals: dict[str, tuple[int, float]] = {}
+
+    @property
+    def rows(self) -> list[Row]:
+        """One for each kernel, the slowest first."""
+        return sorted((Row(name, *total) for name, total in self._totals.items()), key=lambda row: -row.seconds)
+
+    def __str__(self) -> str:
+        total = sum(row.seconds for row in self.rows) or 1
+        lines = [
+            f"{row.calls:>9,} {row.seconds * 1e3:>11.3f} {row.seconds / total:>6.1%}  {row.kernel}" for row in self.rows
+        ]
+        return "\n".join([f"{'calls':>9} {'total ms':>11} {'share':>6}  kernel", *lines])
+
+    __repr__ = __str__
+
+    def _add(self, name: str, calls: int, seconds: float) -> None:
+        old = self._totals.get(name, (0, 0.0))
+        self._totals[name] = old[0] + calls, old[1] + seconds
+
+    def _timed(self, name: str, run: Callable[..., Any], *arguments: Any) -> Any:
+        start = time.perf_counter()
+        result = run(*arguments)
+        self._add(name, 1, time.perf_counter() - start)
+        return result
+
+    def apply(self, plan: Plan, operands: Sequence[Tensor]) -> Any:
+        if self.parent is EAGER:
+            plan.compile()
+        return self._timed(plan.op.name, self.parent.apply, plan, operands)
+
+    def run_rule(self, rule: TracedRule, inputs: Sequence[Any]) -> Any:
+        if self.parent is not EAGER:
+            return super().run_rule(rule, inputs)
+        with under(EAGER):
+            return self._timed(rule.name, rule.kernel, *inputs)
+
+    def run_compiled(self, trace: Any, arguments: Sequence[Tensor]) -> Any:
+        if self.parent is not EAGER:
+            return super().run_compiled(trace, arguments)
+        program = trace.timed
+        counters = np.zeros((len(program.labels), 2), np.int64)
+        result = trace.call(arguments, lambda *given: program.run(*given, counters))
+        for label, (calls, nanoseconds) in zip(program.labels, counters.tolist()):
+            self._add(f"{trace.name}: {label}", calls, nanoseconds / 1e9)
+        return result
+
+
+def profile() -> Profile:
+    """A context that counts calls and time per kernel, compiling aside. Print it afterwards.
+
+    A `jit` function gets a row for each fused loop, named by the ops in it.
+    """
+    return Profile()

@@ -1,0 +1,242 @@
+"""Arithmetic, and the products that derivative rules are made of."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from nbdiff.core.op import ops
+from nbdiff.core.spec import DType, Spec
+from nbdiff.core.tensor import Tensor
+from nbdiff.core.tracer import constant_of, made_by
+from nbdiff.kernels.families import HEAVY, Check, Elementwise, cast, copy, elementwise, flat, floating
+from nbdiff.kernels.scalar import like, select
+
+
+def _same(g: Tensor, *_: Tensor) -> Tensor:
+    return g
+
+
+def _opposite(g: Tensor, *_: Tensor) -> Tensor:
+    return -g
+
+
+def _to_dtype(x: Spec, *, dtype: DType) -> tuple[list[DType], DType]:
+    return [dtype], dtype
+
+
+def _rewrite_cast(x: Tensor, *, dtype: DType) -> Any:
+    if (value := constant_of(x)) is not None:
+        with np.errstate(all="ignore"):
+            return np.array(value, x.dtype).astype(dtype).item()
+    return x if x.dtype == dtype and not x._spec.weak else None
+
+
+astype = Elementwise(copy, _to_dtype, _same, name="astype", rewrite=_rewrite_cast)
+
+
+def _is_symbolic_zero(x: Tensor) -> bool:
+    """A literal `+ 0.0` does not count: people write it to clear the sign of a zero."""
+    source = made_by(x, ops.broadcast_to)
+    return not x._spec.weak and constant_of(source[0][0] if source else x) == 0
+
+
+def _added_onto(total: Tensor, x: Tensor, depth: int = 16) -> Tensor | None:
+    """`total + x`, if x is a few sparse additions to zeros: they can go straight onto the total."""
+    for op in ops.window_add, ops.scatter_add:
+        if depth and (source := made_by(x, op)):
+            (base, *others), params = source
+            start = total if _is_symbolic_zero(base) else _added_onto(total, base, depth - 1)
+            return None if start is None else op(start, *others, **params)
+    return None
+
+
+def _rewrite_add(x: Tensor, y: Tensor) -> Tensor | None:
+    for a, b in (x, y), (y, x):
+        if _is_symbolic_zero(b):
+            return a
+        if a._spec.matches(b._spec) and (sparse := _added_onto(a, b)) is not None:
+            return sparse
+        if source := made_by(b, negative):
+            return subtract(a, source[0][0]) if b._spec.floating else None
+    return ops.matmul.symmetric_sum(x, y)
+
+
+@elementwise(np.add, _same, _same, commutes=True, rewrite=_rewrite_add)
+def add(x: Any, y: Any) -> Any:
+    return x + y
+
+
+@elementwise(np.subtract, _same, _opposite)
+def subtract(x: Any, y: Any) -> Any:
+    return x - y
+
+
+def _rewrite_negative(x: Tensor) -> Tensor | None:
+    return source[0][0] if (source := made_by(x, negative)) else None
+
+
+@elementwise(np.negative, _opposite, rewrite=_rewrite_negative)
+def negative(x: Any) -> Any:
+    return -x
+
+
+@elementwise(np.positive, _same, rewrite=lambda x: x)
+def positive(x: Any) -> Any:
+    return x
+
+
+def _rewrite_multiply(x: Tensor, y: Tensor) -> Tensor | None:
+    return y if constant_of(x) == 1 else x if constant_of(y) == 1 else None
+
+
+_PRODUCT_RULES = (lambda g, out, x, y: chain(g, y)), (lambda g, out, x, y: chain(g, x))
+_QUOTIENT_RULES = (lambda g, out, x, y: chain_divide(g, y)), (lambda g, out, x, y: -chain(g, chain_divide(out, y)))
+
+
+@elementwise(np.multiply, *_PRODUCT_RULES, commutes=True, rewrite=_rewrite_multiply)
+def multiply(x: Any, y: Any) -> Any:
+    return x * y
+
+
+def _rewrite_divide(x: Tensor, y: Tensor) -> Tensor | None:
+    divisor = constant_of(y)
+    if (
+        divisor
+        and x._spec.floating
+        and y._spec.weak
+        and abs(math.frexp(divisor)[0]) == 0.5
+        and 1e-30 < abs(divisor) < 1e30
+    ):
+        return x * (1 / divisor)  # exact, for a power of two
+    return None
+
+
+@elementwise(np.divide, *_QUOTIENT_RULES, cost=3, rewrite=_rewrite_divide)
+def divide(x: Any, y: Any) -> Any:
+    return x / y
+
+
+def _is_ordinary(x: Tensor) -> bool:
+    return (value := constant_of(x)) is not None and 1e-30 < abs(value) < 1e30
+
+
+def _rewrite_chain(x: Tensor, y: Tensor) -> Any:
+    if constant_of(x) == 0 or constant_of(y) == 0:
+        return 0
+    return x * y if _is_ordinary(x) or _is_ordinary(y) else None
+
+
+@elementwise(floating, *_PRODUCT_RULES, commutes=True, rewrite=_rewrite_chain, cost=2)
+def chain(x: float, y: float) -> float:
+    """The product in the chain rule, in which a zero beats an infinite or NaN factor."""
+    return select((x == like(x, 0)) | (y == like(y, 0)), like(x, 0), x * y)
+
+
+def _rewrite_chain_divide(x: Tensor, y: Tensor) -> Any:
+    return 0 if constant_of(x) == 0 else x / y if _is_ordinary(x) or _is_ordinary(y) else None
+
+
+@elementwise(floating, *_QUOTIENT_RULES, rewrite=_rewrite_chain_divide, cost=4)
+def chain_divide(x: float, y: float) -> float:
+    """`chain(x, 1 / y)`, with one rounding and no overflow on the way."""
+    return select((x == like(x, 0)) | (abs(y) == like(y, math.inf)), like(x, 0), x / y)
+
+
+@elementwise(np.square, lambda g, out, x: chain(g, x + x))
+def square(x: Any) -> Any:
+    return x * x
+
+
+@elementwise(
+    np.reciprocal,
+    lambda g, out, x: -chain(g, out * out),
+    cost=3,
+    check=Check(lambda x: x != 0, "iu", ZeroDivisionError, "integer division by zero"),
+)
+def reciprocal(x: Any) -> Any:
+    return like(x, 1) / x
+
+
+@elementwise(np.sqrt, lambda g, out, x: chain_divide(g, out + out), cost=4)
+def sqrt(x: float) -> float:
+    return math.sqrt(x)
+
+
+def small_power(x: Tensor, exponent: float | None) -> Tensor | None:
+    """A floating-point power by a few multiplications, where that stays within a few ulp."""
+    if exponent == 0.5:
+        return sqrt(x)
+    if exponent == -1:
+        return reciprocal(x)
+    if exponent not in range(2, 9):
+        return None
+    assert exponent is not None
+    half = x if exponent < 4 else small_power(x, exponent // 2)
+    return square(half) * x if exponent % 2 else square(half)
+
+
+def _rewrite_power(x: Tensor, y: Tensor) -> Any:
+    exponent, dtype = constant_of(y), power.infer(x._spec, y._spec).dtype
+    if dtype.kind != "f" or exponent is None:
+        return None
+    return 1 if exponent == 0 else x if exponent == 1 else small_power(cast(x, dtype), exponent)
+
+
+@elementwise(
+    np.power,
+    lambda g, out, x, y: chain(g, chain(y, power(x, y - 1))),
+    lambda g, out, x, y: chain(g, chain(out, ops.log(x))),
+    cost=8 * HEAVY,
+    rewrite=_rewrite_power,
+    check=Check(lambda x, y: y >= 0, "i", ValueError, "integers to negative integer powers are not allowed"),
+)
+def power(x: Any, y: Any) -> Any:
+    return np.power(x, y)
+
+
+_NONZERO_DIVISOR = Check(lambda x, y: y != 0, "iu", ZeroDivisionError, "integer division by zero")
+
+
+@elementwise(np.floor_divide, flat, flat, cost=HEAVY, check=_NONZERO_DIVISOR)
+def floor_divide(x: Any, y: Any) -> Any:
+    return -x if y < 0 and y == -1 and not isinstance(x, (np.float32, float)) else np.floor_divide(x, y)
+
+
+@elementwise(
+    np.remainder, _same, lambda g, out, x, y: -chain(g, floor_divide(x, y)), cost=HEAVY, check=_NONZERO_DIVISOR
+)
+def remainder(x: Any, y: Any) -> Any:
+    return np.remainder(x, y)
+
+
+@elementwise(np.absolute, lambda g, out, x: chain(g, sign(x)))
+def absolute(x: Any) -> Any:
+    """The absolute value. Its slope at 0 is 0."""
+    return abs(x)
+
+
+@elementwise(np.sign, flat)
+def sign(x: Any) -> Any:
+    zero = like(x, 0)
+    return select(x > zero, like(x, 1), select(x < zero, like(x, -1), select(x == zero, zero, x)))
+
+
+@elementwise(np.floor, flat)
+def floor(x: Any) -> Any:
+    return x if not isinstance(x, (np.float32, float)) else np.floor(x)
+
+
+@elementwise(np.ceil, flat)
+def ceil(x: Any) -> Any:
+    return x if not isinstance(x, (np.float32, float)) else np.ceil(x)
+
+
+@elementwise(np.trunc, flat)
+def trunc(x: Any) -> Any:
+    return x if not isinstance(x, (np.float32, float)) else np.trunc(x)
+
+
+@elementwise(np.rint, flat)
+def rint(x: float) -> float:
+    return np.rint(x)

@@ -1,0 +1,158 @@
+"""Comparisons, logic, bits and choices."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from nbdiff.core.spec import BOOL, DType, Spec
+from nbdiff.core.tensor import Tensor
+from nbdiff.core.tracer import constant_of
+from nbdiff.kernels.arithmetic import chain
+from nbdiff.kernels.families import Check, common_dtype, elementwise, flat, floating
+from nbdiff.kernels.scalar import like, select
+
+
+@elementwise(np.equal, None, None, commutes=True)
+def equal(x: Any, y: Any) -> bool:
+    return x == y
+
+
+@elementwise(np.not_equal, None, None, commutes=True)
+def not_equal(x: Any, y: Any) -> bool:
+    return x != y
+
+
+@elementwise(np.less, None, None)
+def less(x: Any, y: Any) -> bool:
+    return x < y
+
+
+@elementwise(np.less_equal, None, None)
+def less_equal(x: Any, y: Any) -> bool:
+    return x <= y
+
+
+@elementwise(np.greater, None, None)
+def greater(x: Any, y: Any) -> bool:
+    return x > y
+
+
+@elementwise(np.greater_equal, None, None)
+def greater_equal(x: Any, y: Any) -> bool:
+    return x >= y
+
+
+@elementwise(np.isnan, None)
+def isnan(x: Any) -> bool:
+    return x != x
+
+
+@elementwise(np.isinf, None)
+def isinf(x: Any) -> bool:
+    return abs(x) == math.inf
+
+
+@elementwise(np.isfinite, None)
+def isfinite(x: Any) -> bool:
+    return abs(x) < math.inf
+
+
+@elementwise(np.logical_and, None, None)
+def logical_and(x: Any, y: Any) -> bool:
+    return (x != 0) & (y != 0)
+
+
+@elementwise(np.logical_or, None, None)
+def logical_or(x: Any, y: Any) -> bool:
+    return (x != 0) | (y != 0)
+
+
+@elementwise(np.logical_xor, None, None)
+def logical_xor(x: Any, y: Any) -> bool:
+    return (x != 0) != (y != 0)
+
+
+@elementwise(np.logical_not, None)
+def logical_not(x: Any) -> bool:
+    return x == 0
+
+
+@elementwise(np.bitwise_and, None, None)
+def bitwise_and(x: int, y: int) -> int:
+    return x & y
+
+
+@elementwise(np.bitwise_or, None, None)
+def bitwise_or(x: int, y: int) -> int:
+    return x | y
+
+
+@elementwise(np.bitwise_xor, None, None)
+def bitwise_xor(x: int, y: int) -> int:
+    return x ^ y
+
+
+@elementwise(np.invert, None)
+def invert(x: int) -> int:
+    return ~x
+
+
+@elementwise(np.left_shift, None, None)
+def left_shift(x: int, y: int) -> int:
+    return select(np.uint64(y) < np.uint64(64), like(x, x << (y & like(y, 63))), like(x, 0))
+
+
+@elementwise(np.right_shift, None, None)
+def right_shift(x: int, y: int) -> int:
+    return select(np.uint64(y) < np.uint64(64), like(x, x >> (y & like(y, 63))), like(x, -1 if x < 0 else 0))
+
+
+def _choice(condition: Spec, x: Spec, y: Spec) -> tuple[list[DType], DType]:
+    dtype = common_dtype(x, y)
+    return [BOOL, dtype, dtype], dtype
+
+
+def _rewrite_where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor | None:
+    known = constant_of(condition)
+    return None if known is None else x if known else y
+
+
+@elementwise(
+    _choice,
+    None,
+    lambda g, out, condition, x, y: where(condition, g, 0),
+    lambda g, out, condition, x, y: where(condition, 0, g),
+    rewrite=_rewrite_where,
+)
+def where(condition: bool, x: Any, y: Any) -> Any:
+    return select(condition, x, y)
+
+
+@elementwise(floating, flat, flat, cost=2)
+def share(x: float, y: float) -> float:
+    """The slope of `maximum(x, y)` in x: 1, 0, or a half at a tie."""
+    return select(x > y, like(x, 1), select(x < y, like(x, 0), select(x == y, like(x, 0.5), like(x, math.nan))))
+
+
+@elementwise(np.maximum, lambda g, out, x, y: chain(g, share(x, y)), lambda g, out, x, y: chain(g, share(y, x)))
+def maximum(x: Any, y: Any) -> Any:
+    """The larger of two, or NaN if either is. A tie shares the gradient equally."""
+    return select(x != x, x, select(x > y, x, y))
+
+
+@elementwise(np.minimum, lambda g, out, x, y: chain(g, share(y, x)), lambda g, out, x, y: chain(g, share(x, y)))
+def minimum(x: Any, y: Any) -> Any:
+    """The smaller of two, or NaN if either is. A tie shares the gradient equally."""
+    return select(x != x, x, select(x < y, x, y))
+
+
+@elementwise(
+    lambda label, classes: ([np.dtype("i8")] * 2, np.dtype("i8")),
+    None,
+    None,
+    check=Check(lambda label, classes: (label >= 0) & (label < classes), "i", IndexError, "a label is out of range"),
+)
+def checked_label(label: int, classes: int) -> int:
+    """A class label. Unlike an index, it may not count from the end."""
+    return label

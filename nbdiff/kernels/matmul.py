@@ -1,0 +1,92 @@
+"""The matrix product, with NumPy's rules for vectors and batches."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from nbdiff.core.op import Gradients, Mask, Op, ops
+from nbdiff.core.spec import Spec, broadcast_shapes, make_spec
+from nbdiff.core.tensor import Tensor
+from nbdiff.core.tracer import made_by
+from nbdiff.kernels.families import aligned, cast, move_axis, reshape, total, unbroadcast
+
+SHALLOW = 4  # with so few terms per element, plain loops win, as they fuse with their neighbours
+
+
+def _flipped(x: Tensor) -> Tensor:
+    return move_axis(x, -1, -2)
+
+
+def _as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    return reshape(a, (1, *a.shape)) if a.ndim == 1 else a, reshape(b, (*b.shape, 1)) if b.ndim == 1 else b
+
+
+def _folded(x: Tensor) -> Tensor:
+    return reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+class Matmul(Op):
+    """Bilinear, so each rule is another product."""
+
+    lowering = "matmul"
+
+    def infer(self, a: Spec, b: Spec) -> Spec:
+        if not a.ndim or not b.ndim:
+            raise ValueError("matmul: an operand does not have enough dimensions; use * for a scalar")
+        if a.shape[-1] != b.shape[-min(2, b.ndim)]:
+            raise ValueError(f"matmul: the inner dimensions of shapes {a.shape} and {b.shape} differ")
+        shape = *broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *b.shape[1:][-1:]
+        return make_spec(shape, np.promote_types(a.dtype, b.dtype))
+
+    def vjp(self, needed: Mask, g: Tensor, out: Tensor, *operands: Tensor, **params: Any) -> Gradients:
+        a, b = _as_matrices(*operands)
+        g = reshape(g, self.infer(a._spec, b._spec).shape)
+        of_a = unbroadcast(self(g, _flipped(b)), a._spec) if needed[0] else None
+        if b.ndim == 2:  # shared by the batch: one deep product, and no sum
+            a, g = _folded(a), _folded(g)
+        of_b = unbroadcast(self(_flipped(a), g), b._spec) if needed[1] else None
+        return [None if part is None else reshape(part, x.shape) for part, x in zip((of_a, of_b), operands)]
+
+    def jvp(self, tangents: Gradients, out: Tensor, *operands: Tensor, **params: Any) -> Tensor | None:
+        (da, db), (a, b) = tangents, operands
+        return total([None if da is None else self(da, b), None if db is None else self(a, db)])
+
+    def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Tensor:
+        a, b = operands
+        shape = self.infer(
+            *(make_spec(x.shape[is_batched:], x.dtype) for x, is_batched in zip(operands, batched))
+        ).shape
+        if batched == (False, True) and b.ndim == 2 and a.ndim <= 2:  # many vectors are one matrix
+            return self(b, _flipped(a) if a.ndim == 2 else a)
+        a = reshape(a, (*a.shape[:-1], 1, a.shape[-1])) if a.ndim - batched[0] == 1 else a
+        b = reshape(b, (*b.shape, 1)) if b.ndim - batched[1] == 1 else b
+        ndim = max(a.ndim - batched[0], b.ndim - batched[1])
+        return reshape(self(aligned(a, batched[0], ndim), aligned(b, batched[1], ndim)), (size, *shape))
+
+    def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Tensor | None:
+        out = self.infer(*(x._spec for x in operands))
+        if any(x.dtype != out.dtype for x in operands):
+            return self(*(cast(x, out.dtype) for x in operands))
+        a, b = _as_matrices(*operands)
+        (m, k), n = a.shape[-2:], b.shape[-1]
+        if specialised and out.floating and b.ndim == 2 and a.ndim > 2 and m == 1:
+            return reshape(self(_folded(a), b), out.shape)
+        if out.floating and not (specialised and (k <= SHALLOW or m == 1 or n == 1)):
+            return None
+        terms = reshape(a, (*a.shape, 1)) * reshape(b, (*b.shape[:-2], 1, k, n))
+        combine = ops.max if out.dtype.kind == "b" else ops.sum
+        return reshape(combine(terms, axes=(terms.ndim - 2,), keepdims=False), out.shape)
+
+    def symmetric_sum(self, x: Tensor, y: Tensor) -> Tensor | None:
+        """`a @ b.T + b @ a.T` as one product plus its transpose, if that is what `x + y` is."""
+        first, second = made_by(x, self), made_by(y, self)
+        if not first or not second or any(operand.ndim < 2 for operand in (*first[0], *second[0])):
+            return None
+        mirrored = all(_flipped(a)._data is b._data for a, b in zip(first[0], reversed(second[0])))
+        return x + _flipped(x) if mirrored else None
+
+
+Matmul("matmul")

@@ -1,0 +1,288 @@
+"""Ops that present the same elements in another arrangement. Eagerly they are NumPy views; compiled, index maps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbdiff.core.aliasing import consume
+from nbdiff.core.op import Gradients, Mask, Plan, ops
+from nbdiff.core.spec import Shape, Spec, array_spec, broadcast_shapes, make_spec, reshaped_strides
+from nbdiff.core.tensor import Tensor, escaped
+from nbdiff.core.tracer import made_by
+from nbdiff.kernels import families
+from nbdiff.kernels.families import Linear, aligned, unbroadcast, zeros
+
+# Where an operand's axis is, given the result's index: an offset, and (result axis, step) unless it is fixed.
+Position = tuple[int, tuple[tuple[int, int], ...]]
+WindowIndex = tuple[int | range | None, ...]  # None adds an axis; the others take one each, and are in range
+
+
+class View(Linear):
+    lowering = "view"
+    aliases = True
+
+    def viewer(self, spec: Spec, **params: Any) -> Callable[[np.ndarray], np.ndarray]:
+        """The NumPy function that takes the view."""
+        raise NotImplementedError
+
+    def runner(self, plan: Plan) -> Callable[[Tensor], Tensor]:
+        take, weak, spec = self.viewer(plan.specs[0], **plan.params), plan.results[0].weak, None
+
+        def run(x: Tensor) -> Tensor:
+            nonlocal spec
+            if type(x._data) is not np.ndarray:
+                raise escaped()
+            data = take(x._data)
+            if spec is None:
+                spec = plan.results[0] if weak else array_spec(data.shape, data.dtype, data.strides)
+            return Tensor(data, spec)  # type: ignore[arg-type]
+
+        return run
+
+    def put_back(self, base: Tensor, value: Tensor, **params: Any) -> Tensor:
+        """The base after a write through the view. For a rearrangement, that is the transpose."""
+        return self.vjp((True,), value, None, base, **params)[0]  # type: ignore[return-value]
+
+
+class Alias(View):
+    """The same value under a new name, which recorders can tell from the old one."""
+
+    def __init__(self, name: str, weak: bool = False, severs: str = "") -> None:
+        super().__init__(name)
+        self.weak, self.severs = weak, severs
+
+    def infer(self, x: Spec) -> Spec:
+        return make_spec(x.shape, x.dtype, None, self.weak)
+
+    def differentiable(self, *specs: Spec, **params: Any) -> Mask:
+        return (specs[0].floating and not self.severs,)
+
+    def viewer(self, spec: Spec, **params: Any) -> Callable[[np.ndarray], np.ndarray]:
+        return lambda data: data
+
+    def positions(self, shape: Shape, **params: Any) -> list[Position]:
+        return [(0, ((axis, 1),)) for axis in range(len(shape))]
+
+    def vjp(self, needed: Mask, g: Tensor, out: Any, *operands: Tensor, **params: Any) -> Gradients:
+        return [g]
+
+    def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Tensor:
+        return (alias if self.weak else self)(*operands, **params)
+
+    def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Tensor | None:
+        return None if self.weak else families.cast(operands[0], operands[0].dtype)
+
+
+alias = Alias("alias")
+Alias("weaken", weak=True)
+Alias("stop_gradient", severs="is a stop_gradient")
+
+
+class Barrier(Alias):
+    """A copy that the compiler cannot see through, so that what is computed from it is computed anew."""
+
+    lowering = "barrier"
+
+    def infer(self, x: Spec, *, token: object) -> Spec:  # type: ignore[override]
+        return x.dense
+
+    def plan_cache(self, params: Any) -> dict[Any, Any]:
+        return {}
+
+    def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> None:
+        return None
+
+
+Barrier("barrier")
+
+
+class Reassigned(Linear):
+    """A Variable's value after an assignment inside a trace: `new`, with the gradient going to `initial`."""
+
+    def infer(self, new: Spec, initial: Spec) -> Spec:
+        return initial.dense
+
+    def differentiable(self, *specs: Spec, **params: Any) -> Mask:
+        return False, specs[1].floating
+
+    def runner(self, plan: Plan) -> Callable[..., Tensor]:
+        return lambda new, initial: Tensor(new._data, new._spec)
+
+    def vjp(self, needed: Mask, g: Tensor, out: Any, *operands: Tensor, **params: Any) -> Gradients:
+        return None, g
+
+    def jvp(self, tangents: Gradients, out: Tensor, *operands: Tensor, **params: Any) -> Any:
+        return tangents[1]
+
+    def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Tensor:
+        return self(*(families.with_batch(x, is_batched, size) for x, is_batched in zip(operands, batched)))
+
+    def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Tensor:
+        return operands[0]
+
+
+Reassigned("reassigned")
+
+
+class Reshape(View):
+    lowering = "reshape"
+
+    def infer(self, x: Spec, *, shape: Shape) -> Spec:
+        if math.prod(shape) != x.size or min(shape, default=0) < 0:
+            raise ValueError(f"cannot reshape array of size {x.size} into shape {shape}")
+        return make_spec(shape, x.dtype)
+
+    def viewer(self, spec: Spec, **params: Any) -> Callable[[np.ndarray], np.ndarray]:
+        shape = params["shape"]
+        return lambda data: data.reshape(shape)
+
+    def vjp(self, needed: Mask, g: Tensor, out: Any, *operands: Tensor, **params: Any) -> Gradients:
+        return [self(g, shape=operands[0].shape)]
+
+    def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Tensor:
+        return self(*operands, shape=(size, *params["shape"]))
+
+    def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Tensor | None:
+        (x,), shape = operands, params["shape"]
+        if source := made_by(x, self):
+            return families.reshape(families.cast(source[0][0], x.dtype), shape)
+        return _of_constant(x, shape)
+
+
+def _of_constant(x: Tensor, shape: Shape) -> Tensor | None:
+    """Any view of a repeated scalar is that scalar, repeated."""
+    scalar = source[0][0] if (source := made_by(x, ops.broadcast_to)) else x
+    return None if scalar.ndim else families.broadcast(families.cast(scalar, x.dtype), shape)
+
+
+class Transpose(View):
+    def infer(self, x: Spec, *, axes: Shape) -> Spec:
+        if sorted(axes) != list(range(x.ndim)):
+            raise ValueError(f"axes {axes} don't match an array of {x.ndim} dimensions")
+        return make_spec(tuple(x.shape[axis] for axis in axes), x.dtype)
+
+    def viewer(self, spec: Spec, **params: Any) -> Callable[[np.ndarray], np.ndarray]:
+        axes = params["axes"]
+        return lambda data: data.transpose(axes)
+
+    def positions(self, shape: Shape, *, axes: Shape) -> list[Position]:
+        return [(0, ((axes.index(axis), 1),)) for axis in range(len(shape))]
+
+    def vjp(self, needed: Mask, g: Tensor, out: Any, *operands: Tensor, **params: Any) -> Gradients:
+        return [self(g, axes=tuple(map(params["axes"].index, range(g.ndim))))]
+
+    def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Tensor:
+        return self(*operands, axes=(0, *(axis + 1 for axis in params["axes"])))
+
+    def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Tensor | None:
+        (x,), axes = operands, params["axes"]
+        if source := made_by(x, self):
+            return self(source[0][0], axes=tuple(source[1]["axes"][axis] for axis in axes))
+        if list(axes) == sorted(axes):
+            return families.cast(x, x.dtype)
+        return _of_constant(x, tuple(x.shape[axis] for axis in axes))
+
+
+class Broadcast(View):
+    def infer(self, x: Spec, *, shape: Shape) -> Spec:
+        if min(shape, default=0) < 0 or broadcast_shapes(x.shape, shape) != shape:
+            raise ValueError(f"cannot broadcast an array of shape {x.shape} to shape {shape}")
+        return make_spec(shape, x.dtype)
+
+    def viewer(self, spec: Spec, **params: Any) -> Callable[[np.ndarray], np.ndarray]:
+        shape = params["shape"]
+        if not spec.contiguous or not spec.size:
+            return lambda data: np.broadcast_to(data, shape)
+        strides = (0,) * (len(shape) - spec.ndim) + tuple(stride * spec.dtype.itemsize for stride in spec.strides)
+        return lambda data: np.ndarray(shape, spec.dtype, data, 0, strides)  # several times faster
+
+    def positions(self, operand_shape: Shape, *, shape: Shape) -> list[Position]:
+        return [(0, ((axis, 1),) * (n != 1)) for axis, n in enumerate(operand_shape, len(shape) - len(operand_shape))]
+
+    def vjp(self, needed: Mask, g: Tensor, out: Any, *operands: Tensor, **params: Any) -> Gradients:
+        return [unbroadcast(g, operands[0]._spec)]
+
+    def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Tensor:
+        return self(aligned(operands[0], True, len(params["shape"])), shape=(size, *params["shape"]))
+
+    def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Tensor | None:
+        (x,) = operands
+        if x._spec.weak or x.shape == params["shape"]:
+            return families.broadcast(families.cast(x, x.dtype), params["shape"])
+        return self(source[0][0], **params) if (source := made_by(x, self)) else None
+
+
+def numpy_index(index: WindowIndex) -> tuple[Any, ...]:
+    """The NumPy index for a window. Its Ellipsis makes even a single element an array."""
+    slices = (slice(i.start, i.stop if i.stop >= 0 else None, i.step) if isinstance(i, range) else i for i in index)
+    return (*slices, ...)
+
+
+class Window(View):
+    """Basic indexing."""
+
+    def infer(self, x: Spec, *, index: WindowIndex) -> Spec:
+        for entry, extent in zip([entry for entry in index if entry is not None], x.shape, strict=True):
+            ends = [entry] if isinstance(entry, int) else [entry[0], entry[-1]] if entry else []
+            if not all(0 <= end < extent for end in ends):
+                raise IndexError(f"index {entry} is out of bounds for an axis of size {extent}")
+        return make_spec(tuple(1 if i is None else len(i) for i in index if not isinstance(i, int)), x.dtype)
+
+    def viewer(self, spec: Spec, **params: Any) -> Callable[[np.ndarray], np.ndarray]:
+        index = numpy_index(params["index"])
+        if all(isinstance(entry, int) for entry in params["index"]):  # an element does not keep its array alive
+            return lambda data: data[index].copy()
+        return lambda data: data[index]
+
+    def positions(self, shape: Shape, *, index: WindowIndex) -> list[Position]:
+        positions: list[Position] = []
+        axis = 0
+        for entry in index:
+            if entry is not None:
+                positions.append((entry, ()) if isinstance(entry, int) else (entry.start, ((axis, entry.step),)))
+            axis += not isinstance(entry, int)
+        return positions
+
+    def accumulate(self, total: Tensor, g: Tensor, *operands: Tensor, **params: Any) -> Tensor:  # type: ignore[override]
+        return consume(ops.window_add, total, g, **params)
+
+    def vjp(self, needed: Mask, g: Tensor, out: Any, *operands: Tensor, **params: Any) -> Gradients:
+        (x,) = operands
+        if g.size == x.size and all(entry.step == 1 for entry in params["index"] if isinstance(entry, range)):
+            return [families.reshape(g, x.shape)]
+        return [ops.window_add(zeros(x._spec), g, **params)]
+
+    def put_back(self, base: Tensor, value: Tensor, **params: Any) -> Tensor:
+        return consume(ops.window_set, base, value, **params)
+
+    def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Tensor:
+        return self(*operands, index=(range(size), *params["index"]))
+
+    def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Tensor | None:
+        return _of_constant(operands[0], self.infer(operands[0]._spec, **params).shape)
+
+
+Reshape("reshape")
+Transpose("transpose")
+Broadcast("broadcast_to")
+Window("window")
+
+
+def view_strides(shape: Shape, strides: Shape, plans: Sequence[Plan]) -> Shape | None:
+    """The strides after a chain of views, or None if NumPy would have had to copy on the way."""
+    for plan in plans:
+        new_shape, op = plan.results[0].shape, plan.op
+        if isinstance(op, Reshape):
+            if (found := reshaped_strides(shape, strides, new_shape)) is None:
+                return None
+        else:
+            steps = {
+                a: step * s for (_, moves), s in zip(op.positions(shape, **plan.params), strides) for a, step in moves
+            }  # type: ignore[attr-defined]
+            found = tuple(steps.get(axis, 0) for axis in range(len(new_shape)))
+        shape, strides = new_shape, found
+    return strides

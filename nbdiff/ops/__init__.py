@@ -1,0 +1,1 @@
+"""NumPy-named functions: argument handling, composites, and NumPy's dispatch protocols."""

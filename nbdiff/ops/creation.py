@@ -1,0 +1,114 @@
+"""Making tensors."""
+
+from typing import Any
+
+import numpy as np
+
+from nbdiff.core.op import ops
+from nbdiff.core.recorder import current
+from nbdiff.core.spec import supported
+from nbdiff.core.tensor import Tensor, from_array, holds_tensor, operand, to_array
+from nbdiff.ops.arguments import as_shape, numpy_function, tensor
+
+
+@numpy_function()
+def asarray(obj: Any, dtype: Any = None, *, copy: bool | None = None) -> Tensor:
+    """A Tensor of anything array-like, keeping the gradients of any tensors inside.
+
+    Unlike NumPy's, it copies unless `copy=False`. With that, the caller must leave the array unchanged.
+    """
+    dtype = None if dtype is None else supported(dtype)
+    if isinstance(obj, list | tuple) and holds_tensor(obj):
+        obj = operand(obj)
+    if not isinstance(obj, Tensor):
+        array = to_array(obj, dtype, copy is not False)
+        return from_array(array.view() if copy is False else array)  # a view is never written in place
+    if dtype is None or dtype == obj.dtype:
+        return obj if copy is False and not obj._spec.weak else ops.alias(obj)
+    if copy is False:
+        raise ValueError(f"converting {obj.dtype} to {dtype} needs a copy")
+    return ops.astype(obj, dtype=dtype)
+
+
+@numpy_function()
+def array(obj: Any, dtype: Any = None) -> Tensor:
+    """A Tensor of anything array-like, keeping the gradients of any tensors inside."""
+    return asarray(obj, dtype)
+
+
+@numpy_function()
+def copy(a: Any) -> Tensor:
+    """A tensor that later writes to `a` leave alone. Memory is shared until one of them is written."""
+    return asarray(a)
+
+
+@numpy_function()
+def astype(x: Any, dtype: Any, *, copy: bool = True) -> Tensor:
+    """Cast to a dtype. A cast to integers has no gradient."""
+    x, dtype = tensor(x), supported(dtype)
+    return asarray(x, dtype, copy=None if copy or dtype != x.dtype else False)
+
+
+@numpy_function()
+def full(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
+    """An array filled with a value, which may be a tensor."""
+    if current().tracer or isinstance(fill_value, Tensor):
+        return ops.broadcast_to(asarray(fill_value, dtype), shape=as_shape(shape))
+    return from_array(np.full(as_shape(shape), fill_value, dtype))
+
+
+@numpy_function("empty")
+def zeros(shape: Any, dtype: Any = None) -> Tensor:
+    """An array of zeros. `empty` is the same."""
+    return full(shape, 0, np.dtype(dtype))
+
+
+@numpy_function()
+def ones(shape: Any, dtype: Any = None) -> Tensor:
+    """An array of ones."""
+    return full(shape, 1, np.dtype(dtype))
+
+
+@numpy_function()
+def full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Tensor:
+    """`full`, with the shape and dtype of another array."""
+    a = tensor(a)
+    return full(a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype)
+
+
+@numpy_function("empty_like")
+def zeros_like(a: Any, dtype: Any = None, *, shape: Any = None) -> Tensor:
+    """Zeros, with the shape and dtype of another array."""
+    return full_like(a, 0, dtype, shape=shape)
+
+
+@numpy_function()
+def ones_like(a: Any, dtype: Any = None, *, shape: Any = None) -> Tensor:
+    """Ones, with the shape and dtype of another array."""
+    return full_like(a, 1, dtype, shape=shape)
+
+
+@numpy_function()
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Tensor:
+    """Evenly spaced values. The bounds set the shape, so they must be known while tracing."""
+    if stop is None and type(start) is int and step == 1 and dtype is None:
+        return ops.iota(size=max(start, 0))
+    bounds = (np.asarray(x)[()] if isinstance(x, Tensor) else x for x in (start, stop, step))
+    return from_array(np.arange(*bounds, dtype=dtype))
+
+
+@numpy_function()
+def linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, *, dtype: Any = None) -> Tensor:
+    """`num` evenly spaced values, differentiable in the end points."""
+    if not isinstance(start, Tensor) and not isinstance(stop, Tensor):
+        return from_array(np.linspace(start, stop, num, endpoint, dtype=dtype))
+    span = (operand(stop) - operand(start)) * 1.0
+    fraction = np.linspace(0, 1, num, endpoint, dtype=span.dtype).reshape(num, *(1,) * span.ndim)
+    return asarray(ops.where(fraction == 1, stop, start + fraction * span), dtype)
+
+
+@numpy_function()
+def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None) -> Tensor:
+    """Ones on a diagonal."""
+    rows = ops.reshape(arange(N), shape=(N, 1))
+    return asarray(rows + k == arange(N if M is None else M), np.dtype(dtype))

@@ -1,0 +1,177 @@
+"""NumPy's indexing, for reading and writing: a window, then a gather or scatter for the arrays in the index."""
+
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbdiff.core.aliasing import consume, view, write
+from nbdiff.core.errors import TracingError
+from nbdiff.core.op import ops
+from nbdiff.core.spec import INT64, Shape, broadcast_shapes
+from nbdiff.core.tensor import Tensor, from_array, operand, to_array
+from nbdiff.kernels.families import cast, reshape
+from nbdiff.kernels.views import WindowIndex
+from nbdiff.ops.arguments import numpy_function, one_axis, tensor
+
+
+class _Index(NamedTuple):
+    window: WindowIndex
+    arrays: list[Tensor]
+    axes: list[int]  # the axes of the window that the arrays index
+    adjacent: bool  # if not, NumPy puts the picked axes first
+
+
+def _span(entry: slice, extent: int) -> range:
+    span = range(*entry.indices(extent))
+    return span if len(span) > 1 else range(span.start, span.start + 1) if span else range(0)
+
+
+def _position(entry: int, axis: int, extent: int) -> int:
+    if not -extent <= entry < extent:
+        raise IndexError(f"index {entry} is out of bounds for axis {axis} with size {extent}")
+    return entry % extent
+
+
+def index_array(entry: Any) -> Tensor:
+    """Indices as a tensor. An empty list counts as integers."""
+    array = operand(entry, borrow=True)
+    return cast(array, INT64) if isinstance(entry, list | tuple) and not array.size else array
+
+
+def _entry(entry: Any) -> Any:
+    if entry is None or entry is ... or type(entry) in (slice, int):
+        return entry
+    if isinstance(entry, np.integer):
+        return operator.index(entry)
+    array = index_array(entry) if not isinstance(entry, str | float) else None
+    if array is None or array._spec.floating:
+        raise IndexError("only integers, slices, `...`, None and integer or boolean arrays are valid indices")
+    return array
+
+
+def _is_mask(entry: Any) -> bool:
+    return isinstance(entry, Tensor) and entry.dtype.kind == "b"
+
+
+def true_positions(mask: Tensor) -> list[Tensor]:
+    if type(mask._data) is not np.ndarray:
+        raise TracingError(
+            "the shape of this result depends on the values of a mask, which are unknown while tracing. "
+            "Use nd.where(mask, x, 0), which keeps the shape."
+        )
+    return [from_array(positions) for positions in np.atleast_1d(mask._data).nonzero()]
+
+
+def _parse(key: Any, shape: Shape) -> _Index:
+    entries = [_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]
+    taken = sum(x.ndim if _is_mask(x) else x is not None and x is not ... for x in entries)
+    if taken > len(shape):
+        raise IndexError(f"too many indices for array: array is {len(shape)}-dimensional, but {taken} were indexed")
+    if sum(entry is ... for entry in entries) > 1:
+        raise IndexError("an index can only have a single ellipsis ('...')")
+    advanced = any(isinstance(entry, Tensor) for entry in entries)
+    window: list[Any] = []
+    arrays, axes, places, axis = [], [], [], 0
+    for place, entry in enumerate(entries):
+        if entry is None or entry is ...:
+            skipped = 0 if entry is None else len(shape) - taken
+            window += [None] if entry is None else map(range, shape[axis : axis + skipped])
+            axis += skipped
+        elif isinstance(entry, slice) or not advanced:
+            window.append(
+                _span(entry, shape[axis]) if isinstance(entry, slice) else _position(entry, axis, shape[axis])
+            )
+            axis += 1
+        else:
+            covered = shape[axis : axis + (entry.ndim if _is_mask(entry) else 1)]
+            if _is_mask(entry) and entry.shape != covered:
+                raise IndexError(f"a boolean index of shape {entry.shape} does not match axes of sizes {covered}")
+            if isinstance(entry, int):
+                entry = operand(_position(entry, axis, shape[axis]))
+            found = true_positions(entry) if _is_mask(entry) else [entry]
+            arrays += found
+            axes += range(len(window), len(window) + len(found))
+            window += map(range, covered) if covered else [None]
+            places.append(place)
+            axis += len(covered)
+    window += map(range, shape[axis:])
+    return _Index(tuple(window), arrays, axes, not places or places[-1] - places[0] < len(places))
+
+
+def _arranged(x: Tensor, index: _Index) -> tuple[Tensor, int]:
+    """The view of `x` in which the arrays index adjacent axes, and the first of those."""
+    if index.window != tuple(map(range, x.shape)):
+        x = view(ops.window, x, index=index.window)
+    if index.adjacent:
+        return x, index.axes[0]
+    return view(ops.transpose, x, axes=(*index.axes, *(axis for axis in range(x.ndim) if axis not in index.axes))), 0
+
+
+def get_item(x: Tensor, key: Any) -> Tensor:
+    shape = x._spec.shape
+    if shape and type(key) in (int, slice):
+        first = _position(key, 0, shape[0]) if type(key) is int else _span(key, shape[0])
+        return view(ops.window, x, index=(first, *map(range, shape[1:])))
+    index = _parse(key, shape)
+    if not index.arrays:
+        return view(ops.window, x, index=index.window)
+    table, axis = _arranged(x, index)
+    return ops.gather(table, *index.arrays, axis=axis)
+
+
+def _values(value: Any, x: Tensor, ndim: int) -> Tensor:
+    values = (
+        from_array(to_array(value, x.dtype)) if type(value) in (int, float, bool) else cast(operand(value), x.dtype)
+    )
+    spare = values.shape[: max(0, values.ndim - ndim)]
+    return reshape(values, values.shape[len(spare) :]) if set(spare) == {1} else values._snapshot()
+
+
+def set_item(x: Tensor, key: Any, value: Any) -> None:
+    mask = _entry(key) if not isinstance(key, tuple) else None
+    if _is_mask(mask) and mask.shape == x.shape[: mask.ndim] and np.ndim(value) == 0:  # keeps the shape, so it traces
+        values, mask = _values(value, x, 0), reshape(mask, mask.shape + (1,) * (x.ndim - mask.ndim))
+        return write(x, lambda old: ops.where(mask, values, old))
+    index = _parse(key, x.shape)
+    if not index.arrays:
+        links = value._links if isinstance(value, Tensor) else None
+        if links and links.base is x and links.plan.params.get("index") == index.window and not x._is_variable:
+            return None  # the second half of `x[i] += v`, whose first half has already written through
+        values = _values(value, x, sum(not isinstance(entry, int) for entry in index.window))
+        return write(x, lambda old: consume(ops.window_set, old, values, index=index.window))
+    target, axis = _arranged(x, index)
+    picked = broadcast_shapes(*(array.shape for array in index.arrays))
+    values, arrays = (
+        _values(value, x, target.ndim - len(index.arrays) + len(picked)),
+        [a._snapshot() for a in index.arrays],
+    )
+    return write(target, lambda old: consume(ops.scatter_set, old, values, *arrays, axis=axis))
+
+
+@numpy_function()
+def take(a: Any, indices: Any, axis: int | None = None) -> Tensor:
+    """Elements along an axis, or of the flattened array. Repeated indices add their gradients."""
+    a = a if type(a) is Tensor else operand(a, borrow=True)
+    if axis is None:
+        a, axis = reshape(a, (a.size,)), 0
+    indices = index_array(indices)
+    if indices.dtype.kind not in "iu":
+        raise TypeError(f"take needs integer indices, not {indices.dtype}")
+    return ops.gather(a, indices, axis=one_axis(axis, a.ndim))
+
+
+@numpy_function()
+def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:
+    """For each position in the other axes, the elements at that position's own indices."""
+    arr, indices = tensor(arr), index_array(indices)
+    if axis is None:
+        arr, axis = reshape(arr, (arr.size,)), 0
+    if indices.ndim != arr.ndim:
+        raise ValueError("`indices` and `arr` must have the same number of dimensions")
+    axis = one_axis(axis, arr.ndim)
+    grid = [
+        indices if i == axis else reshape(ops.iota(size=n), (n, *(1,) * (arr.ndim - 1 - i)))
+        for i, n in enumerate(arr.shape)
+    ]
+    return ops.gather(arr, *grid, axis=0)

@@ -1,0 +1,113 @@
+"""Attaches the operators and NumPy's methods to Tensor."""
+
+from collections.abc import Callable
+from typing import Any
+
+from nbdiff.core.aliasing import consume, write
+from nbdiff.core.op import Op, ops
+from nbdiff.core.recorder import EAGER, current
+from nbdiff.core.tensor import Tensor, literal
+from nbdiff.kernels.families import cast
+from nbdiff.ops import dispatch, elementwise, indexing, shapes
+from nbdiff.ops.arguments import functions
+
+_ARITHMETIC = {
+    "add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide",
+    "mod": "remainder", "pow": "power", "matmul": "matmul", "and": "bitwise_and", "or": "bitwise_or",
+    "xor": "bitwise_xor", "lshift": "left_shift", "rshift": "right_shift",
+}  # fmt: skip
+_COMPARISONS = {
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+    "eq": "equal",
+    "ne": "not_equal",
+}
+_UNARY = {"neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert"}
+_METHODS = "all any argmax argmin astype clip copy max mean min prod ravel squeeze std sum swapaxes take var".split()
+
+
+def _like_python(result: Tensor, *operands: Any) -> Tensor:
+    """An operator on Python scalars, traced or not, gives a Python scalar."""
+    weak = all(x._spec.weak if isinstance(x, Tensor) else type(x) in (int, float, bool) for x in operands)
+    return ops.weaken(result) if weak else result
+
+
+def _binary(op: Op, reflected: bool = False) -> Callable[[Tensor, Any], Any]:
+    plans = op.plans
+
+    def method(self: Tensor, other: Any) -> Any:
+        if type(other) is float:
+            other = literal(other)
+        operands = (other, self) if reflected else (self, other)
+        if type(self) is Tensor and type(other) is Tensor and not self._spec.weak:  # the short way, for speed
+            if (plan := plans.get((operands[0]._spec, operands[1]._spec))) is not None:
+                recorder = current()
+                return plan.run(*operands) if recorder is EAGER else recorder.apply(plan, operands)
+        elif other is None or isinstance(other, str) or getattr(other, "__array_ufunc__", True) is None:
+            return NotImplemented
+        return _like_python(op(*operands), *operands) if self._spec.weak else op(*operands)
+
+    return method
+
+
+def _unary(op: Op) -> Callable[[Tensor], Tensor]:
+    return lambda self: _like_python(op(self), self) if self._spec.weak else op(self)
+
+
+def _power(self: Tensor, other: Any) -> Tensor:
+    result = elementwise.power(self, other)
+    return _like_python(result, self, other) if self._spec.weak else result
+
+
+def _in_place(op: Op, out_of_place: Callable[[Tensor, Any], Any]) -> Callable[[Tensor, Any], Tensor]:
+    def method(self: Tensor, other: Any) -> Tensor:
+        if not self.ndim and not self._is_variable:
+            return out_of_place(self, other)
+        result = op.plan(op.admit((self, other := _kept(other))), {}).results[0]
+        if result.shape != self.shape:
+            raise ValueError(f"an in-place operation cannot change shape {self.shape} to {result.shape}")
+        if "biuf".index(result.dtype.kind) > "biuf".index(self.dtype.kind):
+            raise TypeError(f"cannot cast the {result.dtype} result of an in-place {op.name} to {self.dtype}")
+        reuses = op.lowering == "elementwise" and op is not ops.power
+        write(self, lambda old: cast(consume(op, old, other) if reuses else out_of_place(old, other), self.dtype))
+        return self
+
+    return method
+
+
+def _kept(value: Any) -> Any:
+    """An operand that keeps its value while a write makes views stale."""
+    return value._read()._snapshot() if isinstance(value, Tensor) else value
+
+
+def _reshape(self: Tensor, *shape: Any) -> Tensor:
+    return shapes.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+
+def _transpose(self: Tensor, *axes: Any) -> Tensor:
+    return shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+
+def attach() -> None:
+    members: dict[str, Any] = {name: functions[name] for name in _METHODS}
+    members |= {f"__{name}__": _binary(getattr(ops, op)) for name, op in (_ARITHMETIC | _COMPARISONS).items()}
+    members |= {f"__{name}__": _unary(getattr(ops, op)) for name, op in _UNARY.items()}
+    members["__pow__"] = _power
+    for name, op in _ARITHMETIC.items():
+        members[f"__r{name}__"] = _binary(getattr(ops, op), reflected=True)
+        members[f"__i{name}__"] = _in_place(getattr(ops, op), members[f"__{name}__"])
+    members |= {
+        "__getitem__": indexing.get_item,
+        "__setitem__": indexing.set_item,
+        "__array_ufunc__": dispatch.array_ufunc,
+        "__array_function__": dispatch.array_function,
+        "reshape": _reshape,
+        "transpose": _transpose,
+        "flatten": lambda self: ops.reshape(self, shape=(self.size,)),
+        "T": property(shapes.transpose),
+        "mT": property(lambda self: shapes.swapaxes(self, -1, -2)),
+    }
+    for name, member in members.items():
+        setattr(Tensor, name, member)

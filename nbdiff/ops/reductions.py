@@ -1,0 +1,116 @@
+"""Reductions."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from nbdiff.core.op import Op, ops
+from nbdiff.core.spec import BOOL, FLOAT64, INT64, supported
+from nbdiff.core.tensor import Tensor, operand
+from nbdiff.kernels.families import cast, reshape
+from nbdiff.ops.arguments import Axes, all_axes, numpy_function, one_axis
+
+
+def _accumulate(op: Op, a: Any, axis: Axes, dtype: Any, keepdims: bool) -> Tensor:
+    a = a if type(a) is Tensor else operand(a, borrow=True)
+    if dtype is not None or not a._spec.floating:
+        a = cast(a, supported(dtype) if dtype is not None else np.dtype("u8") if a.dtype.kind == "u" else INT64)
+    return op(a, axes=all_axes(axis, a._spec.ndim), keepdims=bool(keepdims))
+
+
+def _extreme(op: Op, a: Any, axis: Axes, keepdims: bool) -> Tensor:
+    a = a if type(a) is Tensor else operand(a, borrow=True)
+    axes = all_axes(axis, a._spec.ndim)
+    if not a._spec.size and 0 in [a.shape[axis] for axis in axes]:
+        raise ValueError(f"zero-size array to reduction operation {op.name}imum which has no identity")
+    return op(a, axes=axes, keepdims=bool(keepdims))
+
+
+def _count(a: Tensor, axis: Axes) -> int:
+    return a._spec.size if axis is None else math.prod([a.shape[i] for i in all_axes(axis, a.ndim)])
+
+
+@numpy_function()
+def sum(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The sum over some axes. float32 is added up in float64."""
+    return _accumulate(ops.sum, a, axis, dtype, keepdims)
+
+
+@numpy_function()
+def prod(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The product over some axes. Its derivatives are right where elements are zero."""
+    return _accumulate(ops.prod, a, axis, dtype, keepdims)
+
+
+@numpy_function("amax")
+def max(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The largest element over some axes. Ties share the gradient equally."""
+    return _extreme(ops.max, a, axis, keepdims)
+
+
+@numpy_function("amin")
+def min(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The smallest element over some axes. Ties share the gradient equally."""
+    return _extreme(ops.min, a, axis, keepdims)
+
+
+@numpy_function()
+def any(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Whether any element is nonzero."""
+    return _accumulate(ops.max, a, axis, BOOL, keepdims)
+
+
+@numpy_function()
+def all(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Whether all elements are nonzero."""
+    return _accumulate(ops.min, a, axis, BOOL, keepdims)
+
+
+@numpy_function()
+def mean(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The arithmetic mean over some axes."""
+    a = operand(a, borrow=True)
+    return sum(a, axis, FLOAT64 if dtype is None and not a._spec.floating else dtype, keepdims=keepdims) / float(
+        _count(a, axis)
+    )
+
+
+@numpy_function()
+def var(a: Any, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+    """The variance over some axes. The first element is subtracted first, so that a constant gives exactly 0."""
+    a = operand(a, borrow=True)
+    a, axes = cast(a, supported(dtype) if dtype else a.dtype if a._spec.floating else FLOAT64), all_axes(axis, a.ndim)
+    if a.size:
+        first = tuple(range(1 if i in axes else extent) for i, extent in enumerate(a.shape))
+        a = a - ops.stop_gradient(ops.window(a, index=first))
+    count = _count(a, axes) - ddof
+    return sum(ops.square(a - mean(a, axes, keepdims=True)), axes, keepdims=keepdims) / float(count * (count > 0))
+
+
+@numpy_function()
+def std(a: Any, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+    """The standard deviation over some axes. Its gradient at a constant is 0."""
+    return ops.sqrt(var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
+
+
+def _position_of(extreme: Op, a: Any, axis: int | None, keepdims: bool) -> Tensor:
+    a = operand(a, borrow=True)
+    if axis is None:
+        return reshape(_position_of(extreme, reshape(a, (a.size,)), 0, False), (1,) * a.ndim * keepdims)
+    axis = one_axis(axis, a.ndim)
+    hits = (a == _extreme(extreme, a, axis, True)) | (a != a)
+    positions = reshape(ops.iota(size=a.shape[axis]), (a.shape[axis], *(1,) * (a.ndim - 1 - axis)))
+    return min(ops.where(hits, positions, a.shape[axis]), axis, keepdims=keepdims)
+
+
+@numpy_function()
+def argmax(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The position of the first largest element."""
+    return _position_of(ops.max, a, axis, keepdims)
+
+
+@numpy_function()
+def argmin(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The position of the first smallest element."""
+    return _position_of(ops.min, a, axis, keepdims)

@@ -1,0 +1,127 @@
+"""Rearranging and joining arrays."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from nbdiff.core.aliasing import freeze, lineage, view
+from nbdiff.core.op import ops
+from nbdiff.core.spec import dense_strides, supported
+from nbdiff.core.tensor import Tensor, operand
+from nbdiff.kernels.families import cast, common_dtype
+from nbdiff.kernels.views import view_strides
+from nbdiff.ops.arguments import Axes, all_axes, as_shape, numpy_function, one_axis, tensor
+
+
+@numpy_function()
+def reshape(a: Any, /, shape: Any) -> Tensor:
+    """The same elements, in C order, in a new shape. One extent may be -1."""
+    a, shape = tensor(a), as_shape(shape)
+    if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0 and a.size % known == 0:
+        shape = tuple(a.size // known if extent == -1 else extent for extent in shape)
+    root, plans = lineage(a)
+    if (
+        plans
+        and view_strides(root.shape, dense_strides(root.shape), [*plans, ops.reshape.plan([a], {"shape": shape})])
+        is None
+    ):
+        return ops.reshape(a, shape=shape)  # NumPy would copy, so writes must not go through
+    return view(ops.reshape, a, shape=shape)
+
+
+@numpy_function()
+def ravel(a: Any) -> Tensor:
+    """The elements in one dimension."""
+    a = tensor(a)
+    return reshape(a, a.size)
+
+
+@numpy_function()
+def transpose(a: Any, axes: Any = None) -> Tensor:
+    """Permute the axes, or reverse them."""
+    a = tensor(a)
+    axes = tuple(range(a.ndim))[::-1] if axes is None else normalize_axis_tuple(axes, a.ndim)
+    return view(ops.transpose, a, axes=axes)
+
+
+@numpy_function()
+def swapaxes(a: Any, axis1: int, axis2: int) -> Tensor:
+    """Exchange two axes."""
+    a = tensor(a)
+    axes, first, second = list(range(a.ndim)), one_axis(axis1, a.ndim), one_axis(axis2, a.ndim)
+    axes[first], axes[second] = second, first
+    return view(ops.transpose, a, axes=tuple(axes))
+
+
+@numpy_function()
+def moveaxis(a: Any, source: Any, destination: Any) -> Tensor:
+    """Move axes to new positions. The others keep their order."""
+    a = tensor(a)
+    source, destination = normalize_axis_tuple(source, a.ndim), normalize_axis_tuple(destination, a.ndim)
+    axes = [axis for axis in range(a.ndim) if axis not in source]
+    for position, axis in sorted(zip(destination, source, strict=True)):
+        axes.insert(position, axis)
+    return transpose(a, axes)
+
+
+@numpy_function()
+def expand_dims(a: Any, axis: int | tuple[int, ...] = 0) -> Tensor:
+    """Insert axes of extent 1."""
+    a = tensor(a)
+    ndim, extents = a.ndim + len(as_shape(axis)), iter(a.shape)
+    added = all_axes(axis, ndim)
+    return reshape(a, [1 if i in added else next(extents) for i in range(ndim)])
+
+
+@numpy_function()
+def squeeze(a: Any, axis: Axes = None) -> Tensor:
+    """Remove axes of extent 1."""
+    a = tensor(a)
+    axes = all_axes(axis, a.ndim)
+    if axis is not None and any(a.shape[i] != 1 for i in axes):
+        raise ValueError("cannot select an axis to squeeze out which has size not equal to one")
+    return reshape(a, [extent for i, extent in enumerate(a.shape) if extent != 1 or i not in axes])
+
+
+@numpy_function()
+def flip(m: Any, axis: Axes = None) -> Tensor:
+    """Reverse the order along some axes."""
+    m = tensor(m)
+    axes = all_axes(axis, m.ndim)
+    return m[tuple(slice(None, None, -1 if i in axes else 1) for i in range(m.ndim))]
+
+
+@numpy_function()
+def broadcast_to(array: Any, shape: Any) -> Tensor:
+    """A read-only view that repeats the array."""
+    result = view(ops.broadcast_to, tensor(array), shape=as_shape(shape))
+    return freeze(result, "it is the result of broadcast_to")
+
+
+@numpy_function()
+def concatenate(arrays: Iterable[Any], axis: int | None = 0, *, dtype: Any = None) -> Tensor:
+    """Join arrays along an existing axis."""
+    parts = [operand(part, borrow=True) for part in arrays]
+    if not parts:
+        raise ValueError("need at least one array to concatenate")
+    if axis is None:
+        parts, axis = [ravel(part) for part in parts], 0
+    if not parts[0].ndim:
+        raise ValueError("zero-dimensional arrays cannot be concatenated")
+    dtype = common_dtype(*{part._spec for part in parts}) if dtype is None else supported(dtype)
+    return ops.concatenate(*(cast(part, dtype) for part in parts), axis=one_axis(axis, parts[0].ndim))
+
+
+@numpy_function()
+def stack(arrays: Iterable[Any], axis: int = 0, *, dtype: Any = None) -> Tensor:
+    """Join arrays of one shape along a new axis. Python scalars among them do not widen the others."""
+    parts = [operand(part) for part in arrays]
+    if len({part.shape for part in parts}) != 1:
+        raise ValueError(f"stack needs one or more arrays of the same shape, not {[part.shape for part in parts]}")
+    axis, shape = one_axis(axis, parts[0].ndim + 1), parts[0].shape
+    dtype = common_dtype(*{part._spec for part in parts}) if dtype is None else dtype
+    return concatenate(
+        [ops.reshape(part, shape=(*shape[:axis], 1, *shape[axis:])) for part in parts], axis, dtype=dtype
+    )

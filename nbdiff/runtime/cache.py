@@ -1,0 +1,87 @@
+"""The disk cache. An entry is named by a hash of all that went into it, so it is never stale."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import platformdirs
+
+from nbdiff.core.errors import warn
+
+SUFFIX = ".nbdiff"
+MAX_BYTES = 512 << 20
+_DIGEST_BYTES = 20
+_warned = False
+
+
+def digest(*parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=_DIGEST_BYTES).hexdigest()
+
+
+@cache
+def source_digest(*packages: str) -> str:
+    root = Path(__file__).parent.parent
+    files = [file for package in packages for file in sorted((root / package).rglob("*.py"))]
+    return digest(*(hashlib.blake2b(file.read_bytes()).digest() for file in files))
+
+
+def folder() -> Path:
+    return Path(os.environ.get("NBDIFF_CACHE_DIR") or platformdirs.user_cache_dir("nbdiff"))
+
+
+def entries() -> list[Path]:
+    """Our files, and nothing else that the folder may hold."""
+    return list(folder().glob(f"{'[0-9a-f]' * 2 * _DIGEST_BYTES}*{SUFFIX}"))
+
+
+def fetch(key: str, build: Callable[[], bytes]) -> bytes:
+    """The entry for `key`. One that is missing or damaged is built and stored."""
+    path = folder() / (key + SUFFIX)
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:_DIGEST_BYTES] == _checksum(key, stored[_DIGEST_BYTES:]):
+            return stored[_DIGEST_BYTES:]
+    content = build()
+    try:
+        _store(path, _checksum(key, content) + content)
+    except OSError as error:
+        global _warned
+        if not _warned:
+            _warned = True
+            warn(f"nbdiff cannot write its cache, so each process compiles anew. Set NBDIFF_CACHE_DIR. ({error})")
+    return content
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return hashlib.blake2b(key.encode() + content, digest_size=_DIGEST_BYTES).digest()
+
+
+def _store(path: Path, content: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    handle, temporary = tempfile.mkstemp(SUFFIX, path.stem, path.parent)
+    try:
+        with open(handle, "wb") as file:
+            file.write(content)
+        os.replace(temporary, path)  # atomic, so that other processes see all of an entry or none
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+    if path.name.startswith("00"):  # listing the folder is slow, so one write in 256 does it
+        trim()
+
+
+def trim() -> None:
+    """Remove the least recently used entries until the rest fit in `MAX_BYTES`."""
+    found = []
+    for path in entries():
+        with suppress(FileNotFoundError):
+            status = path.stat()
+            found.append((max(status.st_atime, status.st_mtime), status.st_size, path))
+    total = 0
+    for _, size, path in sorted(found, reverse=True):
+        total += size
+        if total > MAX_BYTES:
+            path.unlink(missing_ok=True)

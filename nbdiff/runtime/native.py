@@ -1,0 +1,149 @@
+"""From LLVM IR to code that can be called, by way of the disk cache."""
+
+import ctypes
+import itertools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+import numba
+import numpy as np
+from numba.core.codegen import get_host_cpu_features
+from numba.core.compiler_lock import global_compiler_lock
+
+from nbdiff.runtime.cache import digest, fetch, source_digest
+
+_library_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
+
+    @property
+    def vector_registers(self) -> int:
+        return 16 if self.is_x86 and not self.has("avx512f") else 32
+
+
+@cache
+def target() -> Target:
+    """The CPU that Numba compiles for, which `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` override."""
+    name, features = getattr(numba.config, "CPU_NAME", None), getattr(numba.config, "CPU_FEATURES", None)
+    features = get_host_cpu_features() if features is None else features
+    return Target(llvm.get_process_triple(), name or llvm.get_host_cpu_name(), features)
+
+
+@cache
+def environment() -> str:
+    """All that compiled code depends on, apart from its own description."""
+    versions = sys.version, numba.__version__, llvmlite.__version__, np.__version__
+    return digest(target(), versions, source_digest("runtime", "compiler"))
+
+
+@cache
+def _machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.Target.from_triple(target().triple).create_target_machine(
+        target().cpu, target().features, opt=2, reloc="pic", codemodel="small", jit=True
+    )
+
+
+@cache
+def _linker() -> Any:
+    return llvm.create_lljit_compiler(_machine(), use_jit_link=sys.platform != "win32", suppress_errors=True)
+
+
+def parse(text: str) -> Any:
+    machine = _machine()
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = target().triple, str(machine.target_data)
+    module.verify()
+    return module
+
+
+def run_passes(module: Any, names: Sequence[str]) -> None:
+    manager = llvm.create_new_module_pass_manager()
+    for name in names:
+        getattr(manager, f"add_{name}_pass")()
+    manager.run(module, llvm.create_pass_builder(_machine(), llvm.create_pipeline_tuning_options()))
+
+
+def optimise_fully(module: Any) -> None:
+    options = llvm.create_pipeline_tuning_options(speed_level=3)
+    options.loop_vectorization = options.slp_vectorization = True
+    builder = llvm.create_pass_builder(_machine(), options)
+    builder.getModulePassManager().run(module, builder)
+
+
+def object_code(module: Any) -> bytes:
+    return _machine().emit_object(module)
+
+
+def assemble(text: str) -> bytes:
+    """Compile IR that is already vectorised, and so needs only tidying."""
+    module = parse(text)
+    run_passes(module, ["sroa", "instruction_combine", "simplify_cfg"])
+    return object_code(module)
+
+
+def link(code: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> Any:
+    """A mapping from exported names to addresses. The code is unloaded when the mapping is dropped."""
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for name, address in imports.items():
+        builder.import_symbol(name, address)
+    for name in exports:
+        builder.export_symbol(name)
+    with global_compiler_lock:
+        return builder.link(_linker(), f"nbdiff{next(_library_numbers)}")
+
+
+def cached(key: object, build: Callable[[], bytes]) -> bytes:
+    def build_alone() -> bytes:
+        with global_compiler_lock:
+            return build()
+
+    return fetch(digest(environment(), key), build_alone)
+
+
+def library(key: object, write: Callable[[], object], exports: Sequence[str], imports: Mapping[str, int]) -> Any:
+    """Load the library that `key` describes in full. `write` supplies its IR unless it is cached."""
+    return link(cached(key, lambda: assemble(str(write()))), exports, imports)
+
+
+def once(load: Callable[..., Any]) -> Callable[..., Any]:
+    """Memoise a loader whose code must be loaded once, and stay until the process ends."""
+    loaded: dict[tuple[Any, ...], Any] = {}
+
+    def load_once(*arguments: Any) -> Any:
+        if arguments not in loaded:
+            with global_compiler_lock:
+                if arguments not in loaded:
+                    loaded[arguments] = load(*arguments)
+                    keep_forever(loaded[arguments])
+        return loaded[arguments]
+
+    return load_once
+
+
+def keep_forever(thing: object) -> None:
+    """Pool threads and array destructors still run native code while the interpreter shuts down."""
+
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))

@@ -1,0 +1,1 @@
+"""Transforms that trace a function: `jit`, `vmap` and control flow."""

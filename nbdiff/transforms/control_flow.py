@@ -1,0 +1,215 @@
+"""`cond`, `while_loop` and `scan`. While tracing they become native branches and loops; eagerly they are Python's."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optree
+
+from nbdiff.core.aliasing import freeze
+from nbdiff.core.errors import TracingError, name_of
+from nbdiff.core.graph import Graph
+from nbdiff.core.op import ops
+from nbdiff.core.recorder import current
+from nbdiff.core.spec import BOOL, Spec, make_spec
+from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.tracer import trace
+from nbdiff.kernels.families import cast, common_dtype, reshape
+from nbdiff.ops.creation import asarray
+from nbdiff.ops.shapes import stack
+from nbdiff.transforms import loops
+from nbdiff.transforms.staging import Staged, stage
+from nbdiff.transforms.vmap import example_spec
+
+Function = Callable[..., Any]
+
+
+def _tensors(tree: Any) -> tuple[list[Tensor], Any]:
+    leaves, structure = optree.tree_flatten(tree)
+    return [operand(leaf) for leaf in leaves], structure
+
+
+def _flag(value: Any, role: str) -> Tensor:
+    flag = operand(value)
+    if flag.size != 1:
+        raise TypeError(f"{role} must be a scalar, not an array of shape {flag.shape}")
+    return cast(reshape(flag, ()), BOOL)
+
+
+def _own(values: Sequence[Tensor]) -> list[Tensor]:
+    return [ops.alias(x) for x in values]
+
+
+def _agreed(first: Sequence[Spec], second: Sequence[Spec], role: str) -> list[Spec]:
+    """The common specs of two lists that must match. A Python scalar takes on the other's dtype."""
+    specs = [make_spec(a.shape, common_dtype(a, b)) for a, b in zip(first, second)]
+    for a, b, spec in zip(first, second, specs):
+        if a.shape != b.shape or any(x.dtype != spec.dtype and not x.weak for x in (a, b)):
+            raise TypeError(f"{role} must have the same shapes and dtypes, but one is {a} and the other {b}")
+    return specs
+
+
+def _check_structure(first: Any, second: Any, role: str) -> None:
+    if first != second:
+        raise TypeError(f"{role} must have the same structure, but one is {first} and the other {second}")
+
+
+def _retyped(graph: Graph, specs: Sequence[Spec]) -> Graph:
+    """The graph with its leading outputs cast to the specs."""
+    if all(var.spec is spec for var, spec in zip(graph.outputs, specs)):
+        return graph
+
+    def run(*inputs: Tensor) -> list[Tensor]:
+        outs = graph.replay(inputs)
+        return [cast(out, spec.dtype) for out, spec in zip(outs, specs)] + outs[len(specs) :]
+
+    return trace(run, graph.input_specs)
+
+
+def cond(pred: Any, true_fun: Function, false_fun: Function, *operands: Any) -> Any:
+    """`true_fun(*operands) if pred else false_fun(*operands)`. Both must return the same shapes and dtypes."""
+    flag, layouts = _flag(pred, "the predicate of cond"), []
+    leaves, structure = optree.tree_flatten(operands)
+
+    def branch(function: Function) -> list[Tensor]:
+        given = [leaf if getattr(leaf, "_is_variable", False) else _argument(operand(leaf), "cond") for leaf in leaves]
+        outs, layout = _tensors(function(*structure.unflatten(given)))
+        layouts.append(layout)
+        return outs
+
+    if current().tracer is None:
+        outs = _own(branch(true_fun if flag else false_fun))
+        return layouts[-1].unflatten(outs)
+    staged = stage([functools.partial(branch, true_fun), functools.partial(branch, false_fun)], [])
+    _check_structure(*layouts[-2:], "the results of cond's branches")
+    first, second = ([var.spec for var in graph.outputs] for graph in staged.graphs)
+    specs = _agreed(first, second, "the results of cond's branches")
+    outs = ops.cond(flag, *staged.operands([]), branches=tuple(_retyped(graph, specs) for graph in staged.graphs))
+    return layouts[-1].unflatten(staged.finish(outs))
+
+
+def _argument(x: Tensor, of: str) -> Tensor:
+    return freeze(x._snapshot(), f"it is an operand of {of}; write to a copy")
+
+
+def _carried(values: Sequence[Tensor]) -> list[Tensor]:
+    """Handles that a loop's body may write to."""
+    return [x._snapshot() if x._spec.weak else ops.alias(x) for x in values]
+
+
+def _next_carry(old: Sequence[Tensor], structure: Any, new: Any, of: str) -> list[Tensor]:
+    values, layout = _tensors(new)
+    _check_structure(structure, layout, f"the carry that goes into and out of {of}")
+    specs = _agreed([x._spec for x in old], [x._spec for x in values], f"the carry that goes into and out of {of}")
+    return [x if x._spec.weak and y._spec.weak else cast(x, spec.dtype) for x, y, spec in zip(values, old, specs)]
+
+
+def _stage_loop(
+    functions: Sequence[Function], carry: Sequence[Tensor], rows: Sequence[Spec]
+) -> tuple[Staged, Graph, list[Tensor]]:
+    """Trace a loop whose body is `functions[0]`. A Python scalar in the carry takes the dtype that the body gives it."""
+    specs = [x._spec if x._spec.weak else x._spec.dense for x in carry]
+    while True:
+        staged = stage(functions, [*specs, *rows])
+        found = [var.spec for var in staged.graph.outputs[len(staged.written) :]][: len(specs)]
+        if found == specs:
+            break
+        specs = found
+    initial = [cast(x, spec.dtype) for x, spec in zip(carry, specs)]
+    if not any(spec.weak for spec in specs):
+        return staged, staged.graph, initial
+    for i, graph in enumerate(staged.graphs):  # between rounds, a carry that stays weak is an ordinary array
+        staged.graphs[i] = _with_strong_inputs(graph, len(staged.written) + len(specs))
+    return staged, _retyped(staged.graphs[0], staged.graphs[0].input_specs[: len(staged.written) + len(specs)]), initial
+
+
+def _with_strong_inputs(graph: Graph, count: int) -> Graph:
+    def run(*inputs: Tensor) -> list[Tensor]:
+        return graph.replay(
+            [ops.weaken(x) if var.spec.weak and not x._spec.weak else x for x, var in zip(inputs, graph.inputs)]
+        )
+
+    return trace(run, [spec.dense if i < count else spec for i, spec in enumerate(graph.input_specs)])
+
+
+def while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
+    """Replace the value with `body_fun(value)` for as long as `cond_fun(value)` holds. Shapes must stay the same."""
+    carry, structure = _tensors(init_val)
+
+    def test(*values: Tensor) -> list[Tensor]:
+        return [_flag(cond_fun(structure.unflatten(_carried(values))), "the result of while_loop's condition")]
+
+    def body(*values: Tensor) -> list[Tensor]:
+        return _next_carry(values, structure, body_fun(structure.unflatten(_carried(values))), "while_loop's body")
+
+    if current().tracer is None:
+        while test(*carry)[0]:
+            carry = body(*carry)
+        return structure.unflatten(_own(carry))
+    staged, graph, carry = _stage_loop([body, test], carry, [])
+    if staged.writes[1]:
+        raise TracingError("the condition of a while_loop cannot assign Variables or draw random numbers")
+    condition = Graph(staged.graphs[1].inputs, staged.graphs[1].outputs[-1:])
+    return structure.unflatten(staged.finish(loops.while_loop(*staged.operands(carry), test=condition, body=graph)))
+
+
+def scan(f: Function, init: Any, xs: Any = None, length: int | None = None, reverse: bool = False) -> tuple[Any, Any]:
+    """Fold `f(carry, x) -> (carry, y)` over the first axis of `xs`. Returns the last carry and the stacked `y`."""
+    (carry, structure), (sequences, xs_structure), layouts = _tensors(init), _tensors(xs), []
+    lengths = {x.shape[0] if x.ndim else None for x in sequences} | (
+        {operator.index(length)} if length is not None else set()
+    )
+    if len(lengths) != 1 or (count := lengths.pop()) is None or count < 0:
+        raise ValueError(
+            f"scan needs one length, but got length={length} and xs of shapes {[x.shape for x in sequences]}"
+        )
+
+    def body(*values: Tensor) -> list[Tensor]:
+        state, row = values[: len(carry)], [_argument(x, "scan") for x in values[len(carry) :]]
+        result = f(structure.unflatten(_carried(state)), xs_structure.unflatten(row))
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError(f"the function that scan folds, {name_of(f)}, must return a pair (carry, y)")
+        ys, layout = _tensors(result[1])
+        layouts[:] = [layout]
+        return _next_carry(state, structure, result[0], "scan's function") + [y._snapshot() for y in ys]
+
+    if current().tracer is None and count:
+        rounds = []
+        for i in reversed(range(count)) if reverse else range(count):
+            outs = body(*carry, *(x[i] for x in sequences))
+            carry = outs[: len(carry)]
+            rounds.append(outs[len(carry) :])
+        outs = _own(carry) + [stack(column[::-1] if reverse else column) for column in zip(*rounds)]
+    else:
+        staged, graph, carry = _stage_loop([body], carry, [example_spec(x) for x in sequences])
+        counts = {"carries": len(staged.written) + len(carry), "scanned": len(sequences), "length": count}
+        outs = list(
+            staged.finish(
+                loops.scan(*staged.operands([*carry, *sequences]), body=graph, **counts, reverse=bool(reverse))
+            )
+        )
+    return structure.unflatten(outs[: len(carry)]), layouts[0].unflatten(outs[len(carry) :])
+
+
+def recompute_grad(f: Function) -> Function:
+    """Save only the inputs of `f` for the backward pass, which runs `f` again with the same random draws.
+
+    `f` is traced, so it cannot branch on values. Its assignments to Variables happen once.
+    """
+
+    @functools.wraps(f, updated=())
+    def recomputed(*args: Any, **kwargs: Any) -> Any:
+        layouts = []
+
+        def run() -> list[Tensor]:
+            outs, layout = optree.tree_flatten(f(*args, **kwargs))
+            layouts.append(layout)
+            return [asarray(out) for out in outs]
+
+        staged = stage([run], [])
+        return layouts[-1].unflatten(staged.finish(ops.recompute(*staged.operands([]), graph=staged.graph)))
+
+    return recomputed

@@ -1,0 +1,137 @@
+"""Vectorising a function: trace it on one example, then replay its ops through their batching rules."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
+
+import optree
+
+from nbdiff.core.aliasing import freeze
+from nbdiff.core.errors import TracingError, name_of
+from nbdiff.core.graph import Graph, Node
+from nbdiff.core.op import Mask, ops
+from nbdiff.core.spec import Spec, make_spec
+from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.tracer import trace
+from nbdiff.kernels.families import move_axis, with_batch
+from nbdiff.ops.arguments import one_axis, tensor
+from nbdiff.transforms.staging import stage
+
+
+class _Batch(NamedTuple):
+    """A value with one entry per example along its first axis."""
+
+    tensor: Tensor
+
+
+def example_spec(x: Tensor) -> Spec:
+    return make_spec(x.shape[1:], x.dtype)
+
+
+def _one_by_one(node: Node, size: int, batched: Mask, operands: Sequence[Tensor]) -> Any:
+    """For an op without a batching rule, a native loop over the examples."""
+    order = sorted(range(len(operands)), key=lambda i: not batched[i])
+
+    def body(*inputs: Tensor) -> Sequence[Tensor]:
+        result = node.op(*(inputs[order.index(i)] for i in range(len(inputs))), **node.params)
+        return result if node.op.multiple else [result]
+
+    graph = trace(body, [example_spec(operands[i]) if batched[i] else operands[i]._spec for i in order])
+    results = ops.scan(
+        *(operands[i] for i in order), body=graph, carries=0, scanned=sum(batched), length=size, reverse=False
+    )
+    return results if node.op.multiple else results[0]
+
+
+def replay_batched(
+    graph: Graph, size: int, batched: Sequence[bool], inputs: Sequence[Tensor]
+) -> tuple[list[Tensor], Mask]:
+    """The graph's outputs for a batch of inputs, and which of them differ between examples."""
+
+    def apply(node: Node, values: list[Any]) -> Any:
+        operands, mask = _unwrapped(values)
+        if not any(mask):
+            return node.op(*operands, **node.params)
+        if (result := node.op.batch(size, mask, *operands, **node.params)) is NotImplemented:
+            result = _one_by_one(node, size, mask, operands)
+        return tuple(map(_Batch, result)) if node.op.multiple else _Batch(result)
+
+    return _unwrapped(graph.replay([_Batch(x) if is_batched else x for x, is_batched in zip(inputs, batched)], apply))
+
+
+def _unwrapped(values: Sequence[Any]) -> tuple[list[Tensor], Mask]:
+    return [x.tensor if type(x) is _Batch else x for x in values], tuple(type(x) is _Batch for x in values)
+
+
+def batched_graph(graph: Graph, size: int, batched: Mask) -> Graph:
+    """The graph for a batch of some inputs. All its outputs are batched."""
+
+    def run(*inputs: Tensor) -> list[Tensor]:
+        return [with_batch(x, is_batched, size) for x, is_batched in zip(*replay_batched(graph, size, batched, inputs))]
+
+    specs = [
+        make_spec((size, *x.shape), x.dtype) if is_batched else x for x, is_batched in zip(graph.input_specs, batched)
+    ]
+    return graph.memo(("batched", size, batched), lambda: trace(run, specs))
+
+
+def _axes_for(axes: Any, tree: Any, role: str) -> list[int | None]:
+    """One axis for each leaf of a tree, from axes for a prefix of it."""
+    given, structure = optree.tree_flatten(axes, none_is_leaf=True)
+    try:
+        subtrees = structure.flatten_up_to(tree)
+    except ValueError as error:
+        raise ValueError(f"vmap's {role} does not fit the structure that it describes: {error}") from None
+    return [axis for axis, subtree in zip(given, subtrees) for _ in optree.tree_leaves(subtree)]
+
+
+def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
+    """A function that maps `f` over an axis of its arguments, with batched kernels.
+
+    `in_axes` and `out_axes` hold an axis or None, for all leaves or for parts of the structure.
+    Keyword arguments are mapped over axis 0.
+    """
+    in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+
+    @functools.wraps(f, updated=())
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = optree.tree_flatten((args, kwargs))
+        axes = _axes_for((in_axes, 0), (args, kwargs), "in_axes")
+        arrays = [(operand(leaf), axis) for leaf, axis in zip(leaves, axes) if axis is not None]
+        inputs = [move_axis(x, one_axis(axis, x.ndim), 0) for x, axis in arrays]
+        if len(sizes := {len(x) for x in inputs}) != 1:
+            raise ValueError(
+                f"vmap needs mapped axes of one size, but {name_of(f)} got sizes {[len(x) for x in inputs]}"
+            )
+        size, layouts = sizes.pop(), []
+
+        def example(*given: Tensor) -> list[Tensor]:
+            remaining = (freeze(x, "it is an argument of vmap") for x in given)
+            args, kwargs = structure.unflatten(
+                [x if axis is None else next(remaining) for x, axis in zip(leaves, axes)]
+            )
+            outs, layout = optree.tree_flatten(f(*args, **kwargs))
+            layouts.append(layout)
+            return [tensor(out) for out in outs]
+
+        staged = stage([example], [example_spec(x) for x in inputs])
+        if staged.written:
+            raise TracingError(
+                f"{name_of(f)} assigns a Variable or draws random numbers, which under vmap would happen once for "
+                "all examples. Do that outside, and pass the values in."
+            )
+        batched = [True] * len(inputs) + [False] * len(staged.hidden)
+        outs, varies = replay_batched(staged.graph, size, batched, staged.operands(inputs))
+        places = _axes_for(out_axes, layouts[-1].unflatten(outs), "out_axes")
+        if any(compress(varies, (axis is None for axis in places))):
+            raise ValueError(f"out_axes is None for a result of {name_of(f)} that differs between examples")
+        for i, axis in enumerate(places):
+            if axis is not None:
+                outs[i] = with_batch(outs[i], varies[i], size)
+                outs[i] = move_axis(outs[i], 0, one_axis(axis, outs[i].ndim))
+        return layouts[-1].unflatten([ops.alias(out) for out in outs])
+
+    return mapped
