@@ -6,6 +6,7 @@ from nbdiff import kernels as _kernels  # noqa: F401 (fills the registry)
 from nbdiff import nn, optim
 from nbdiff.autodiff.forward import ForwardAccumulator
 from nbdiff.autodiff.functional import grad, hessian, hvp, implicit_value_and_grad, jacobian, jvp, value_and_grad, vjp
+from nbdiff.autodiff.slices import IndexedSlices
 from nbdiff.autodiff.tape import GradientTape
 from nbdiff.autodiff.trees import ravel_tree, stop_gradient
 from nbdiff.compiler import executable as _executable
@@ -31,6 +32,7 @@ __all__ = [
     "ForwardAccumulator",
     "GradientError",
     "GradientTape",
+    "IndexedSlices",
     "RetraceWarning",
     "StaleGradientWarning",
     "TapeError",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from nbdiff.core.op import Mask, ops
@@ -30,8 +30,12 @@ def walk(
     sources: Container[int],
     reached: set[int] | None,
     release: bool,
+    rows: Mapping[int, list[tuple[Any, Tensor]]],
 ) -> dict[int, Tensor]:
-    """Carry the cotangents in `pending` back to the sources, through the `reached` values only if that is given."""
+    """Carry the cotangents in `pending` back to the sources, through the `reached` values only if that is given.
+
+    Lookups in the tables named in `rows` are listed there, and left out of the result.
+    """
     found: dict[int, Tensor] = {}
     recorder = current()
     plain, add = recorder is EAGER, ops.add
@@ -51,7 +55,9 @@ def walk(
                 op = pullback.plan.op
                 if op.updates:  # a handle of its own, so that the rule can tell whether it may overwrite the buffer
                     cotangents, g = [g._snapshot()], None  # type: ignore[union-attr]
-                if op.accumulate and serials[0] in pending:
+                if op is ops.gather_rows and serials[0] in rows:
+                    rows[serials[0]].append((cotangents[0], pullback.restore(serials, saved)[1]))
+                elif op.accumulate and serials[0] in pending:
                     operands = pullback.restore(serials, saved)[:-1]
                     total = pending.pop(serials[0])._snapshot()
                     pending[serials[0]] = op.accumulate(total, cotangents[0], *operands, **pullback.plan.params)

@@ -94,7 +94,9 @@ class ForwardAccumulator(Recorder):
             tangent = self._primals[id(handle)][1] if id(handle) in self._primals else self._tangents.of(handle)
             if isinstance(tangent, GradientError):
                 raise GradientError(*tangent.args)
-            tangents.append(tangent._snapshot() if tangent is not None else zeros(handle._spec) if wants_zeros else None)
+            tangents.append(
+                tangent._snapshot() if tangent is not None else zeros(handle._spec) if wants_zeros else None
+            )
         return structure.unflatten(tangents)
 
     # As a recorder

@@ -92,7 +92,7 @@ def _with_zeros(
 
 def _gradients(f: Function, tape: GradientTape, value: Tensor, sources: Sequence[Tensor]) -> list[Tensor]:
     with tape._answering(sources):
-        found = tape._backward([value], [filled(value._spec, 1)], sources, release=True)
+        found = tape._backward([value], [filled(value._spec, 1)], sources, release=True, sparse=True)
     return _with_zeros(f, tape, [value], sources, found)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from nbdiff.autodiff import jacobians
 from nbdiff.autodiff.backward import Entry, reached_from, walk
 from nbdiff.autodiff.explain import explain
+from nbdiff.autodiff.slices import gathered
 from nbdiff.autodiff.trees import tensors_of, unconnected, vectors_for
 from nbdiff.core.errors import StaleGradientWarning, TapeError, warn
 from nbdiff.core.op import Gradients, Plan, ops
@@ -90,7 +91,7 @@ class GradientTape(Recorder):
         seeds = [filled(x._spec, 1) if seed is None else seed for x, seed in zip(targets, seeds)]
         targets = [x._read() for x in targets]
         with self._answering(handles):
-            gradients = self._backward(targets, seeds, handles, release=not self._persistent)
+            gradients = self._backward(targets, seeds, handles, release=not self._persistent, sparse=True)
         if wants_zeros:
             gradients = [zeros(x._spec) if g is None else g for x, g in zip(handles, gradients)]
         return structure.unflatten(gradients)
@@ -131,7 +132,12 @@ class GradientTape(Recorder):
         return [source._serial] if self._followed.get(source._serial) and not source._is_variable else []
 
     def _backward(
-        self, targets: Sequence[Tensor], seeds: Gradients, sources: Sequence[Tensor], release: bool = False
+        self,
+        targets: Sequence[Tensor],
+        seeds: Gradients,
+        sources: Sequence[Tensor],
+        release: bool = False,
+        sparse: bool = False,
     ) -> Gradients:
         pending: dict[int, Any] = {}
         for target, seed in zip(targets, seeds):
@@ -140,11 +146,17 @@ class GradientTape(Recorder):
         serials = [list(self._serials(source)) for source in sources]
         wanted, entries = {serial for group in serials for serial in group}, self._entries[:]
         everything = all(wanted.issuperset(watched.serials) for watched in self._watched.values())
-        found = walk(entries, pending, wanted, None if everything else reached_from(entries, wanted), release)
-        gradients = [found.get(group[0]) if len(group) == 1 else total(map(found.get, group)) for group in serials]
-        if current() is EAGER:  # each needs a handle of its own
-            return [None if g is None else Tensor(g._data, g._spec) for g in gradients]
-        return [None if g is None else ops.alias(g) for g in gradients]
+        rows: Any = {serial: [] for x, group in zip(sources, serials) if sparse and x._is_variable for serial in group}
+        found = walk(entries, pending, wanted, None if everything else reached_from(entries, wanted), release, rows)
+        gradients, plain = [], current() is EAGER
+        for source, group in zip(sources, serials):
+            g = found.get(group[0]) if len(group) == 1 else total(map(found.get, group))
+            if rows and (lookups := [lookup for serial in group for lookup in rows.get(serial, ())]):
+                g = gathered(lookups, g, source.shape)
+            elif g is not None:  # each needs a handle of its own
+                g = Tensor(g._data, g._spec) if plain else ops.alias(g)
+            gradients.append(g)
+        return gradients
 
     # As a recorder
 

@@ -10,7 +10,7 @@ from nbdiff.core.spec import DType, Spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import constant_of, made_by
 from nbdiff.kernels.families import HEAVY, Check, Elementwise, cast, copy, elementwise, flat, floating
-from nbdiff.kernels.scalar import like, select
+from nbdiff.kernels.scalar import kernel, like, select
 
 
 def _same(g: Tensor, *_: Tensor) -> Tensor:
@@ -198,16 +198,30 @@ def power(x: Any, y: Any) -> Any:
 _NONZERO_DIVISOR = Check(lambda x, y: y != 0, "iu", ZeroDivisionError, "integer division by zero")
 
 
-@elementwise(np.floor_divide, flat, flat, cost=HEAVY, check=_NONZERO_DIVISOR)
+@kernel
+def _divmod(x: Any, y: Any) -> tuple[Any, Any]:
+    if isinstance(x, (np.float32, float)):
+        rest = np.fmod(x, y)
+        wraps = (rest != 0) & ((rest < 0) != (y < 0))
+        quotient = np.rint((x - rest) / y) - like(x, wraps)
+        exact = (y != 0) & (quotient != 0)
+        rest = select(wraps, rest + y, np.copysign(rest, y))
+        return select(exact, quotient, select(y == 0, x / y, np.copysign(quotient, x / y))), rest
+    negates = (y < 0) & (y == like(y, -1))  # the processor would trap on the least integer
+    quotient, rest = divmod(x, select(negates | (y == 0), like(y, 1), y))
+    return like(x, select(negates, like(x, -x), like(x, quotient))), like(x, rest)
+
+
+@elementwise(np.floor_divide, flat, flat, cost=8 * HEAVY, check=_NONZERO_DIVISOR)
 def floor_divide(x: Any, y: Any) -> Any:
-    return -x if y < 0 and y == -1 and not isinstance(x, (np.float32, float)) else np.floor_divide(x, y)
+    return _divmod(x, y)[0]
 
 
 @elementwise(
-    np.remainder, _same, lambda g, out, x, y: -chain(g, floor_divide(x, y)), cost=HEAVY, check=_NONZERO_DIVISOR
+    np.remainder, _same, lambda g, out, x, y: -chain(g, floor_divide(x, y)), cost=8 * HEAVY, check=_NONZERO_DIVISOR
 )
 def remainder(x: Any, y: Any) -> Any:
-    return np.remainder(x, y)
+    return _divmod(x, y)[1]
 
 
 @elementwise(np.absolute, lambda g, out, x: chain(g, sign(x)))

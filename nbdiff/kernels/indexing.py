@@ -222,6 +222,7 @@ class Iota(Linear):
 WindowUpdate("window_set", adds=False)
 WindowUpdate("window_add", adds=True)
 gather = Gather("gather")
+Gather("gather_rows")  # along axis 0. A tape gives a Variable that is read only this way a sparse gradient.
 Scatter("scatter_set", adds=False)
 scatter_add = Scatter("scatter_add", adds=True)
 Concatenate("concatenate")
