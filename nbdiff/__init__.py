@@ -1,5 +1,6 @@
 """Automatic differentiation of NumPy-style array code, compiled by Numba."""
 
+import importlib as _importlib
 import typing as _typing
 
 from nbdiff import kernels as _kernels  # noqa: F401 (fills the registry)
@@ -23,6 +24,7 @@ from nbdiff.transforms import op_kernels as _op_kernels
 from nbdiff.transforms.control_flow import cond, recompute_grad, scan, while_loop
 from nbdiff.transforms.custom import custom_gradient, custom_jvp
 from nbdiff.transforms.jit import jit
+from nbdiff.transforms.to_numba import to_numba
 from nbdiff.transforms.user_ops import register_op
 from nbdiff.transforms.vmap import vmap
 
@@ -60,6 +62,7 @@ __all__ = [
     "registry",
     "scan",
     "stop_gradient",
+    "to_numba",
     "value_and_grad",
     "vjp",
     "vmap",
@@ -76,6 +79,8 @@ _tensor.hooks.update(
     stack=_namespace.public["stack"],
 )
 
-if _typing.TYPE_CHECKING:
 
-    def __getattr__(name: str) -> _typing.Any: ...  # NumPy's names, which are added above
+def __getattr__(name: str) -> _typing.Any:
+    if name in ("distribute", "scipy"):  # they import MPI and SciPy's solvers, which take time
+        return _importlib.import_module(f"nbdiff.{name}")
+    raise AttributeError(f"module 'nbdiff' has no attribute {name!r}")

@@ -205,8 +205,10 @@ def _window_update(block: Block, node: Node, base: Source, values: Source) -> So
     return Lazy(base.shape, base.dtype, element, [base, values], 3, node.op.name)
 
 
-def _out_of_range(extent: int, index: int) -> IndexError:
-    return IndexError(f"index {index} is out of bounds for an axis of size {extent}")
+def _out_of_range(extent: int, index: int | None) -> IndexError:
+    return IndexError(
+        f"{'an index' if index is None else f'index {index}'} is out of bounds for an axis of size {extent}"
+    )
 
 
 def _positions(block: Block, node: Node, indices: Source, extent: int, stored: bool) -> Source:

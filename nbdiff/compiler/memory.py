@@ -8,19 +8,27 @@ from collections.abc import Sequence
 
 from nbdiff.compiler.expr import Buffer
 from nbdiff.compiler.steps import Band, Step, storages
+from nbdiff.runtime.guard import GUARD_BYTES
 
 ALIGNMENT = 64
 REGISTER_BYTES = 128
 
 
 class Workspace:
-    def __init__(self, block: Sequence[Step], given: set[Buffer], registers: bool) -> None:
-        """With `registers`, tiny buffers become locals, which can stay in registers from one round to the next."""
+    def __init__(self, block: Sequence[Step], given: set[Buffer], registers: bool, guarded: bool) -> None:
+        """With `registers`, tiny buffers become locals, which can stay in registers from one round to the next.
+
+        If `guarded`, no memory is shared, and there is a gap before each buffer.
+        """
+        self._gap = GUARD_BYTES * guarded
         self.offsets: dict[Buffer, int] = {}
         self.size = 0
         self._registers, self._placed = registers, set(given)
         self._taken: list[tuple[int, int]] = []
         self._plan(block)
+
+    def extents(self) -> list[tuple[int, int]]:
+        return [(offset, buffer.nbytes) for buffer, offset in self.offsets.items()]
 
     def _plan(self, block: Sequence[Step]) -> None:
         born: dict[int, list[Buffer]] = defaultdict(list)
@@ -40,16 +48,16 @@ class Workspace:
             self._placed.update(row.buffer for row in getattr(step, "rows", ()))
             for inner in step.blocks:
                 self._plan(inner)
-            for interval in dying.pop(position, ()):
+            for interval in () if self._gap else dying.pop(position, ()):
                 del self._taken[bisect.bisect_left(self._taken, interval)]
 
     def _take(self, buffer: Buffer) -> tuple[int, int]:
         """The first gap that fits."""
-        size, start = max(1, -(-buffer.nbytes // ALIGNMENT)) * ALIGNMENT, 0
+        size, start = max(1, -(-buffer.nbytes // ALIGNMENT)) * ALIGNMENT + self._gap, 0
         for low, high in self._taken:
             if start + size <= low:
                 break
             start = high
-        self.offsets[buffer], self.size = start, max(self.size, start + size)
+        self.offsets[buffer], self.size = start + self._gap, max(self.size, start + size)
         bisect.insort(self._taken, (start, start + size))
         return start, start + size

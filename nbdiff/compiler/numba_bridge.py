@@ -5,12 +5,13 @@ from __future__ import annotations
 import ctypes
 import json
 import pickle
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
+from llvmlite import ir
 from numba import from_dtype, types
-from numba.core import compiler
+from numba.core import callconv, cgutils, compiler
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.errors import NumbaError
 from numba.core.registry import cpu_target
@@ -137,10 +138,42 @@ class _ExceptionInfo(ctypes.Structure):
     _fields_ = ("pickle", ctypes.c_void_p), ("size", ctypes.c_int32)
 
 
-def raised_exception(address: int) -> Exception:
+def raised_exception(address: int | None) -> Exception:
     """What an array kernel raised. Arguments that it computed at run time are left out."""
     if not address:
         return RuntimeError("a Numba kernel failed")
     info = _ExceptionInfo.from_address(address)
     kind, arguments, _ = pickle.loads(ctypes.string_at(info.pickle, info.size))
     return kind(*(x for x in arguments or () if isinstance(x, str | int | float)))
+
+
+def call_program(
+    context: Any,
+    builder: Any,
+    address: int,
+    buffers: Sequence[Any],
+    workspace: Any,
+    errors: Mapping[int, Exception],
+    passed_on: Container[int],
+) -> None:
+    """Call a specialised program from code that Numba is generating. At `passed_on` sites, a kernel has raised."""
+    word, pointer = cgutils.intp_t, cgutils.voidptr_t
+    table, status = (
+        cgutils.alloca_once(builder, pointer, size=len(buffers) + 1),
+        cgutils.alloca_once(builder, word, size=2),
+    )
+    for position, buffer in enumerate(buffers):
+        builder.store(builder.bitcast(buffer, pointer), builder.gep(table, [word(position)]))
+    builder.store(word(0), status)
+    kind = ir.FunctionType(ir.VoidType(), [pointer] * 4).as_pointer()
+    program = builder.bitcast(context.add_dynamic_addr(builder, address, "program"), kind)
+    builder.call(program, [builder.bitcast(x, pointer) for x in (table, pointer(None), workspace, status)])
+    for site, error in errors.items():
+        with cgutils.if_unlikely(builder, builder.icmp_signed("==", builder.load(status), word(site))):
+            if site in passed_on:
+                raised = builder.inttoptr(builder.load(builder.gep(status, [word(1)])), callconv.excinfo_ptr_t)
+                context.call_conv.return_status_propagate(
+                    builder, context.call_conv._get_return_status(builder, callconv.RETCODE_USEREXC, raised)
+                )
+            else:
+                context.call_conv.return_user_exc(builder, type(error), error.args)

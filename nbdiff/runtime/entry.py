@@ -19,12 +19,13 @@ from nbdiff.runtime.ir import Function, Module, Value
 INTERRUPTED, OUT_OF_MEMORY, BAD_ARGUMENT = -1, -2, -3
 
 # Words of a call record. The specs of the arguments, the picks and the results follow the header.
-PROGRAM, NUMBERS, ARGUMENTS, RESULTS, PICKS, SINGLE, RELEASES_GIL, ON_FAILURE, WORKSPACE, HEADER = range(10)
+PROGRAM, NUMBERS, ARGUMENTS, VARIABLES, RESULTS, PICKS, SINGLE, RELEASES_GIL, ON_FAILURE, WORKSPACE, HEADER = range(11)
 DTYPE, NDIM, SHAPE, SPEC, NBYTES, RESULT_WORDS = range(6)
 STACK_BYTES = 64 << 10
 
 _BODY = object.__basicsize__ // 8  # the first word after an object's header: an ndarray's data, a float's value
 _TYPE = _BODY - 1
+_ARRAY_BASE, _ARRAY_WEAK_REFERENCES = _BODY + 4, np.ndarray.__weakrefoffset__ // 8
 _TUPLE_ITEMS = tuple.__basicsize__ // 8
 
 
@@ -96,7 +97,7 @@ def _write_enter(module: Module) -> None:
     f = module.define("enter", "ptr", "ptr", "ptr", "i64", public=True)
     owner, arguments, given = f.arguments
     record = f.field(f.field(owner, _TUPLE_ITEMS, "ptr"), _BODY, "ptr")
-    inputs, outputs, picks = (f.field(record, word) for word in (ARGUMENTS, RESULTS, PICKS))
+    inputs, variables, outputs, picks = (f.field(record, word) for word in (ARGUMENTS, VARIABLES, RESULTS, PICKS))
     results = f.at(record, HEADER + inputs + picks)
     table, held = f.allocate("ptr", inputs + outputs + 1), f.allocate("ptr", inputs + outputs + 1)
     status, count, answer, finish = f.record([0, 0]), f.cell(0), f.cell(0, "ptr"), f.fresh()
@@ -119,6 +120,9 @@ def _write_enter(module: Module) -> None:
     with f.count(0, inputs) as i:
         array = f.call("array_of", "ptr", f.field(arguments, i, "ptr"), f.field(record, HEADER + i, "ptr"))
         fail_if(array == 0, BAD_ARGUMENT, i)
+        with f.when(i < variables):  # as `owns_buffer`: nothing but the Variable may see its array
+            others = f.field(array, _ARRAY_BASE) | f.field(array, _ARRAY_WEAK_REFERENCES)
+            fail_if((f.field(array, 0, "i32") != 1) | (others != 0), BAD_ARGUMENT, i)
         hold(_shared(f, array))  # another thread may rebind the Tensor while the GIL is released
         is_float = f.field(array, _TYPE, "ptr") == _object(f, "float")
         f.store(f.select(is_float, f.at(array, _BODY), f.field(array, _BODY, "ptr")), f.at(table, i))
@@ -142,6 +146,11 @@ def _write_enter(module: Module) -> None:
     with f.when(f.field(status, 0) == INTERRUPTED, rarely=True):  # the signal handler's exception is already set
         f.jump(finish)
     fail_if(f.field(status, 0) != 0, f.field(status, 0), f.field(status, 1))
+    with f.count(0, variables) as i:
+        serial = f.at(f.field(arguments, i, "ptr"), _slot("_serial"))
+        old = f.load(serial, "ptr")
+        f.store(f.call("PyIter_Next", "ptr", _object(f, "serials")), serial)
+        f.call("Py_DecRef", "void", old)
 
     def pick(position: Any) -> Value:
         index = f.field(record, HEADER + inputs + position)
@@ -170,6 +179,7 @@ def _write_poll(module: Module) -> None:
     raised = f.call("PyErr_CheckSignals", "i32")
     f.call("PyGILState_Release", "void", state)
     f.leave(raised)
+    module.define("no_poll", "i32", public=True).leave(0)
 
 
 def _write() -> Module:
@@ -192,14 +202,14 @@ def _runtime() -> tuple[Any, _Method, Any]:
     native.keep_forever(objects)
     imports = {name: id(thing) for name, thing in objects.items()}
     imports |= {"new_from_descr": buffers.numpy_api(94), "set_handler": buffers.numpy_api(304)}
-    library = native.library(("entry", Tensor.__slots__), _write, ["enter", "poll"], imports)
+    library = native.library(("entry", Tensor.__slots__), _write, ["enter", "poll", "no_poll"], imports)
     pointer, fast_call = ctypes.c_void_p, 0x80
     new_function = buffers.python_api("PyCFunction_NewEx", ctypes.py_object, pointer, ctypes.py_object, pointer)
     return library, _Method(b"compiled_program", library["enter"], fast_call, None), new_function
 
 
-def poll_address() -> int:
-    return _runtime()[0]["poll"]
+def address(name: str) -> int:
+    return _runtime()[0][name]
 
 
 def bind(
@@ -209,6 +219,7 @@ def bind(
     arguments: Sequence[Spec],
     results: Sequence[Spec],
     returns: Sequence[int | None] | int,
+    variables: int,
     workspace: int,
     releases_gil: bool,
     on_failure: Callable[[int, int], NoReturn],
@@ -216,17 +227,18 @@ def bind(
     """A builtin function that runs `library["program"]`.
 
     `returns` picks what it returns out of `(*arguments, *results)`: one value, or a tuple of them.
+    The first `variables` arguments are Variables that the program overwrites.
     """
     picks = [returns] if isinstance(returns, int) else [-1 if index is None else index for index in returns]
     allocated = [*results, make_spec((workspace,), np.dtype("u1"))]
     words = np.array([*numbers, *(extent for spec in allocated for extent in spec.shape), 0], np.int64)
-    address = words.__array_interface__["data"][0]
-    record = [library["program"], address, len(arguments), len(results), len(picks), isinstance(returns, int)]
+    place = words.__array_interface__["data"][0]
+    record = [library["program"], place, len(arguments), variables, len(results), len(picks), isinstance(returns, int)]
     record += [releases_gil, id(on_failure), workspace, *map(id, arguments), *picks]
-    address += 8 * len(numbers)
+    place += 8 * len(numbers)
     for spec in allocated:
-        record += [id(spec.dtype), spec.ndim, address, id(spec), spec.nbytes]
-        address += 8 * spec.ndim
+        record += [id(spec.dtype), spec.ndim, place, id(spec), spec.nbytes]
+        place += 8 * spec.ndim
     _, method, new_function = _runtime()
     owner = np.array(record, np.int64), library, words, tuple(arguments), allocated, on_failure
     return new_function(ctypes.addressof(method), owner, None)

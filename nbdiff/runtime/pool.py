@@ -18,7 +18,7 @@ MAX_THREADS = 256
 SPINS = 6000  # about 0.1 ms: bridges the gap between two kernels, and soon gives the core back
 
 # Words of the shared state. Those that different threads write are a cache line apart.
-THREADS, STARTED, BUSY = 0, 1, 2
+LIMIT, THREADS, STARTED, BUSY = range(4)  # THREADS is the limit as the present job found it
 JOB, TASK, CONTEXT = 16, 17, 18  # JOB is odd while workers may join
 JOINED = 32
 SEATS, SEAT_WORDS = 48, 16
@@ -69,7 +69,7 @@ def _write_worker(module: Module) -> None:
     thread, finished, spins = f.arguments[0], f.cell(0), f.cell(0)
     with f.forever():
         job = _load(f, _state(f, JOB))
-        with f.when(((job & 1) == 1) & (job != finished.get())) as otherwise:
+        with f.when(((job & 1) == 1) & (job != finished.get()) & (thread < f.load(_state(f, LIMIT)))) as otherwise:
             _modify(f, "add", _state(f, JOINED), 1)
             with f.when(_load(f, _state(f, JOB)) == job):  # still open, so the caller will wait for us
                 f.call("work", "void", thread)
@@ -89,7 +89,7 @@ def _write_worker(module: Module) -> None:
 def _write_parallel(module: Module) -> None:
     f = module.define("parallel", "void", "ptr", "ptr", "i64", public=True)
     task, context, chunks = f.arguments
-    threads = f.load(_state(f, THREADS))
+    threads = f.load(_state(f, LIMIT))
     alone = f.cell((threads == 1) | (chunks == 1))
     with f.when(~alone.get()):
         alone.set(_modify(f, "xchg", _state(f, BUSY), 1) == 1)
@@ -104,6 +104,7 @@ def _write_parallel(module: Module) -> None:
             f.store(lock, _seat(f, thread, LOCK))
             f.call("PyThread_start_new_thread", "i64", f.symbol("worker"), thread)
         f.store(threads - 1, _state(f, STARTED))
+    f.store(threads, _state(f, THREADS))
     f.store(task, _state(f, TASK))
     f.store(context, _state(f, CONTEXT))
     with f.count(0, threads) as thread:
@@ -132,8 +133,18 @@ def _write() -> Module:
     return module
 
 
+_limit = MAX_THREADS
+
+
 def thread_count() -> int:
-    return min(numba.config.NUMBA_NUM_THREADS, MAX_THREADS)  # type: ignore[attr-defined]
+    return min(numba.config.NUMBA_NUM_THREADS, _limit)  # type: ignore[attr-defined]
+
+
+def limit_threads(count: int) -> None:
+    """Use at most so many threads from the next job on, for processes that share a machine."""
+    global _limit
+    _limit = max(1, min(count, MAX_THREADS))
+    ctypes.c_int64.from_address(_library()["pool"] + 8 * LIMIT).value = thread_count()
 
 
 @native.once
@@ -143,7 +154,7 @@ def _library() -> Any:
 
     def reset() -> None:
         ctypes.memset(state, 0, ctypes.sizeof(state))
-        state[THREADS] = thread_count()
+        state[LIMIT] = thread_count()
 
     reset()
     if hasattr(os, "register_at_fork"):

@@ -8,12 +8,12 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import optree
 
-from nbdiff.compiler.executable import LayoutChanged, Program
+from nbdiff.compiler.executable import Program, Refused
 from nbdiff.core.aliasing import freeze
 from nbdiff.core.errors import RetraceWarning, name_of, warn
 from nbdiff.core.graph import Graph
@@ -25,7 +25,7 @@ from nbdiff.core.variable import Variable
 from nbdiff.transforms.guards import Guards, observers
 from nbdiff.transforms.regions import call
 from nbdiff.transforms.staging import Staged
-from nbdiff.transforms.update import claim_buffers, mark_written
+from nbdiff.transforms.update import run_updating
 
 MAX_TRACES, WARN_AFTER = 64, 32
 
@@ -50,11 +50,6 @@ def _is_live(leaf: Any) -> bool:
     if isinstance(leaf, Tensor):
         return not leaf._is_variable
     return isinstance(leaf, float) or (hasattr(leaf, "__array__") and not isinstance(leaf, type | str))
-
-
-def _dense(x: Tensor) -> np.ndarray:
-    data = x._concrete("calling a compiled function")
-    return data if x._spec.contiguous else data.copy()
 
 
 class _Arguments:
@@ -92,6 +87,11 @@ def _is_result(leaf: Any) -> bool:
     return _is_live(leaf) or isinstance(leaf, int)
 
 
+class Timed(NamedTuple):
+    run: Callable[..., Any]
+    labels: list[str]
+
+
 class Trace:
     """A function as a graph for one kind of arguments, and the program compiled from that."""
 
@@ -107,7 +107,7 @@ class Trace:
         before = [observe() for observe in names]
         self.staged = staged = Staged([run], arguments.specs, created_are_local)
         self.guards = Guards(names, before, staged.dependencies)
-        self.name = name_of(f)
+        self.name, self._updating = name_of(f), threading.RLock()  # so that no thread's update is lost
         self.written, self.hidden = staged.written, staged.hidden
         self.graph = Graph(staged.graph.inputs, [*staged.graph.outputs, *(var for _, var in staged.newborn)])
         self.count = sum(x is None for x in self.leaves)
@@ -117,35 +117,33 @@ class Trace:
             self.structure.is_leaf() or self.structure == optree.tree_structure((0,) * self.count)
         )
 
-    def compile(self, timed: bool = False) -> Program:
-        updates = range(len(self.written))
-        returns = (
-            len(updates)
-            if self.is_direct and self.structure.is_leaf()
-            else range(len(updates), len(self.graph.outputs))
-        )
-        options: Any = {"in_place": dict(zip(updates, updates)), "timed": timed}
-        return Program(self.graph, self.graph.input_specs, returns, mismatch=LayoutChanged, **options)
+    def _compile(self, timed: bool) -> tuple[Callable[..., Any], list[str]]:
+        updates, is_single = len(self.written), self.is_direct and self.structure.is_leaf()
+        program = Program(self.graph, self.graph.input_specs, updates=updates, timed=timed)
+        returns = updates if is_single else range(updates, len(self.graph.outputs))
+        return program.function(returns, updates, Refused), program.labels
 
     @functools.cached_property
     def run(self) -> Callable[..., Any]:
-        return self.compile().run
+        return self._compile(timed=False)[0]
 
     @functools.cached_property
-    def timed(self) -> Program:
-        return self.compile(timed=True)
+    def timed(self) -> Timed:
+        return Timed(*self._compile(timed=True))
 
     def call(self, live: Sequence[Any], run: Callable[..., Any] | None = None) -> Any:
         """Run with no recorder open, updating Variables in place."""
-        run, written = run or self.run, self.written
-        if written:
-            claim_buffers(written)
         try:
-            outs = run(*written, *live, *self.hidden)
-        except LayoutChanged:
-            outs = run(*written, *(_dense(x) if isinstance(x, Tensor) else x for x in (*live, *self.hidden)))
-        if written:
-            mark_written(written)
+            if self.written:
+                with self._updating:
+                    outs = (run or self.run)(*self.written, *live, *self.hidden)
+            else:
+                outs = (run or self.run)(*live, *self.hidden)
+        except Refused:
+            outs = Refused  # what goes wrong next is not this exception's fault
+        if outs is Refused:
+            with self._updating:
+                outs = run_updating(run or self.run, self.written, (*live, *self.hidden))
         return outs if self.is_direct else self._result(outs)
 
     def record(self, live: Sequence[Tensor]) -> Any:

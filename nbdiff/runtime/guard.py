@@ -1,0 +1,73 @@
+"""A slow way into a program, for testing the compiler: it surrounds every buffer with bytes that must not change.
+
+They read as NaN, so a stray read shows too. `NBDIFF_GUARD_BYTES=1` turns it on.
+"""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbdiff.core.spec import Spec
+from nbdiff.core.tensor import Tensor, serials
+from nbdiff.runtime.entry import BAD_ARGUMENT
+
+GUARD_BYTES = 512
+_PROGRAM = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
+
+
+def _guarded(spec: Spec) -> tuple[np.ndarray, np.ndarray]:
+    """Memory full of guard bytes, and an array with the spec's layout in the middle of it."""
+    strides = [stride * spec.dtype.itemsize for stride in spec.strides]
+    reach = [stride * (extent - 1) for stride, extent in zip(strides, spec.shape)] if spec.size else []
+    memory = np.full(sum(map(abs, reach)) + spec.dtype.itemsize + 2 * GUARD_BYTES, 255, np.uint8)
+    return memory, np.ndarray(spec.shape, spec.dtype, memory, GUARD_BYTES - sum(x for x in reach if x < 0), strides)
+
+
+def bind(
+    library: Any,
+    *,
+    numbers: Sequence[int],
+    arguments: Sequence[Spec],
+    results: Sequence[Spec],
+    returns: Any,
+    variables: int,
+    workspace: int,
+    temporaries: Sequence[tuple[int, int]],
+    on_failure: Callable[[int, int], Any],
+    **_: Any,
+) -> Callable[..., Any]:
+    """As `entry.bind`. `temporaries` are the offsets and sizes of the buffers in the workspace."""
+
+    def run(*given: Any) -> Any:
+        if any(
+            isinstance(x, Tensor) and (x._spec is not spec or type(x._data) is not np.ndarray)
+            for x, spec in zip(given, arguments)
+        ):
+            on_failure(BAD_ARGUMENT, 0)
+        memories, arrays = zip(*map(_guarded, (*arguments, *results)), (None, np.empty(0)))
+        for array, x in zip(arrays, given):
+            array[...] = x._data if isinstance(x, Tensor) else x
+        before = [array.tobytes() for array in arrays[: len(given)]]
+        scratch, status = np.full(workspace + GUARD_BYTES, 255, np.uint8), np.zeros(2, np.int64)
+        table, words = np.array([array.ctypes.data for array in arrays]), np.array([*numbers, 0], np.int64)
+        _PROGRAM(library["program"])(table.ctypes.data, words.ctypes.data, scratch.ctypes.data, status.ctypes.data)
+        values = [array.copy() for array in arrays]
+        for array in arrays:
+            array.view(f"i{array.itemsize}")[...] = -1
+        for offset, size in temporaries:
+            scratch[offset : offset + size] = 255
+        if any((memory != 255).any() for memory in (*memories[:-1], scratch)):
+            raise AssertionError("a compiled program wrote outside its buffers")
+        if status[0]:
+            on_failure(*status.tolist())
+        for position, (x, value, old) in enumerate(zip(given, values, before)):
+            if position < variables:
+                x._data, x._serial = value, next(serials)
+            elif value.tobytes() != old:
+                (x._data if isinstance(x, Tensor) else x)[...] = value
+        found = [*given, *map(Tensor, values[len(given) :], results)]
+        return found[returns] if isinstance(returns, int) else tuple(None if i is None else found[i] for i in returns)
+
+    return run

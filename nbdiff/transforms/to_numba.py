@@ -1,0 +1,168 @@
+"""A compiled program as a function that users' Numba code can call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numba
+import numpy as np
+import optree
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import CPUDispatcher
+from numba.extending import intrinsic, overload
+from numba.np.numpy_support import as_dtype
+
+from nbdiff.compiler import numba_bridge
+from nbdiff.compiler.executable import Program, failure
+from nbdiff.core.errors import TracingError, name_of
+from nbdiff.core.recorder import EAGER, under
+from nbdiff.core.spec import Spec
+from nbdiff.core.tensor import Tensor, from_array, operand, to_array
+from nbdiff.runtime import native
+from nbdiff.runtime.entry import OUT_OF_MEMORY, STACK_BYTES
+from nbdiff.transforms.staging import stage
+
+
+class _Function(CPUDispatcher):
+    """Numba's dispatcher can misread a byte-swapped array, and takes no lists or Tensors, so this converts first."""
+
+    def __call__(self, *args: Any) -> Any:
+        return super().__call__(*map(_plain, args))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
+    return from_array(to_array(value, copy=None))._data[()]
+
+
+def _reader(spec: Spec, name: str) -> Any:
+    """A Numba function that gives an argument as a C-contiguous array or a scalar of the spec, or raises."""
+    dtype, shape = spec.dtype.type, spec.shape
+    complaint = f"{name} was compiled for an argument of dtype {spec.dtype} and shape {shape}"
+
+    def read(x: Any) -> Any: ...
+
+    @overload(read)
+    def implement(x):  # type: ignore[no-untyped-def]
+        is_array = isinstance(x, types.Array)
+        if not is_array and not isinstance(x, types.Number | types.Boolean):
+            return None
+        given = as_dtype(types.unliteral(x.dtype if is_array else x))
+        fits = np.can_cast(given, spec.dtype, "safe" if shape else "same_kind")
+        if fits and not shape and not getattr(x, "ndim", 0):
+            return lambda x: dtype(np.asarray(x).item()) if is_array else dtype(x)
+        exception, exact = ValueError if fits else TypeError, given == spec.dtype
+
+        def refuse(x):  # type: ignore[no-untyped-def]
+            if len(shape) >= 0:  # Numba needs a path that returns
+                raise exception(complaint)
+            return np.empty(shape, dtype)
+
+        def convert(x):  # type: ignore[no-untyped-def]
+            if x.shape != shape:
+                raise ValueError(complaint)
+            return np.ascontiguousarray(x) if exact else np.ascontiguousarray(x.astype(dtype))
+
+        return convert if fits and getattr(x, "ndim", 0) == spec.ndim else refuse
+
+    return read
+
+
+def _invoker(program: Program, constants: Sequence[np.ndarray]) -> Any:
+    """An intrinsic `(arguments, arrays for the results, workspace) -> the results that are scalars`."""
+    scalars = types.Tuple([numba.from_dtype(spec.dtype) for spec in program.results if not spec.shape])
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def pointer(kind: Any, value: Any) -> Any:
+            if isinstance(kind, types.Array):
+                return context.make_array(kind)(context, builder, value).data
+            return cgutils.alloca_once_value(builder, context.get_value_as_data(builder, kind, value))
+
+        given, arrays = (
+            list(map(pointer, signature.args[i], cgutils.unpack_tuple(builder, values[i]))) for i in (0, 1)
+        )
+        cells = [cgutils.alloca_once(builder, context.get_data_type(kind)) for kind in scalars]
+        remaining = {True: iter(arrays), False: iter(cells)}
+        table = [*given, *(context.add_dynamic_addr(builder, x.ctypes.data, "constant") for x in constants)]
+        table += [next(remaining[bool(spec.shape)]) for spec in program.results]
+        if program.workspace > STACK_BYTES:
+            workspace = pointer(signature.args[2], values[2])
+        else:
+            workspace = cgutils.alloca_once(builder, cgutils.int8_t, size=max(8, program.workspace))
+            workspace.align = 64
+        errors = {
+            status: failure(program.sites, status, None)
+            for status in (OUT_OF_MEMORY, *range(1, len(program.sites) + 1))
+        }
+        passed_on = [i for i, site in enumerate(program.sites, 1) if site.error is numba_bridge.raised_exception]
+        numba_bridge.call_program(context, builder, program.library["program"], table, workspace, errors, passed_on)
+        loaded = [context.unpack_value(builder, kind, cell) for kind, cell in zip(scalars, cells)]
+        return context.make_tuple(builder, scalars, loaded)
+
+    return intrinsic(lambda _, arguments, arrays, workspace: (scalars(arguments, arrays, workspace), generate))
+
+
+def _as_tuples(structure: Any, names: Sequence[str], role: str) -> str:
+    """Source for nested tuples of the names, in a tree's structure."""
+
+    def of_node(kind: type, _: Any, children: Sequence[str]) -> str:
+        if kind is type(None):
+            return "None"
+        if not issubclass(kind, tuple | list):
+            raise TypeError(f"the {role} of a Numba function can be nested in tuples, but not in a {kind.__name__}")
+        return "(" + "".join(f"{child}, " for child in children) + ")"
+
+    return structure.walk(names, of_node)
+
+
+def to_numba(f: Callable[..., Any], *example_args: Any) -> Any:
+    """Compile `f` into a Numba function of ndarrays, scalars and tuples of them, shaped like the examples.
+
+    It may be called from `@njit` code, `prange` loops included. What `f` captures is copied now.
+    """
+    leaves, structure = optree.tree_flatten(example_args, is_leaf=lambda x: isinstance(x, list))
+    layouts = []
+
+    def flat(*arguments: Tensor) -> list[Tensor]:
+        outs, layout = optree.tree_flatten(f(*structure.unflatten(arguments)))
+        layouts.append(layout)
+        return [operand(out) for out in outs]
+
+    with under(EAGER):
+        staged = stage([flat], [x._spec for x in map(operand, leaves)])
+        if staged.written:
+            raise TracingError(
+                f"{name_of(f)} writes to a Variable or draws random numbers, which to_numba cannot carry out"
+            )
+        constants = [np.asarray(x) for x in staged.hidden]
+    program = Program(staged.graph, staged.graph.input_specs, standalone=True)
+    native.keep_forever((program.library, constants))  # their addresses end up in the callers' code
+
+    namespace = {"np": np, "invoke": _invoker(program, constants), "__name__": __name__}
+    inputs, outputs, lines = [f"x{i}" for i in range(len(leaves))], [f"y{i}" for i in range(len(program.results))], []
+    parameters = [f"argument{i}" for i in range(len(example_args))]
+    for i, (spec, (first, *path)) in enumerate(zip(staged.graph.input_specs, structure.paths())):
+        namespace[f"read{i}"] = _reader(spec, name_of(f))
+        lines.append(f"x{i} = read{i}({parameters[first]}{''.join(f'[{int(key)}]' for key in path)})")
+    arrays, scalars = (
+        [y for y, spec in zip(outputs, program.results) if bool(spec.shape) == kind] for kind in (True, False)
+    )
+    lines += [
+        f"{y} = np.empty({spec.shape}, np.{spec.dtype.type.__name__.replace('bool', 'bool_')})"
+        for y, spec in zip(outputs, program.results)
+        if spec.shape
+    ]
+    workspace = f"np.empty({program.workspace}, np.uint8)" if program.workspace > STACK_BYTES else "None"
+    lines.append(
+        f"scalars = invoke(({''.join(f'{x}, ' for x in inputs)}), ({''.join(f'{y}, ' for y in arrays)}), {workspace})"
+    )
+    lines += [f"{y} = scalars[{i}]" for i, y in enumerate(scalars)]
+    _as_tuples(structure, inputs, "arguments")
+    lines.append(f"return {_as_tuples(layouts[-1], outputs, 'results')}")
+    exec(
+        "\n    ".join([f"def compiled({', '.join(parameters)}):", *lines]), namespace
+    )  # our own names and integers only
+    return _Function(namespace["compiled"], targetoptions={"nopython": True, "nogil": True})
