@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress, repeat
+from operator import is_not
 from typing import Any
 
-from nbdiff.core.op import Mask, ops
+from nbdiff.core.op import Gradients, Mask, ops
 from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.rules import Pullback
 from nbdiff.core.tensor import Tensor
@@ -18,16 +20,15 @@ def reached_from(entries: Iterable[Entry], sources: Iterable[int]) -> set[int]:
     """The values that have a derivative with respect to the sources."""
     reached = set(sources)
     for pullback, serials, _ in entries:
-        if pullback.live and not reached.isdisjoint(serials):
-            if any(tracked and serial in reached for tracked, serial in zip(pullback.tracked, serials)):
-                reached.update(serials[len(pullback.tracked) :])
+        if not reached.isdisjoint(compress(serials, pullback.tracked)):
+            reached.update(serials[len(pullback.tracked) :])
     return reached
 
 
 def walk(
     entries: Sequence[Entry],
     pending: dict[int, Tensor],
-    sources: Container[int],
+    sources: set[int],
     reached: set[int] | None,
     release: bool,
     rows: Mapping[int, list[tuple[Any, Tensor]]],
@@ -38,36 +39,55 @@ def walk(
     """
     found: dict[int, Tensor] = {}
     recorder = current()
-    plain, add = recorder is EAGER, ops.add
+    plain = recorder is EAGER
     for pullback, serials, saved in reversed(entries):
         needed: Mask = pullback.tracked
-        results = serials[len(needed) :]
-        if pullback.live and not pending.keys().isdisjoint(results):
-            cotangents = [pending.pop(serial, None) for serial in results]
-            for serial, g in zip(results, cotangents):
+        if reached is not None and not reached.issuperset(compress(serials, needed)):
+            needed = tuple([tracked and serial in reached for tracked, serial in zip(needed, serials)])
+        gradients: Gradients = ()
+        if plain and pullback.is_simple:  # most ops, so this way is kept short
+            if (g := pending.pop(serials[-1], None)) is not None:
+                if serials[-1] in sources:
+                    found[serials[-1]] = g
+                if True in needed:
+                    gradients = (pullback.kernels.get((needed, g._spec)) or pullback.kernel(needed, g._spec))(g, *saved)
+        elif pullback.live:
+            cotangents = []
+            for serial in serials[len(needed) :]:
+                cotangents.append(g := pending.pop(serial, None))
                 if serial in sources and g is not None:
                     found[serial] = g
-            if reached is not None:
-                needed = tuple([tracked and serial in reached for tracked, serial in zip(needed, serials)])
-            if True in needed:
-                if not plain:
-                    recorder.note_backward(results[0])
-                op = pullback.plan.op
-                if op.updates:  # a handle of its own, so that the rule can tell whether it may overwrite the buffer
-                    cotangents, g = [g._snapshot()], None  # type: ignore[union-attr]
-                if op is ops.gather_rows and serials[0] in rows:
-                    rows[serials[0]].append((cotangents[0], pullback.restore(serials, saved)[1]))
-                elif op.accumulate and serials[0] in pending:
-                    operands = pullback.restore(serials, saved)[:-1]
-                    total = pending.pop(serials[0])._snapshot()
-                    pending[serials[0]] = op.accumulate(total, cotangents[0], *operands, **pullback.plan.params)
-                    del total, operands
-                else:
-                    for serial, g in zip(serials, pullback(needed, cotangents, serials, saved)):
-                        if g is not None:
-                            pending[serial] = add(pending[serial], g) if serial in pending else g
-                g = None
+            g = None
+            if True in needed and any(map(is_not, cotangents, repeat(None))):
+                recorder.note_backward(serials[len(needed)])
+                gradients = _step(pullback, needed, cotangents, serials, saved, pending, rows)
+        for serial, g in zip(serials, gradients):
+            if g is not None:
+                pending[serial] = pending[serial] + g if serial in pending else g
         if release:
             saved.clear()
     recorder.note_backward(None)
-    return found | {serial: g for serial, g in pending.items() if serial in sources}
+    for serial in pending.keys() & sources:
+        found[serial] = pending[serial]
+    return found
+
+
+def _step(
+    pullback: Pullback,
+    needed: Mask,
+    cotangents: list[Any],
+    serials: list[int],
+    saved: list[Any],
+    pending: dict[int, Tensor],
+    rows: Mapping[int, list[tuple[Any, Tensor]]],
+) -> Gradients:
+    op = pullback.plan.op
+    if op is ops.gather_rows and serials[0] in rows:
+        rows[serials[0]].append((cotangents[0], pullback.restore(serials, saved)[1]))
+        return ()
+    if op.accumulate and serials[0] in pending:
+        operands, total = pullback.restore(serials, saved)[:-1], pending.pop(serials[0])._snapshot()
+        return (op.accumulate(total, cotangents[0], *operands, **pullback.plan.params),)
+    if op.updates:  # a handle of its own, so that the rule can tell whether it may overwrite the buffer
+        cotangents[0] = cotangents[0]._snapshot()
+    return pullback(needed, cotangents, serials, saved)

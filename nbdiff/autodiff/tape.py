@@ -162,14 +162,23 @@ class GradientTape(Recorder):
 
     def apply(self, plan: Plan, operands: Sequence[Tensor]) -> Any:
         followed, parent = self._followed, self.parent
-        serials = [x._serial for x in operands]
-        states = tuple(map(followed.get, serials))
-        if self._paused or self._used or states.count(None) == len(states):
-            return plan.run(*operands) if parent is EAGER else parent.apply(plan, operands)
+        if len(operands) == 2:  # spelt out, since this runs for every op
+            serials = [operands[0]._serial, operands[1]._serial]
+            states: tuple[bool | None, ...] = followed.get(serials[0]), followed.get(serials[1])
+        elif len(operands) == 1:
+            serials = [operands[0]._serial]
+            states = (followed.get(serials[0]),)
+        else:
+            serials = [x._serial for x in operands]
+            states = tuple(map(followed.get, serials))
+        if self._paused or self._used:
+            return parent.apply(plan, operands)
         if (pullback := plan.pullbacks.get(states)) is None:
             pullback = plan.pullbacks[states] = Pullback(plan, states)
         plan = pullback.plan
         result = plan.run(*operands) if parent is EAGER else parent.apply(plan, operands)
+        if pullback.is_idle:
+            return result
         if plan.op.multiple:
             values, result = (*operands, *result), result[: pullback.visible]
             serials = [x._serial for x in values]
@@ -178,7 +187,10 @@ class GradientTape(Recorder):
             values = (*operands, result)
             serials.append(result._serial)
             followed[result._serial] = pullback.live
-        self._entries.append((pullback, serials, [values[i]._data for i in pullback.reads] if pullback.reads else []))
+        saved = []
+        for position in pullback.reads:
+            saved.append(values[position]._data)
+        self._entries.append((pullback, serials, saved))
         return result
 
     def read(self, variable: Variable) -> Tensor:

@@ -12,12 +12,13 @@ from dataclasses import replace
 from typing import Any
 
 from nbdiff.compiler.expr import Access, Affine, Buffer, Expressions, along, combination
-from nbdiff.compiler.steps import Band, Loop, Product, Repeat, Step, View, Write, storages
+from nbdiff.compiler.steps import Band, KernelCall, Loop, Product, Repeat, Step, View, Write, storages
 
 # Work is counted in instructions on 16 bytes, of which a core does one to two per cycle.
 PARALLEL_WORK = 60_000  # less than this is over before a second thread pays
 CHUNK_WORK, MAX_CHUNKS = 30_000, 64
 CHUNK_BYTES, SCRATCH_BYTES = 192 << 10, 384 << 10
+KERNEL_WORK = 200
 MIN_UNITS = 8
 PRODUCT_ROWS, PRODUCT_COLUMNS = 48, 64  # fewer per chunk, and packing the other operand dominates
 VECTOR_SPAN = 64  # a chunk of a flat loop is a whole number of vectors
@@ -31,14 +32,14 @@ def work(step: Step) -> int:
     if isinstance(step, Product):
         _, n, k = step.extents
         return math.prod(step.out.shape[:-1]) * max(n, 8) * (k + 4) * step.out.dtype.itemsize // 16
+    if isinstance(step, KernelCall):  # a guess, since we cannot see inside
+        return KERNEL_WORK * math.prod(step.batch) + sum(
+            math.prod(view.shape) for view in (*step.inputs, *step.outputs)
+        ) * (KERNEL_WORK if step.op.foreign else 2)
     if isinstance(step, Band):
         return sum(map(work, step.steps))
     inner = sum(work(part) for block in step.blocks for part in block)
-    return (
-        inner * (PARALLEL_WORK if step.count is None else step.count)
-        if isinstance(step, Repeat)
-        else inner or PARALLEL_WORK
-    )
+    return inner * (PARALLEL_WORK if step.count is None else step.count) if isinstance(step, Repeat) else inner
 
 
 class _Rows:
@@ -156,6 +157,8 @@ def form_bands(block: Sequence[Step], specialised: bool, exprs: Expressions) -> 
     for step in block:
         for inner in step.blocks:
             inner[:] = form_bands(inner, True, exprs)
+        if isinstance(step, KernelCall) and work(step) >= PARALLEL_WORK:
+            step.chunks = max(1, min(math.prod(step.batch), work(step) // CHUNK_WORK, MAX_CHUNKS))
         if not isinstance(step, Loop | Product):
             parts.append(step)
             continue

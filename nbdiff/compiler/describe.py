@@ -96,6 +96,7 @@ class KernelCode(NamedTuple):
     batch: tuple[Number, ...]
     arrays: tuple[tuple[Home, int, Address, tuple[Number, ...]], ...]  # with item size and core shape
     integers: tuple[Number, ...]
+    chunks: Number
     site: int
 
 
@@ -232,7 +233,10 @@ class Description:
             )
             for view in (*call.inputs, *call.outputs)
         )
-        return KernelCode(symbol, self._all(call.batch), arrays, self._all(call.integers), self._site(call.site))
+        chunks = self._number(call.chunks) if rank else 1
+        return KernelCode(
+            symbol, self._all(call.batch), arrays, self._all(call.integers), chunks, self._site(call.site)
+        )
 
     def _branch(self, branch: Branch) -> BranchCode:
         flag = self._home(branch.flag.buffer), self._number(branch.flag.offset)

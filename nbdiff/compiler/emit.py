@@ -4,41 +4,65 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 from nbdiff.compiler.describe import (
+    Address,
     BandCode,
     BranchCode,
     HistoryCode,
     Home,
     KernelCode,
     LoopCode,
+    Number,
     ProductCode,
     RepeatCode,
     Timed,
 )
 from nbdiff.compiler.emit_loop import Frame, LoopWriter
 from nbdiff.runtime.entry import INTERRUPTED, OUT_OF_MEMORY
-from nbdiff.runtime.ir import Function, Module, Value, kind_of
+from nbdiff.runtime.ir import Module, Value, kind_of
 
 INLINE_SIZE = 64  # in a program with rounds, loops this small are written in line, so their buffers become registers
+
+
+def _batch_offsets(frame: Frame, flat: Any, batch: Sequence[Number], addresses: Sequence[Address]) -> list[Any]:
+    """Where each array's part is, for a position in the flattened batch."""
+    offsets = [frame.number(address.offset) for address in addresses]
+    for axis in reversed(range(len(batch))):
+        extent = frame.number(batch[axis])
+        position, flat = (flat % extent, flat // extent) if axis else (flat, 0)
+        offsets = [offset + position * frame.number(x.strides[axis]) for offset, x in zip(offsets, addresses)]
+    return offsets
 
 
 def _write_product(frame: Frame, code: ProductCode, pointers: Sequence[Value]) -> None:
     f, kind = frame.f, kind_of(code.dtype)
     batches, (top, bottom), (left, right) = map(frame.bounds, code.axes)
-    strides = [[frame.number(stride) for stride in view.strides] for view in code.views]
-    (a_row, a_column), (b_row, b_column), (c_row, _) = (x[-2:] for x in strides)
-    with f.count(*batches) as remaining:
-        offsets = [top * a_row, left * b_column, top * c_row + left]
-        for axis in reversed(range(len(code.batch))):
-            extent = frame.number(code.batch[axis])
-            position, remaining = (remaining % extent, remaining // extent) if axis else (remaining, 0)
-            offsets = [offset + position * x[axis] for offset, x in zip(offsets, strides)]
-        a, b, c = (f.at(pointers[x.pointer], frame.number(x.offset) + i, kind) for x, i in zip(code.views, offsets))
+    (a_row, a_column), (b_row, b_column), (c_row, _) = (map(frame.number, view.strides[-2:]) for view in code.views)
+    corners = top * a_row, left * b_column, top * c_row + left
+    with f.count(*batches) as flat:
+        offsets = _batch_offsets(frame, flat, code.batch, code.views)
+        a, b, c = (
+            f.at(pointers[x.pointer], offset + corner, kind) for x, offset, corner in zip(code.views, offsets, corners)
+        )
         extents = bottom - top, right - left, frame.number(code.depth)
         f.call(f"gemm_{code.dtype}", "void", *extents, a, a_row, a_column, b, b_row, b_column, c, c_row)
+
+
+def _write_kernel_calls(frame: Frame, code: KernelCode, pointers: Sequence[Value]) -> None:
+    f, number, null = frame.f, frame.number, frame.f.constant(0, "ptr")
+    count, chunks = math.prod(map(number, code.batch)), number(code.chunks)
+    with f.count(count * frame.chunk // chunks, count * (frame.chunk + 1) // chunks) as flat:
+        arguments, offsets = [], _batch_offsets(frame, flat, code.batch, [array[2] for array in code.arrays])
+        for pointer, offset, (_, itemsize, _, core) in zip(pointers, offsets, code.arrays):
+            shape, data = list(map(number, core)), f.at(pointer, offset * itemsize, "i8")
+            strides = [math.prod(shape[axis + 1 :], start=itemsize) for axis in range(len(shape))]
+            arguments += [null, null, math.prod(shape), itemsize, data, *shape, *strides]  # Numba's array record
+        raised = f.record([0])
+        status = f.call(code.symbol, "i32", f.record([0]), raised, *arguments, *map(number, code.integers))
+        with f.when((status != 0) & (status != -2), rarely=True):  # -2 is `return None`
+            frame.fail(code.site, f.load(raised))
 
 
 class _ProgramWriter:
@@ -118,17 +142,21 @@ class _ProgramWriter:
                     self._run_part(self.frame, code, pointers)
         else:
             shared = list(dict.fromkeys(home for _, homes in band.parts for home in homes if home.kind != "scratch"))
-            context = f.record([self.frame.numbers, self.frame.status, *map(self._pointer, shared)])
-            task = self.module.define(f"task{len(self.module.functions)}", "void", "ptr", "i64")
-            self._write_task(task, band, shared)
-            f.call("parallel", "void", f.symbol(task.name), context, self.frame.number(band.chunks))
+            frame, given = self._in_parallel(band.chunks, [self._pointer(home) for home in shared])
+            self._write_task(frame, band, dict(zip(shared, given)))
         if band.fallible:
             self._stop_if(f.load(self.frame.status) != 0)
 
-    def _write_task(self, f: Function, band: BandCode, shared: Sequence[Home]) -> None:
-        context, chunk = f.arguments
-        frame = Frame(f, f.field(context, 0, "ptr"), f.field(context, 1, "ptr"), chunk)
-        pointers = {home: f.field(context, 2 + i, "ptr") for i, home in enumerate(shared)}
+    def _in_parallel(self, chunks: Number, pointers: Sequence[Value]) -> tuple[Frame, list[Value]]:
+        """Hand a new task to the pool. Returns the frame in which to write it, and the pointers as it sees them."""
+        f, task = self.f, self.module.define(f"task{len(self.module.functions)}", "void", "ptr", "i64")
+        context = f.record([self.frame.numbers, self.frame.status, *pointers])
+        f.call("parallel", "void", f.symbol(task.name), context, self.frame.number(chunks))
+        numbers, status, *given = (task.field(task.arguments[0], i, "ptr") for i in range(len(pointers) + 2))
+        return Frame(task, numbers, status, task.arguments[1]), given
+
+    def _write_task(self, frame: Frame, band: BandCode, pointers: dict[Home, Value]) -> None:
+        f, chunk = frame.f, frame.chunk
         for code, homes in band.parts:
             for home in homes:
                 if home not in pointers:  # shifted, so that this chunk's share of the buffer lands on the scratch
@@ -136,19 +164,13 @@ class _ProgramWriter:
             self._run_part(frame, code, [pointers[home] for home in homes])
 
     def _kernel(self, code: KernelCode) -> None:
-        f, number, null = self.f, self.frame.number, self.f.constant(0, "ptr")
-        with ExitStack() as loops:
-            positions = [loops.enter_context(f.count(0, number(extent))) for extent in code.batch]
-            arguments = []
-            for home, itemsize, address, core in code.arrays:
-                offset = sum((i * number(x) for i, x in zip(positions, address.strides)), number(address.offset))
-                shape = [number(extent) for extent in core]
-                strides = [math.prod(shape[axis + 1 :], start=itemsize) for axis in range(len(shape))]
-                data = f.at(self._pointer(home), offset * itemsize, "i8")
-                arguments += [null, null, math.prod(shape), itemsize, data, *shape, *strides]  # Numba's array record
-            raised = f.record([0])
-            status = f.call(code.symbol, "i32", f.record([0]), raised, *arguments, *map(number, code.integers))
-            self._stop_if((status != 0) & (status != -2), code.site, f.load(raised))  # -2 is `return None`
+        pointers = [self._pointer(home) for home, *_ in code.arrays]
+        if code.chunks == 1:
+            _write_kernel_calls(self.frame, code, pointers)
+        else:
+            frame, pointers = self._in_parallel(code.chunks, pointers)
+            _write_kernel_calls(frame, code, pointers)
+        self._stop_if(self.f.load(self.frame.status) != 0)
 
     def _branch(self, code: BranchCode) -> None:
         f = self.f

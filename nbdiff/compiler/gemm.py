@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from nbdiff.compiler.vectors import copy_ragged
 from nbdiff.core.spec import DType
 from nbdiff.runtime import native
 from nbdiff.runtime.ir import Function, Module, Value, kind_of, mangled
@@ -64,17 +65,7 @@ class _Gemm:
             for i, total in enumerate(totals):
                 f.store(total.get(), self._at(f, staged, i * width))
             with f.count(0, height) as i:
-                self._copy_ragged(f, self._at(f, c, i * c_row), self._at(f, staged, i * width), columns, width, adding)
-
-    def _copy_ragged(self, f: Function, target: Value, source: Value, count: Value, width: int, adding: Any) -> None:
-        """Copy fewer than `width` elements, in one piece for each bit of the count."""
-        for piece in (width >> shift for shift in range(1, width.bit_length())):
-            with f.when((count & piece) != 0):
-                start = count & -2 * piece
-                value = f.cell(f.load(self._at(f, source, start), self.kind, piece))
-                with f.when(adding):
-                    value.set(f.binary("fadd", f.load(self._at(f, target, start), self.kind, piece), value.get()))
-                f.store(value.get(), self._at(f, target, start))
+                copy_ragged(f, self._at(f, c, i * c_row), self._at(f, staged, i * width), columns, kind, width, adding)
 
     def _write_pack_right(self) -> None:
         f = self.module.define("pack", "void", "ptr noalias", "ptr", "i64", "i64", "i64", "i64", attributes="noinline")

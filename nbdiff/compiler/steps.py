@@ -164,6 +164,7 @@ class KernelCall(Step):
     outputs: list[View]
     integers: Sequence[int]
     site: Site
+    chunks: int = 1
     fallible = True
 
     @property

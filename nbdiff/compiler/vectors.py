@@ -58,6 +58,20 @@ def _strided_copy(f: Function, kind: str, *arguments: Any) -> None:
     f.call(name, "void", *arguments)
 
 
+def copy_ragged(
+    f: Function, target: Value, source: Value, count: Value, kind: str, width: int, adding: Any = False
+) -> None:
+    """Copy or add fewer than `width` elements, in one piece for each bit of the count. Masked stores are slower."""
+    for piece in (1 << bit for bit in reversed(range((width - 1).bit_length()))):
+        with f.when((count & piece) != 0):
+            start = count & -2 * piece
+            place, value = f.at(target, start, kind), f.cell(f.load(f.at(source, start, kind), kind, piece))
+            if adding is not False:
+                with f.when(adding):
+                    value.set(f.binary("fadd", f.load(place, kind, piece), value.get()))
+            f.store(value.get(), place)
+
+
 def load_vector(f: Function, pointer: Value, stride: Any, kind: str, lanes: Lanes, guard: Value | None) -> Value:
     width = lanes.width
     if pointer.lanes:
@@ -95,7 +109,11 @@ def store_vector(f: Function, pointer: Value, stride: Any, value: Value, lanes: 
     if lanes.count is None:
         return f.store(value, pointer)
     with f.when((lanes.count != lanes.width) | (stride != 1), rarely=True) as otherwise:
-        _strided_copy(f, value.kind, pointer, stride, f.cell(value).address, 1, lanes.count)
+        staged = f.cell(value).address
+        with f.when(stride == 1) as spaced:
+            copy_ragged(f, pointer, staged, lanes.count, value.kind, lanes.width)
+            spaced()
+            _strided_copy(f, value.kind, pointer, stride, staged, 1, lanes.count)
         otherwise()
         f.store(value, pointer)
     return None

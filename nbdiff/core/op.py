@@ -47,6 +47,7 @@ class Op:
     updates = False  # whether the result is operand 0 with some elements changed, which no rule reads
     specialised = False  # whether even its eager kernel is compiled for the shapes
     severs = "has no derivative"  # what `tape.explain` says when a path ends here
+    eager_vjp: Callable[..., Any] | None = None  # given a plan, makes its backward kernel without tracing
     accumulate: Callable[..., Tensor] | None = None  # adds operand 0's gradient to a running total, sparsely
 
     def __init__(self, name: str, forward: Any = None, register: bool = True) -> None:
@@ -69,12 +70,14 @@ class Op:
         return hooks["numba_backward"](self, tuple(map(bool, needed)), tuple(params.items()))
 
     def __call__(self, *operands: Any, **params: Any) -> Any:
+        key = []
         for x in operands:
             if type(x) is not Tensor:
                 operands = self.admit(operands)
+                key = [x._spec for x in operands]
                 break
-        key = (*[x._spec for x in operands], *params.items())
-        plan = self.plans.get(key) or self.plan(operands, params)
+            key.append(x._spec)
+        plan = self.plans.get((*key, *params.items()) if params else tuple(key)) or self.plan(operands, params)
         recorder = current()
         return plan.run(*operands) if recorder is EAGER else recorder.apply(plan, operands)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import compress
+from operator import itemgetter
 from typing import Any
 
 from nbdiff.core.errors import GradientError
@@ -14,6 +15,8 @@ from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor, hooks
 from nbdiff.core.tracer import spread, trace_optional
 
+SMALL_TABLE = 2048  # up to this size, a dense gradient costs less than the bookkeeping for a sparse one
+
 
 class TracedRule:
     """A rule as a graph. It runs as one kernel, or op by op when a recorder has to see it."""
@@ -22,18 +25,45 @@ class TracedRule:
         self.name, self.specs = name, specs
         self.graph, self.present = trace_optional(rule, specs)
         self.reads = tuple(var in self.graph.used for var in self.graph.inputs)
+        # For replay, values live in a list: the inputs, None, the constants, then the nodes' results.
+        constants = [var for var in self.graph.used if var.constant is not None]
+        order = [*self.graph.inputs, None, *constants, *(var for node in self.graph.nodes for var in node.outputs)]
+        place = {var: i for i, var in enumerate(order)}
+        self._constants = [None, *(Tensor(var.constant, var.spec) for var in constants)]
+        self._steps = [[node, _picker([place[var] for var in node.inputs]), None] for node in self.graph.nodes]
+        self._results = _picker([place[var] for var in spread(self.present, self.graph.outputs)])
 
     def __call__(self, inputs: Sequence[Any]) -> Gradients:
         return current().run_rule(self, inputs)
 
     def replay(self, *inputs: Any) -> Gradients:
-        return spread(self.present, self.graph.replay(inputs))
+        recorder = current()
+        if recorder.tracer:
+            return spread(self.present, self.graph.replay(inputs))
+        values = [*inputs, *self._constants]
+        for step in self._steps:
+            node, pick, plan = step
+            operands = pick(values)
+            if plan is None:  # the inputs' specs are fixed, and so then is every plan
+                plan = step[2] = node.op.plan(operands, node.params)
+            if node.op.multiple:
+                values += recorder.apply(plan, operands)
+            else:
+                values.append(recorder.apply(plan, operands))
+        return self._results(values)
 
     @cached_property
     def kernel(self) -> Callable[..., Gradients]:
-        if all(node.op.aliases for node in self.graph.nodes):
-            return self.replay
-        return hooks["compile_rule"](self)
+        if not self.graph.nodes:
+            constants, results = tuple(self._constants), self._results
+            return lambda *inputs: results(inputs + constants)
+        return self.replay if all(node.op.aliases for node in self.graph.nodes) else hooks["compile_rule"](self)
+
+
+def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
 class Pullback:
@@ -43,13 +73,18 @@ class Pullback:
         op = plan.op
         self.tracked = tuple(bool(state) and passes for state, passes in zip(followed, plan.differentiable))
         self.visible = len(plan.results)
-        self.live = any(op.flows(plan, self.tracked))
+        self.live = any(self.tracked) and any(op.flows(plan, self.tracked))
         self.plan = op.recorded_as(plan, self.tracked) if self.live else plan
-        self.flows = op.flows(self.plan, self.tracked)
+        self.flows = op.flows(self.plan, self.tracked) if self.live else (False,) * self.visible
         self.specs = (*self.plan.specs, *self.plan.results)
         self.rules: dict[Any, TracedRule] = {}
         reads = op.reads(self.plan, self.tracked) if self.live else ()
         self.traced = reads is None
+        self.is_idle = all(state is None for state in followed)
+        # Whether the backward pass is no more than a kernel from one cotangent to the operands' gradients.
+        sparse = op.accumulate is not None and (plan.specs[0].size > SMALL_TABLE or op.name == "gather_rows")
+        self.is_simple = self.live and not (op.multiple or op.updates or sparse) and (self.traced or bool(op.eager_vjp))
+        self.kernels: dict[Any, Callable[..., Gradients]] = {}
         self.reads = tuple(self._traced_reads() if reads is None else reads)
 
     def _traced_reads(self) -> Sequence[int]:
@@ -79,6 +114,12 @@ class Pullback:
             rule = self.rules[key] = self._trace(needed, cotangents, self.reads)
         return rule
 
+    def kernel(self, needed: Mask, spec: Spec) -> Callable[..., Gradients]:
+        """For a simple pullback with no recorder open: `kernel(cotangent, *saved arrays)`."""
+        op = self.plan.op
+        kernel = op.eager_vjp(self.plan) if op.eager_vjp else self.rule(needed, (spec,)).kernel
+        return self.kernels.setdefault((needed, spec), kernel)
+
     def call_vjp(self, needed: Mask, cotangents: Gradients, values: Sequence[Tensor]) -> Gradients:
         plan, count = self.plan, len(self.plan.specs)
         return plan.op.vjp(needed, plan.pack(cotangents), plan.pack(values[count:]), *values[:count], **plan.params)
@@ -93,6 +134,11 @@ class Pullback:
     def __call__(self, needed: Mask, cotangents: Gradients, serials: Sequence[int], saved: Sequence[Any]) -> Gradients:
         if not self.traced:
             return self.call_vjp(needed, cotangents, self.restore(serials, saved))
-        rule = self.rule(needed, tuple([None if g is None else g._spec for g in cotangents]))
-        values = [Tensor(data, self.specs[i], serials[i]) for i, data in zip(self.reads, saved)]
-        return rule([g for g in cotangents if g is not None] + values)
+        inputs, specs = [], []
+        for g in cotangents:
+            specs.append(None if g is None else g._spec)
+            if g is not None:
+                inputs.append(g)
+        for position, data in zip(self.reads, saved):
+            inputs.append(Tensor(data, self.specs[position], serials[position]))
+        return current().run_rule(self.rule(needed, tuple(specs)), inputs)

@@ -21,7 +21,8 @@ HEAVY = 16  # the cost of a transcendental function, in vector instructions
 
 def filled(spec: Spec, value: float) -> Tensor:
     """A constant array that takes no memory."""
-    return broadcast(Tensor(np.array(value, spec.dtype), make_spec((), spec.dtype)), spec.shape)
+    scalar = Tensor(np.array(value, spec.dtype), make_spec((), spec.dtype))
+    return ops.broadcast_to(scalar, shape=spec.shape) if spec.shape else scalar
 
 
 def zeros(spec: Spec) -> Tensor:
@@ -262,7 +263,7 @@ class Linear(Op):
     def __init__(self, name: str, forward: Any = copy) -> None:
         super().__init__(name, forward)
 
-    def reads(self, plan: Plan, tracked: Mask) -> Sequence[int]:
+    def reads(self, plan: Plan, tracked: Mask) -> Sequence[int] | None:
         return range(len(plan.specs))[self.linear :] if self.linear else ()
 
     def jvp(self, tangents: Gradients, out: Tensor, *operands: Tensor, **params: Any) -> Tensor:

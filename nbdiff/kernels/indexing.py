@@ -116,6 +116,9 @@ class Gather(Linear):
     def infer(self, table: Spec, *indices: Spec, axis: int) -> Spec:
         return make_spec(_indexed_shape(table, indices, axis), table.dtype)
 
+    def reads(self, plan: Plan, tracked: Mask) -> None:
+        return None
+
     def accumulate(self, total: Tensor, g: Tensor, *operands: Tensor, **params: Any) -> Tensor:  # type: ignore[override]
         return consume(scatter_add, total, g, *operands[1:], **params)
 

@@ -25,6 +25,9 @@ class View(Linear):
     lowering = "view"
     aliases = True
 
+    def reads(self, plan: Plan, tracked: Mask) -> Sequence[int] | None:
+        return None
+
     def viewer(self, spec: Spec, **params: Any) -> Callable[[np.ndarray], np.ndarray]:
         """The NumPy function that takes the view."""
         raise NotImplementedError
@@ -89,6 +92,9 @@ class Barrier(Alias):
 
     def infer(self, x: Spec, *, token: object) -> Spec:  # type: ignore[override]
         return x.dense
+
+    def reads(self, plan: Plan, tracked: Mask) -> Sequence[int]:
+        return ()
 
     def plan_cache(self, params: Any) -> dict[Any, Any]:
         return {}
@@ -246,6 +252,19 @@ class Window(View):
                 positions.append((entry, ()) if isinstance(entry, int) else (entry.start, ((axis, entry.step),)))
             axis += not isinstance(entry, int)
         return positions
+
+    def reads(self, plan: Plan, tracked: Mask) -> Sequence[int]:
+        return ()  # a loop over rows has a plan for each, too many to trace
+
+    def eager_vjp(self, plan: Plan) -> Callable[[Tensor], Gradients]:  # type: ignore[override]
+        index, spec = numpy_index(plan.params["index"]), plan.specs[0].dense
+
+        def run(g: Tensor) -> Gradients:
+            data = np.zeros(spec.shape, spec.dtype)
+            data[index] = g._data
+            return (Tensor(data, spec),)
+
+        return run
 
     def accumulate(self, total: Tensor, g: Tensor, *operands: Tensor, **params: Any) -> Tensor:  # type: ignore[override]
         return consume(ops.window_add, total, g, **params)
