@@ -1,0 +1,5 @@
+"""SciPy's optimizers, supplied with compiled derivatives."""
+
+from nbdiff.scipy.solvers import least_squares, minimize
+
+__all__ = ["least_squares", "minimize"]

@@ -1,0 +1,127 @@
+"""The user's parameters, seen as the one float64 vector that SciPy works on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from numbers import Number
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+
+from nbdiff.core.errors import GradientError
+from nbdiff.core.op import ops
+from nbdiff.core.recorder import Recorder
+from nbdiff.core.spec import Shape
+from nbdiff.core.tensor import Tensor, to_array
+from nbdiff.core.variable import Variable
+from nbdiff.ops.creation import asarray
+
+
+class _Substitution(Recorder):
+    """Has Variables read as other tensors, which makes code that uses them a function of those."""
+
+    def __init__(self, values: dict[int, Tensor]) -> None:
+        self.values = values
+
+    def read(self, variable: Variable) -> Tensor:
+        return self.values[id(variable)]._snapshot() if id(variable) in self.values else self.parent.read(variable)
+
+    def write(self, variable: Variable, value: Tensor) -> Tensor:
+        if id(variable) in self.values:
+            raise GradientError(f"the function assigns to {variable._label()} that SciPy is optimizing")
+        return self.parent.write(variable, value)
+
+
+def _literal_shape(node: Any) -> Shape | None:
+    """The shape of an array that is written out as lists of numbers, or None for anything else."""
+    if isinstance(node, Number):
+        return ()
+    shapes = set(map(_literal_shape, node)) if type(node) in (list, tuple) else set()
+    return (len(node), *shape) if len(shapes) == 1 and (shape := shapes.pop()) is not None else None
+
+
+def _flatten(tree: Any) -> tuple[list[Any], Any]:
+    return optree.tree_flatten(tree, is_leaf=lambda node: _literal_shape(node) is not None)
+
+
+def _contents(leaf: Any) -> Sequence[Any]:
+    """What there is to optimize in a leaf."""
+    if isinstance(leaf, Variable):
+        return [leaf] if leaf.trainable else []
+    if hasattr(leaf, "trainable_variables"):
+        return leaf.trainable_variables
+    return [to_array(leaf)]
+
+
+class _Block(NamedTuple):
+    leaf: int
+    place: slice
+    shape: Shape
+    variable: Variable | None
+
+
+class Parameters:
+    """A nested structure of arrays, Variables and modules."""
+
+    def __init__(self, x0: Any) -> None:
+        is_array = isinstance(x0, Number | np.ndarray) or type(x0) is Tensor
+        self.leaves, self.structure = _flatten(np.atleast_1d(x0) if is_array and not np.ndim(x0) else x0)
+        found = {id(x): (i, x) for i, leaf in enumerate(self.leaves) for x in _contents(leaf)}  # tied ones count once
+        self.blocks, size = [], 0
+        for i, x in found.values():
+            is_variable = isinstance(x, Variable)
+            if x.dtype.kind not in ("f" if is_variable else "fiub"):
+                raise TypeError(f"cannot optimize {x._label() if is_variable else 'parameters'} of dtype {x.dtype}")
+            self.blocks.append(_Block(i, slice(size, size := size + x.size), x.shape, x if is_variable else None))
+        if not size:
+            raise ValueError("x0 holds nothing to optimize")
+        self.initial = np.concatenate([np.asarray(x, float).ravel() for _, x in found.values()])
+
+    def at(self, vector: np.ndarray) -> Any:
+        """The structure with plain arrays from `vector`. Its Variables are assigned."""
+        leaves = list(self.leaves)
+        for leaf, place, shape, variable in self.blocks:
+            value = np.array(vector[place]).reshape(shape)
+            if variable is None:
+                leaves[leaf] = value if shape else value[()]
+            else:
+                variable.assign(value)
+        return self.structure.unflatten(leaves)
+
+    def flat(self, f: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """`f` as a differentiable function of the vector. It leaves the Variables as they are."""
+
+        def of_vector(vector: Any) -> Any:
+            vector, leaves, values = asarray(vector), list(self.leaves), {}
+            for leaf, place, shape, variable in self.blocks:
+                value = ops.alias(vector if shape == vector.shape else vector[place].reshape(shape))
+                if variable is None:
+                    leaves[leaf] = value
+                else:
+                    values[id(variable)] = asarray(value, variable.dtype)
+            with _Substitution(values):
+                results, structure = optree.tree_flatten(f(self.structure.unflatten(leaves)))
+                return structure.unflatten([x._read() if isinstance(x, Variable) else x for x in results])
+
+        return of_vector
+
+    def entries(self, tree: Any, role: str) -> list[Any]:
+        """One entry of `tree` for each leaf."""
+        try:
+            return self.structure.flatten_up_to(tree)
+        except ValueError as error:
+            raise ValueError(f"{role} must have the structure of x0: {error}") from None
+
+    def spread(self, entries: Sequence[Any]) -> np.ndarray:
+        """The vector in which each leaf's entry is broadcast over that leaf."""
+        return np.concatenate([np.broadcast_to(entries[block.leaf], block.shape).ravel() for block in self.blocks])
+
+    def per_element(self, given: Any, role: str) -> Any:
+        """A setting for each element, which may be given as SciPy takes it or in the structure of `x0`."""
+        shape = _literal_shape(given) if type(given) in (list, tuple) else getattr(given, "shape", None)
+        is_flat = shape is not None and len(shape) <= 1 and math.prod(shape) in (1, self.initial.size)
+        if given is None or np.isscalar(given) or is_flat:
+            return given
+        return self.spread(self.entries(given, role))

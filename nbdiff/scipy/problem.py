@@ -1,0 +1,120 @@
+"""Turns functions of the user's parameters into the callables that SciPy asks for."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy.optimize import BFGS, Bounds, NonlinearConstraint, OptimizeResult
+
+from nbdiff.autodiff.functional import hessian, jacobian
+from nbdiff.autodiff.trees import ravel_tree
+from nbdiff.core.errors import TracingError, name_of
+from nbdiff.core.tensor import Tensor
+from nbdiff.ops.creation import asarray
+from nbdiff.scipy.parameters import Parameters
+from nbdiff.transforms.jit import jit
+
+Function = Callable[..., Any]
+
+
+def bind(f: Function, args: Any, kwargs: Any = None) -> Function:
+    if not callable(f):
+        raise TypeError(f"expected a function, not {type(f).__name__}")
+
+    def bound(*leading: Any) -> Any:
+        return f(*leading, *args, **(kwargs or {}))
+
+    bound.__name__ = name_of(f)
+    return bound
+
+
+def _plain(result: Tensor) -> Any:
+    return np.array(result.numpy(), float) if result.ndim else float(result.item())  # SciPy writes to what it is given
+
+
+class Problem(Parameters):
+    def __init__(self, x0: Any, compiled: bool) -> None:
+        super().__init__(x0)
+        self.compiled = compiled
+
+    def scalar(self, f: Function) -> Function:
+        """`f` from the vector to a scalar. As in SciPy, any array of one element will do."""
+        flat = self.flat(f)
+
+        def objective(vector: Any) -> Tensor:
+            value = flat(vector)
+            if value is None or isinstance(value, tuple | dict) or (value := asarray(value, float)).size != 1:
+                found = f"an array of shape {value.shape}" if isinstance(value, Tensor) else type(value).__name__
+                raise ValueError(f"{name_of(f)} must return a scalar, not {found}")
+            return value.reshape(())
+
+        return objective
+
+    def vector(self, f: Function) -> Function:
+        """`f` from the vector to all its results in a row."""
+        flat = self.flat(f)
+        return lambda vector: asarray(ravel_tree(flat(vector))[0], float)
+
+    def for_scipy(self, f: Function) -> Function:
+        """A function of tensors as one of plain arrays. Nothing compiles unless SciPy calls it."""
+        run = jit(f) if self.compiled else f
+
+        def call(*vectors: Any) -> Any:
+            try:
+                result = run(*(np.array(vector, float) for vector in vectors))
+            except TracingError as error:
+                if self.compiled:
+                    error.args = (f"{error} To run the function eagerly, pass jit=False.",)
+                raise
+            return tuple(map(_plain, result)) if isinstance(result, tuple) else _plain(result)
+
+        return call
+
+    def own(self, given: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """A derivative that the user chose: a function of the parameters, or the name of a scheme."""
+        if not callable(given):
+            return given
+        f = bind(given, args, kwargs)
+        return lambda vector, *others: f(self.at(vector), *others)
+
+    def bounds(self, bounds: Any) -> Any:
+        """The bounds of `minimize`, where a structure has one `(low, high)` for each leaf."""
+        if bounds is None or isinstance(bounds, Bounds) or self.structure.is_leaf():
+            return bounds
+        pairs = [(None, None) if pair is None else pair for pair in self.entries(bounds, "bounds")]
+        lows = [-np.inf if low is None else low for low, _ in pairs]
+        return Bounds(self.spread(lows), self.spread([np.inf if high is None else high for _, high in pairs]))
+
+    def constraint(self, given: Any, second_order: bool) -> Any:
+        """A constraint on the vector, with the derivatives that it lacked."""
+        if isinstance(given, dict):
+            if (upper := {"eq": 0, "ineq": np.inf}.get(str(given.get("type")).lower())) is None or "fun" not in given:
+                raise ValueError(f"a constraint needs a 'fun', and a 'type' of 'eq' or 'ineq', but got {given}")
+            args = given.get("args", ())
+            jac = bind(given["jac"], args) if given.get("jac") else "2-point"
+            given = NonlinearConstraint(bind(given["fun"], args), 0, upper, jac)
+        if not isinstance(given, NonlinearConstraint):
+            return given
+        values, made = self.vector(given.fun), copy.copy(given)
+        made.fun = self.for_scipy(values)
+        made.jac = self.for_scipy(jacobian(values)) if given.jac == "2-point" else self.own(given.jac)
+        if second_order and type(given.hess) is BFGS:  # SciPy's default
+            made.hess = self.for_scipy(hessian(lambda x, multipliers: values(x) @ multipliers))
+        else:
+            made.hess = self.own(given.hess)
+        return made
+
+    def callback(self, given: Function | None) -> Function | None:
+        """SciPy tells its two kinds of callback apart by the name of their parameter."""
+        if given is None:
+            return None
+        if set(inspect.signature(given).parameters) == {"intermediate_result"}:
+            return lambda intermediate_result: given(intermediate_result=self.result(intermediate_result))
+        return lambda vector, *state: given(self.at(vector), *state)
+
+    def result(self, found: OptimizeResult) -> OptimizeResult:
+        return OptimizeResult(found, x=self.at(found["x"]))
