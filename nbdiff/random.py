@@ -1,0 +1,137 @@
+"""Random numbers that are the same eagerly and compiled, for any number of threads."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from nbdiff.core.op import ops
+from nbdiff.core.spec import FLOAT32, FLOAT64, INT64, DType, Shape, broadcast_shapes, supported
+from nbdiff.core.tensor import Tensor, holds_tensor, operand
+from nbdiff.core.variable import Variable
+from nbdiff.kernels.families import cast, reshape
+from nbdiff.kernels.random import UINT64
+from nbdiff.ops.arguments import as_shape, one_axis
+
+__all__ = ["Generator", "default_rng"]
+
+
+class Generator:
+    """A stream whose n-th word depends only on a key and on n. Both are Variables, so `jit` advances the stream.
+
+    The methods take NumPy's arguments, but do not draw NumPy's numbers.
+    """
+
+    def __init__(self, seed: Any = None) -> None:
+        if isinstance(seed, np.random.Generator):
+            seed = seed.integers(2**63, size=2)
+        sequence = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(_entropy(seed))
+        self._key = Variable(sequence.generate_state(1, np.uint64)[0], trainable=False)
+        self._counter = Variable(0, trainable=False)
+
+    def random(self, size: Any = None, dtype: Any = np.float64) -> Tensor:
+        """Uniform on [0, 1)."""
+        dtype = _floating(dtype)
+        digits = np.finfo(dtype).nmant + 1
+        whole = cast(self._words(_shape(size)) >> (64 - digits), np.dtype(f"i{dtype.itemsize}"))
+        return cast(whole, dtype) * 2.0**-digits  # signed integers of the same width convert fastest
+
+    def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None, *, dtype: Any = np.float64) -> Tensor:
+        """Uniform between `low` and `high`, and differentiable in both."""
+        low, high = (cast(operand(x), _floating(dtype)) for x in (low, high))
+        return low + (high - low) * self.random(_shape(size, low, high), dtype)
+
+    def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None, *, dtype: Any = np.float64) -> Tensor:
+        """Gaussian, and differentiable in `loc` and `scale`."""
+        if isinstance(spread := _as_given(scale), np.ndarray) and np.any(spread < 0):
+            raise ValueError("scale < 0")
+        loc, scale = (cast(operand(x), _floating(dtype)) for x in (loc, scale))
+        shape = _shape(size, loc, scale)
+        radius = ops.sqrt(-2 * ops.log(1 - self.random(shape, dtype)))
+        return loc + scale * (radius * ops.cos(math.tau * self.random(shape, dtype)))
+
+    def integers(
+        self, low: Any, high: Any = None, size: Any = None, dtype: Any = np.int64, endpoint: bool = False
+    ) -> Tensor:
+        """Uniform on [low, high), or on [0, low) if there is no `high`. With `endpoint`, `high` is included."""
+        dtype = supported(dtype)
+        if dtype.kind == "f":
+            raise TypeError(f"integers cannot draw {dtype} values")
+        low, high = (0, low) if high is None else (low, high)
+        least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        low, high = _bound(low), _bound(high)
+        if isinstance(low, Tensor) or isinstance(high, Tensor):  # then the kernel checks them
+            low, high = (x if isinstance(x, Tensor) else operand(np.array(x, INT64)) for x in (low, high))
+            most = min(most, np.iinfo(INT64).max)
+        last = high - (not endpoint)
+        valid = (least <= low) & ((low <= high) if endpoint else (low < high)) & (last <= most)
+        if not isinstance(valid, Tensor) and not np.all(valid):
+            raise ValueError(f"low >= high, or a bound does not fit {dtype}")
+        low, count = _wrapped(low), _wrapped(last - low + 1)
+        shape = _shape(size, low, count)
+        return cast(low + ops.scaled_below(valid, count, self._words(shape), self._words(shape)), dtype)
+
+    def permutation(self, x: Any, axis: int = 0) -> Tensor:
+        """A shuffled copy of an array along `axis`, or of `arange(x)` for an integer."""
+        values = operand(x)
+        if not values.ndim and values.dtype.kind in "iu":
+            return ops.shuffled_range(self._words(_shape(x)))
+        axis = one_axis(axis, values.ndim)
+        return ops.gather(values, self.permutation(values.shape[axis]), axis=axis)
+
+    def _words(self, shape: Shape) -> Tensor:
+        count = math.prod(shape)
+        words = ops.threefry(self._key, self._counter + reshape(ops.iota(size=count), shape))
+        self._counter.assign_add(count)
+        return words
+
+    def _named_variables(self) -> dict[str, Variable]:
+        return {"key": self._key, "counter": self._counter}
+
+
+def default_rng(seed: Any = None) -> Generator:
+    """A Generator from what NumPy takes as a seed. None takes fresh entropy, and a Generator is returned as it is."""
+    return seed if isinstance(seed, Generator) else Generator(seed)
+
+
+def _entropy(seed: Any) -> Any:
+    return seed.tolist() if hasattr(seed, "tolist") else seed
+
+
+def _floating(dtype: Any) -> DType:
+    dtype = supported(dtype)
+    if dtype not in (FLOAT32, FLOAT64):
+        raise TypeError(f"this distribution draws float32 or float64 values, not {dtype}")
+    return dtype
+
+
+def _shape(size: Any, *parameters: Tensor) -> Shape:
+    shapes = [x.shape for x in parameters]
+    if size is None:
+        return broadcast_shapes((), *shapes)
+    shape = as_shape(size)
+    if min(shape, default=0) < 0:
+        raise ValueError("negative dimensions are not allowed")
+    if broadcast_shapes(shape, *shapes) != shape:
+        raise ValueError(f"parameters of shapes {shapes} do not broadcast to size {shape}")
+    return shape
+
+
+def _as_given(parameter: Any) -> Tensor | np.ndarray:
+    """A Tensor if the parameter holds any, whose values may be unknown. Otherwise an ndarray, which can be checked."""
+    holds = isinstance(parameter, Tensor) or (isinstance(parameter, list | tuple) and holds_tensor(parameter))
+    return operand(parameter) if holds else np.asarray(parameter)
+
+
+def _bound(value: Any) -> Any:
+    """An int64 Tensor, or an array of Python integers, which cannot overflow."""
+    bound = _as_given(value)
+    if bound.dtype.kind not in "iub" and type(value) is not int:
+        raise TypeError(f"the bounds of integers must be integers, not {bound.dtype}")
+    return cast(bound, INT64) if isinstance(bound, Tensor) else bound.astype(object)
+
+
+def _wrapped(value: Any) -> Tensor:
+    return cast(value, UINT64) if isinstance(value, Tensor) else operand(np.array(value % 2**64, UINT64))

@@ -1,0 +1,141 @@
+import itertools
+import os
+import pickle
+import subprocess
+import sys
+import zlib
+
+import numpy as np
+import pytest
+import scipy.stats
+from numpy.testing import assert_allclose, assert_array_equal
+
+import nbdiff as nd
+from nbdiff.random import default_rng
+
+
+def test_threefry_gives_the_published_answers():
+    keys = np.array([0, 2**64 - 1, 0x0370734413198A2E], "u8")
+    counters = np.array([0, 2**64 - 1, 0x85A308D3243F6A88], "u8")
+    assert nd.registry["threefry"](keys, counters).tolist() == [
+        0x99BA4EFE6B200159,
+        0xBB002BE71CB996FC,
+        0x483DF7A0C4923A9C,
+    ]
+
+
+def draws(rng):
+    return (
+        rng.random((2, 3), "f4"),
+        rng.uniform(-1, 2, 5),
+        rng.normal(size=3),
+        rng.integers(9, size=7),
+        rng.permutation(6),
+    )
+
+
+def test_compiled_draws_advance_the_same_stream():
+    eager, traced = default_rng(1), default_rng(1)
+    compiled = nd.jit(lambda: draws(traced))
+    for found in compiled(), draws(traced), compiled():
+        for ours, theirs in zip(found, draws(eager)):
+            assert ours.dtype == theirs.dtype
+            assert_allclose(ours, theirs, rtol=1e-14)
+
+
+def test_a_loop_draws_anew_in_each_round(mode):
+    rng = default_rng(2)
+    rows = mode(lambda: nd.scan(lambda carry, _: (carry, rng.random(3)), 0.0, length=4)[1])()
+    assert_array_equal(rows, default_rng(2).random((4, 3)))
+
+
+def test_the_stream_is_the_same_for_any_number_of_threads():
+    code = "from nbdiff import jit, random; import zlib; rng = random.default_rng(3)\n"
+    code += "print(zlib.crc32(jit(lambda: rng.random(300_000))().numpy()))"
+    environment = {**os.environ, "NUMBA_NUM_THREADS": "3"}
+    printed = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, check=True).stdout
+    rng = default_rng(3)
+    assert int(printed) == zlib.crc32(np.concatenate([rng.random(1000).numpy() for _ in range(300)]))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_continuous_distributions(dtype):
+    rng = default_rng(0)
+    for sample, law in [
+        (rng.random(50_000, dtype), scipy.stats.uniform()),
+        (rng.uniform(-2, 3, 50_000, dtype=dtype), scipy.stats.uniform(-2, 5)),
+        (rng.normal(1, 3, 50_000, dtype=dtype), scipy.stats.norm(1, 3)),
+    ]:
+        values = sample.numpy()
+        assert values.dtype == dtype
+        assert scipy.stats.kstest(values, law.cdf).pvalue > 1e-3
+        assert abs(np.corrcoef(values[1:], values[:-1])[0, 1]) < 0.02
+
+
+def test_integers_are_uniform_over_any_range():
+    rng = default_rng(0)
+    assert scipy.stats.chisquare(np.bincount(rng.integers(-3, 4, 20_000).numpy() + 3, minlength=7)).pvalue > 1e-3
+    huge = rng.integers(3 * 2**62, size=20_000, dtype="u8").numpy()
+    assert scipy.stats.chisquare(np.bincount((huge >> 62).astype(int))).pvalue > 1e-3
+    assert scipy.stats.chisquare(np.bincount((huge % 3).astype(int))).pvalue > 1e-3
+    assert set(rng.integers(-128, 127, 5000, "i1", endpoint=True).tolist()) == set(range(-128, 128))
+    assert rng.integers(2**64, size=99, dtype="u8").numpy().max() > 2**63
+    assert set(rng.integers(2, size=99, dtype=bool).tolist()) == {False, True}
+    assert rng.integers([1, 5], [2, 6]).tolist() == [1, 5]
+
+
+def test_bounds_may_be_tensors(mode):
+    rng = default_rng(0)
+    draw = mode(lambda high: rng.integers(-1, high, 200, "i1"))
+    assert set(draw(nd.asarray(2)).tolist()) == {-1, 0, 1}
+    for high in -1, 129:
+        with pytest.raises(ValueError, match="low >= high"):
+            draw(nd.asarray(high))
+
+
+def test_permutations_are_equally_likely():
+    rng = default_rng(0)
+    seen = [tuple(rng.permutation(3).tolist()) for _ in range(1200)]
+    assert scipy.stats.chisquare([seen.count(order) for order in itertools.permutations(range(3))]).pvalue > 1e-3
+    table = np.arange(12.0).reshape(2, 6)
+    assert_array_equal(default_rng(5).permutation(table, axis=1), table[:, default_rng(5).permutation(6).numpy()])
+
+
+def test_draws_are_differentiable_in_their_parameters():
+    of_loc, of_scale = nd.grad(lambda loc, scale: nd.sum(default_rng(4).normal(loc, scale)), (0, 1))(0.0, np.ones(3))
+    assert of_loc == 3
+    assert_allclose(of_scale, default_rng(4).normal(size=3))
+
+
+def test_seeds():
+    rng = default_rng(7)
+    assert default_rng(rng) is rng
+    firsts = [default_rng(seed).random().item() for seed in (0, 1, 2**70, [1, 2], None, None, np.random.default_rng(0))]
+    assert len(set(firsts)) == len(firsts)
+    assert default_rng(np.int32(1)).random() == default_rng(np.random.SeedSequence(1)).random() == firsts[1]
+
+
+def test_a_pickled_generator_carries_on():
+    rng = default_rng(0)
+    rng.random(5)
+    assert_array_equal(pickle.loads(pickle.dumps(rng)).random(3), rng.random(3))
+
+
+@pytest.mark.parametrize(
+    ("draw", "error"),
+    [
+        (lambda rng: rng.random(-1), ValueError),
+        (lambda rng: rng.random(2, int), TypeError),
+        (lambda rng: rng.normal(0, -1), ValueError),
+        (lambda rng: rng.uniform(np.zeros((2, 3)), size=3), ValueError),
+        (lambda rng: rng.integers(0), ValueError),
+        (lambda rng: rng.integers(257, dtype="u1"), ValueError),
+        (lambda rng: rng.integers(2.5), TypeError),
+        (lambda rng: rng.permutation(np.ones(3), axis=1), np.exceptions.AxisError),
+    ],
+)
+def test_bad_arguments_raise_and_draw_nothing(draw, error):
+    rng = default_rng(0)
+    with pytest.raises(error):
+        draw(rng)
+    assert rng.random() == default_rng(0).random()
