@@ -1,0 +1,42 @@
+"""The product of a constant matrix in compressed sparse rows, or of its transpose, with a dense one."""
+
+from typing import Any
+
+import numpy as np
+
+from nbdiff.core.spec import Spec, make_spec
+from nbdiff.core.tensor import Tensor
+from nbdiff.kernels.families import opaque
+
+
+def _shape(starts: Spec, indices: Spec, values: Spec, x: Spec, *, columns: int, transposed: bool) -> Spec:
+    return make_spec((columns if transposed else starts.size - 1, x.shape[1]), x.dtype)
+
+
+def _rule(g: Tensor, out: Tensor, *inputs: Tensor, columns: int, transposed: bool) -> Tensor:
+    return sparse_product(*inputs[:3], g, columns=columns, transposed=not transposed)
+
+
+def _tangent(tangents: Any, out: Tensor, *inputs: Tensor, **params: Any) -> Tensor:
+    return sparse_product(*inputs[:3], tangents[3], **params)
+
+
+@opaque(_shape, None, None, None, _rule, ranks=(1, 1, 1, 2), jvp=_tangent)
+def sparse_product(starts: Any, indices: Any, values: Any, x: Any, out: Any, columns: int, transposed: int) -> None:
+    """SciPy hardly checks the index arrays, and they are free to change, so every index is checked as it is used."""
+    rows, width = len(starts) - 1, x.shape[1]
+    out.fill(0)
+    for row in range(rows):
+        start, stop = starts[row], starts[row + 1]
+        if start < 0 or stop < start or stop > len(indices) or stop > len(values):
+            raise ValueError("the row pointers of the sparse matrix are out of order or out of range")
+        for entry in range(np.uintp(start), np.uintp(stop)):
+            column, value = np.uintp(np.intp(indices[entry])), values[entry]
+            if column >= np.uintp(columns):
+                raise ValueError("an index of the sparse matrix is out of range")
+            source, target = (np.uintp(row), column) if transposed else (column, np.uintp(row))
+            if width == 1:  # spares a vector the set-up of the loop below
+                out[target, 0] += value * x[source, 0]
+            else:
+                for k in range(width):
+                    out[target, k] += value * x[source, k]

@@ -1,0 +1,69 @@
+"""Products of tensors with constant `scipy.sparse` matrices."""
+
+import sys
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from nbdiff.core.op import ops
+from nbdiff.core.spec import supported
+from nbdiff.core.tensor import Tensor, operand
+from nbdiff.kernels.families import cast, move_axis, reshape
+
+
+def is_sparse(x: Any) -> bool:
+    module = sys.modules.get("scipy.sparse")  # nobody holds a sparse matrix before that is imported
+    return module is not None and type(x) is not Tensor and module.issparse(x)
+
+
+def _apply(matrix: Any, x: Tensor, transposed: bool) -> Tensor:
+    """A 2-d sparse matrix, or its transpose, times dense matrices."""
+    by_columns = matrix.format == "csc"  # which is how the transpose is stored by rows
+    stored = matrix if by_columns else matrix.tocsr()
+    dtype = np.promote_types(supported(stored.dtype), x.dtype)
+    starts, indices, values = (operand(part, borrow=True) for part in (stored.indptr, stored.indices, stored.data))
+    rows, columns = stored.shape[::-1] if by_columns else stored.shape
+    if starts.shape != (rows + 1,) or indices.ndim != 1 or values.ndim != 1:
+        raise ValueError("the index arrays of the sparse matrix do not match its shape")
+    return ops.sparse_product(
+        starts, indices, cast(values, dtype), cast(x, dtype), columns=columns, transposed=transposed != by_columns
+    )
+
+
+def product(a: Any, b: Any) -> Tensor:
+    """`a @ b`, where one of the two is sparse."""
+    on_the_right = is_sparse(b)
+    matrix, x = (b, a) if on_the_right else (a, b)
+    if is_sparse(x) or matrix.ndim > 2:
+        raise TypeError("nbdiff multiplies one sparse vector or matrix by one dense array")
+    x = operand(x, borrow=True)
+    left, right = (x.shape, matrix.shape) if on_the_right else (matrix.shape, x.shape)
+    if not x.ndim or left[-1] != right[-min(2, len(right))]:
+        raise ValueError(f"matmul: the inner dimensions of shapes {left} and {right} differ")
+    if matrix.ndim == 1:
+        matrix = matrix.reshape((-1, 1) if on_the_right else (1, -1))
+    columns = reshape(x, (*x.shape, 1)) if x.ndim == 1 else move_axis(x, -1, -2) if on_the_right else x
+    result = _apply(matrix, columns, transposed=on_the_right)
+    shape = *x.shape[:-2], *left[-2:-1], *right[1:][-1:]
+    return reshape(move_axis(result, -1, -2) if on_the_right else result, shape)
+
+
+def _is_sparse_matmul(frame: FrameType | None) -> bool:
+    while frame and frame.f_globals.get("__name__", "").startswith("scipy.sparse._"):
+        if frame.f_code.co_name != "_matmul_dispatch":
+            return frame.f_code.co_name == "__matmul__"
+        frame = frame.f_back
+    return False
+
+
+_as_ndarray = Tensor.__array__
+
+
+def as_ndarray(self: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    """`Tensor.__array__`, which makes `sparse @ tensor` fall through to `Tensor.__rmatmul__`.
+
+    SciPy defers to the right operand only if that converts to a 0-d object array, so to its `@` alone, a tensor does.
+    Should SciPy's internals change, a tracked tensor raises there, as in any other conversion.
+    """
+    return np.array(None) if _is_sparse_matmul(sys._getframe().f_back) else _as_ndarray(self, dtype, copy)
