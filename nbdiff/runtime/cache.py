@@ -30,12 +30,16 @@ def source_digest(*packages: str) -> str:
 
 
 def folder() -> Path:
-    return Path(os.environ.get("NBDIFF_CACHE_DIR") or platformdirs.user_cache_dir("nbdiff"))
+    return Path(os.environ.get("NBDIFF_CACHE_DIR") or platformdirs.user_cache_dir("nbdiff")).expanduser()
 
 
-def entries() -> list[Path]:
+def entries() -> dict[Path, os.stat_result]:
     """Our files, and nothing else that the folder may hold."""
-    return list(folder().glob(f"{'[0-9a-f]' * 2 * _DIGEST_BYTES}*{SUFFIX}"))
+    found = {}
+    for path in folder().glob(f"{'[0-9a-f]' * 2 * _DIGEST_BYTES}*{SUFFIX}"):
+        with suppress(FileNotFoundError):  # another process may be trimming
+            found[path] = path.stat()
+    return found
 
 
 def fetch(key: str, build: Callable[[], bytes]) -> bytes:
@@ -70,18 +74,15 @@ def _store(path: Path, content: bytes) -> None:
     finally:
         Path(temporary).unlink(missing_ok=True)
     if path.name.startswith("00"):  # listing the folder is slow, so one write in 256 does it
-        trim()
+        trim(MAX_BYTES)
 
 
-def trim() -> None:
-    """Remove the least recently used entries until the rest fit in `MAX_BYTES`."""
-    found = []
-    for path in entries():
-        with suppress(FileNotFoundError):
-            status = path.stat()
-            found.append((max(status.st_atime, status.st_mtime), status.st_size, path))
-    total = 0
-    for _, size, path in sorted(found, reverse=True):
-        total += size
-        if total > MAX_BYTES:
+def trim(limit: int) -> int:
+    """Remove the least recently used entries until the rest take less than `limit` bytes. Returns how many went."""
+    total = removed = 0
+    for path, status in sorted(entries().items(), key=lambda entry: -max(entry[1].st_atime, entry[1].st_mtime)):
+        total += status.st_size
+        if total >= limit:
             path.unlink(missing_ok=True)
+            removed += 1
+    return removed
