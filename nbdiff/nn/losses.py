@@ -4,6 +4,7 @@ from typing import Any
 
 from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor, operand
+from nbdiff.nn.activations import softplus
 from nbdiff.ops import reductions
 from nbdiff.ops.indexing import take_along_axis
 
@@ -20,3 +21,13 @@ def cross_entropy(logits: Any, labels: Any) -> Tensor:
     return reductions.mean(
         normaliser - take_along_axis(shifted, ops.checked_label(labels, logits.shape[-1])[..., None], -1)
     )
+
+
+def binary_cross_entropy_with_logits(logits: Any, labels: Any) -> Tensor:
+    """The mean cross-entropy between `sigmoid(logits)` and labels of the same shape, each 0, 1 or a probability."""
+    logits, labels = operand(logits, borrow=True), operand(labels, borrow=True)
+    if labels.shape != logits.shape:
+        raise ValueError(f"labels of shape {labels.shape} do not fit logits of shape {logits.shape}")
+    if_positive, if_negative = softplus(logits * -1.0), softplus(logits * 1.0)
+    labels = labels.astype(if_positive.dtype)
+    return reductions.mean(ops.chain(labels, if_positive) + ops.chain(1 - labels, if_negative))

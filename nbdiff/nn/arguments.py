@@ -1,0 +1,75 @@
+"""What the layers share: checking their arguments and inputs, and making their weights."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nbdiff.core.spec import FLOAT32, DType, Shape, supported
+from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.variable import Variable
+from nbdiff.kernels.families import cast
+from nbdiff.nn import activations, initializers
+from nbdiff.ops.creation import asarray
+from nbdiff.random import Generator, default_rng
+
+Initializer = str | Callable[[Generator, Shape, DType], Any]
+Activation = str | Callable[[Tensor], Tensor] | None
+
+
+def positive(name: str, value: Any) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, not {value}")
+    return operator.index(value)
+
+
+def between(name: str, value: float, low: float, high: float) -> float:
+    if not low <= value <= high:
+        raise ValueError(f"{name} must be between {low} and {high}, not {value}")
+    return float(value)
+
+
+def generator(rng: Any) -> Generator:
+    """A bare seed is refused: layers given the same one would start alike."""
+    if not isinstance(rng, Generator | np.random.Generator):
+        raise TypeError(f"rng must be a generator, such as nd.random.default_rng(0), not {rng!r}")
+    return default_rng(rng)
+
+
+def _chosen(kind: str, choice: Any, module: Any) -> Any:
+    if callable(choice):
+        return choice
+    if choice not in module.__all__:
+        raise ValueError(f"{kind} must be a function or one of {', '.join(module.__all__)}, not {choice!r}")
+    return getattr(module, choice)
+
+
+def activation_function(activation: Activation) -> Callable[[Tensor], Tensor] | None:
+    return None if activation is None else _chosen("an activation", activation, activations)
+
+
+def weight(name: str, initializer: Initializer, rng: Any, shape: Shape, dtype: Any) -> Variable:
+    if (dtype := supported(dtype)).kind != "f":
+        raise TypeError(f"a layer's dtype must be float32 or float64, not {dtype}")
+    value = asarray(_chosen("an initializer", initializer, initializers)(rng, shape, dtype), dtype)
+    if value.shape != shape:
+        raise ValueError(f"the initializer of {name} gave shape {value.shape}, not {shape}")
+    return Variable(value, name=name)
+
+
+def features(layer: object, x: Any, size: int, dtype: DType, ndim: int = 1) -> Tensor:
+    """An input of at least `ndim` axes, the last of which has `size` elements, cast to the layer's dtype."""
+    x = operand(x, borrow=True)
+    if x.ndim < ndim or x.shape[-1] != size:
+        form = ", ".join(["...", *["n"] * (ndim - 1), str(size)])
+        raise ValueError(f"this {type(layer).__name__} takes inputs of shape ({form}), not {x.shape}")
+    return cast(x, dtype)
+
+
+def real(x: Any) -> Tensor:
+    """The input of a layer without weights. Floats keep their precision."""
+    x = asarray(x)
+    return x if x._spec.floating else cast(x, FLOAT32)

@@ -1,0 +1,143 @@
+"""The base of layers and models."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self, SupportsIndex
+
+from nbdiff.core.recorder import current
+from nbdiff.core.tracer import Tracer
+from nbdiff.core.variable import Variable
+from nbdiff.random import Generator
+
+_lookup = object.__getattribute__
+
+
+class _Watch:
+    """Tells `jit` whether a module still is as a trace saw it, with one cheap test for all of its attributes."""
+
+    def __init__(self, attributes: dict[str, Any]) -> None:
+        self.attributes = attributes
+        self.version = object()
+        self.readers: list[tuple[list[bool], bool]] = []  # the tokens of open traces, with the mode that they met
+
+    def read_by(self, tracer: Tracer) -> None:
+        readers = [reader for reader in self.readers if reader[0]]
+        if any(token is tracer.token for token, _ in readers):
+            return
+        # Traced code may itself switch the mode. What selects its trace is the mode that it started in.
+        enclosing = {id(getattr(recorder, "token", None)) for recorder in tracer.stack()}
+        attributes = self.attributes
+        mode = next((mode for token, mode in readers if id(token) in enclosing), attributes.get("training", True))
+        self.readers = [*readers, (tracer.token, mode)]
+        current().depend_on(lambda: self.version if attributes.get("training", True) is mode else object())
+
+
+class Module:
+    """An object that finds the Variables in its attributes, and is in train mode or in eval mode.
+
+    A subclass sets attributes in `__init__` and defines `call`. Rebinding an attribute, or changing the mode,
+    selects a new trace of any `jit` function that has read from the module.
+    """
+
+    __slots__ = ("__dict__", "__weakref__", "_watch")
+    training = True
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        module = super().__new__(cls)
+        object.__setattr__(module, "_watch", _Watch(_lookup(module, "__dict__")))
+        return module
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs)
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        """The forward pass."""
+        raise NotImplementedError(f"{type(self).__name__} defines no `call` method")
+
+    @property
+    def variables(self) -> list[Variable]:
+        """Every Variable in this module and in those it holds, once each, in the order of assignment."""
+        return list(self._named_variables().values())
+
+    @property
+    def trainable_variables(self) -> list[Variable]:
+        """The `variables` that an optimizer should update."""
+        return [variable for variable in self.variables if variable.trainable]
+
+    def train(self, mode: bool = True) -> Self:
+        """Put this module, and those it holds, in train mode."""
+        for _, member in _members(self, (), {}):
+            if isinstance(member, Module):
+                member.training = mode
+        return self
+
+    def eval(self) -> Self:
+        """Put this module, and those it holds, in eval mode: no dropout, and frozen running statistics."""
+        return self.train(False)
+
+    def _named_variables(self) -> dict[str, Variable]:
+        named: dict[str, Variable] = {}
+        for path, member in _members(self, (), {}):
+            if isinstance(member, Variable) and named.setdefault(name := ".".join(path), member) is not member:
+                raise ValueError(f"two Variables of {type(self).__name__} have the path {name!r}: rename a key")
+        return named
+
+    def __getattribute__(self, name: str) -> Any:
+        if tracer := current().tracer:
+            _lookup(self, "_watch").read_by(tracer)
+        return _lookup(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        watch = self._watch
+        if name == "training":
+            value = bool(value)
+        elif name not in watch.attributes or watch.attributes[name] is not value:
+            watch.version = object()
+        object.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        object.__delattr__(self, name)
+        self._watch.version = object()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return super().__reduce_ex__(2)  # older protocols would skip `__new__`
+
+
+def _members(value: Any, path: tuple[str, ...], seen: dict[int, Any]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Everything that `value` holds, depth first, each under the first path that reaches it."""
+    if id(value) in seen:
+        return
+    seen[id(value)] = value
+    yield path, value
+    children: Any = ()
+    if isinstance(value, Module):
+        children = vars(value).items()
+    elif isinstance(value, Generator):
+        children = value._named_variables().items()
+    elif isinstance(value, Mapping):
+        children = value.items()
+    elif isinstance(value, list | tuple):
+        children = enumerate(value)
+    for key, child in children:
+        yield from _members(child, (*path, str(key)), seen)
+
+
+class Sequential(Module):
+    """Modules and plain functions, applied in turn. Give them as one list, or as separate arguments."""
+
+    def __init__(self, *layers: Any) -> None:
+        self.layers: tuple[Callable[[Any], Any], ...] = (
+            tuple(layers[0]) if len(layers) == 1 and not callable(layers[0]) else layers
+        )
+        for position, layer in enumerate(self.layers):
+            if not callable(layer) or isinstance(layer, type):
+                raise TypeError(f"layer {position} of a Sequential must be a module or a function, not {layer!r}")
+
+    def call(self, x: Any) -> Any:
+        for layer in self.layers:
+            x = layer(x)
+        return x

@@ -1,0 +1,84 @@
+"""Batch and layer normalization."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from nbdiff.core.op import ops
+from nbdiff.core.spec import Shape
+from nbdiff.core.tensor import Tensor
+from nbdiff.core.variable import Variable
+from nbdiff.nn.arguments import between, features, positive, weight
+from nbdiff.nn.module import Module
+from nbdiff.ops.reductions import mean
+
+
+def _moments(x: Tensor, axes: Shape, keepdims: bool) -> tuple[Tensor, Tensor]:
+    average = mean(x, axes, keepdims=keepdims)
+    return average, mean(ops.square(x - average), axes, keepdims=keepdims)
+
+
+class _Normalization(Module):
+    def __init__(self, input_size: int, epsilon: float, center: bool, scale: bool, dtype: Any) -> None:
+        self.input_size, self.epsilon = positive("input_size", input_size), between("epsilon", epsilon, 0, math.inf)
+        gamma, beta = (
+            weight(*role, None, (self.input_size,), dtype) for role in [("gamma", "ones"), ("beta", "zeros")]
+        )
+        self.gamma, self.beta, self.dtype = gamma if scale else None, beta if center else None, gamma.dtype
+
+    def _normalize(self, x: Tensor, average: Tensor, variance: Tensor) -> Tensor:
+        y = (x - average) * (1 / ops.sqrt(variance + self.epsilon))
+        y = y if self.gamma is None else y * self.gamma
+        return y if self.beta is None else y + self.beta
+
+
+class LayerNorm(_Normalization):
+    """Gives the last axis mean 0 and variance 1, then scales by `gamma` and shifts by `beta`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        *,
+        epsilon: float = 1e-3,
+        center: bool = True,
+        scale: bool = True,
+        dtype: Any = np.float32,
+    ) -> None:
+        super().__init__(input_size, epsilon, center, scale, dtype)
+
+    def call(self, x: Any) -> Tensor:
+        x = features(self, x, self.input_size, self.dtype)
+        return self._normalize(x, *_moments(x, (-1,), keepdims=True))
+
+
+class BatchNorm(_Normalization):
+    """Gives each channel mean 0 and variance 1 over all other axes, then scales by `gamma` and shifts by `beta`.
+
+    In train mode it uses the batch's statistics, and `moving_mean` and `moving_variance` move `1 - momentum` of the way
+    towards them. In eval mode it uses those two. Variances are the biased ones.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        *,
+        momentum: float = 0.99,
+        epsilon: float = 1e-3,
+        center: bool = True,
+        scale: bool = True,
+        dtype: Any = np.float32,
+    ) -> None:
+        super().__init__(input_size, epsilon, center, scale, dtype)
+        self.momentum = between("momentum", momentum, 0, 1)
+        self.moving_mean = Variable(np.zeros(input_size, self.dtype), trainable=False, name="moving_mean")
+        self.moving_variance = Variable(np.ones(input_size, self.dtype), trainable=False, name="moving_variance")
+
+    def call(self, x: Any) -> Tensor:
+        x = features(self, x, self.input_size, self.dtype, ndim=2)
+        if not self.training or not x.size:  # an empty batch has no statistics
+            return self._normalize(x, self.moving_mean, self.moving_variance)
+        moments = _moments(x, tuple(range(x.ndim - 1)), keepdims=False)
+        for moving, now in zip((self.moving_mean, self.moving_variance), moments):
+            moving.assign(self.momentum * moving + (1 - self.momentum) * ops.stop_gradient(now))
+        return self._normalize(x, *moments)

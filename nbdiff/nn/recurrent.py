@@ -1,0 +1,69 @@
+"""Recurrent layers."""
+
+from typing import Any
+
+import numpy as np
+
+from nbdiff.core.op import ops
+from nbdiff.core.spec import make_spec
+from nbdiff.core.tensor import Tensor
+from nbdiff.kernels.families import broadcast, move_axis, zeros
+from nbdiff.nn.arguments import Initializer, features, generator, positive, weight
+from nbdiff.nn.layers import project
+from nbdiff.nn.module import Module
+from nbdiff.random import Generator
+from nbdiff.transforms.control_flow import scan
+
+State = tuple[Tensor, Tensor]
+
+
+def _open_forget_gate(rng: Generator, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    return np.repeat([0.0, 1.0, 0.0, 0.0], shape[0] // 4)
+
+
+class LSTM(Module):
+    """Long short-term memory over (..., time, features). The weights hold the input, forget, cell and output gates.
+
+    It returns the last output, or all of them with `return_sequences`. With `return_state`, it returns
+    `(that, hidden, cell)`, and the last two can be the `initial_state` of another call.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        units: int,
+        rng: Generator,
+        *,
+        return_sequences: bool = False,
+        return_state: bool = False,
+        unit_forget_bias: bool = True,
+        kernel_initializer: Initializer = "glorot_uniform",
+        recurrent_initializer: Initializer = "orthogonal",
+        dtype: Any = np.float32,
+    ) -> None:
+        input_size, units, rng = positive("input_size", input_size), positive("units", units), generator(rng)
+        self.kernel = weight("kernel", kernel_initializer, rng, (input_size, 4 * units), dtype)
+        self.recurrent_kernel = weight("recurrent_kernel", recurrent_initializer, rng, (units, 4 * units), dtype)
+        self.bias = weight("bias", _open_forget_gate if unit_forget_bias else "zeros", rng, (4 * units,), dtype)
+        self.return_sequences, self.return_state = bool(return_sequences), bool(return_state)
+
+    def call(self, x: Any, initial_state: Any = None) -> Any:
+        kernel, recurrent = self.kernel, self.recurrent_kernel.read_value()
+        x, units = features(self, x, kernel.shape[0], kernel.dtype, ndim=2), recurrent.shape[0]
+        blank = zeros(make_spec((*x.shape[:-2], units), x.dtype))
+        hidden, cell = (
+            broadcast(features(self, part, units, x.dtype), blank.shape)
+            for part in ((blank, blank) if initial_state is None else initial_state)
+        )
+
+        def step(state: State, drive: Tensor) -> tuple[State, Tensor | None]:
+            gates = drive + project(state[0], recurrent)
+            admit, forget, candidate, emit = (gates[..., i * units : (i + 1) * units] for i in range(4))
+            cell = ops.sigmoid(forget) * state[1] + ops.sigmoid(admit) * ops.tanh(candidate)
+            hidden = ops.sigmoid(emit) * ops.tanh(cell)
+            return (hidden, cell), hidden if self.return_sequences else None
+
+        # The inputs of all time steps go through one large product, outside the loop.
+        (hidden, cell), outputs = scan(step, (hidden, cell), project(move_axis(x, -2, 0), kernel) + self.bias)
+        y = move_axis(outputs, 0, -2) if self.return_sequences else ops.alias(hidden)
+        return (y, hidden, cell) if self.return_state else y
