@@ -11,7 +11,7 @@ def normal(*shape, dtype="float32", seed=0):
     return nd.asarray(np.random.default_rng(seed).normal(size=shape).astype(dtype))
 
 
-def repeat(call, count):
+def call_often(call, count):
     """asv makes one call per sample where there is a `setup`, which is too short to time for small work."""
     for _ in range(count):
         call()

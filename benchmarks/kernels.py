@@ -4,7 +4,7 @@ from functools import partial
 
 import nbdiff as nd
 
-from . import normal, repeat
+from . import call_often, normal
 
 SQUARE = (512, 512)
 CASES = {
@@ -40,10 +40,10 @@ class Kernels:
         self.backward()
 
     def time_forward(self, *_):
-        repeat(self.forward, 10)
+        call_often(self.forward, 10)
 
     def time_backward(self, *_):
-        repeat(self.backward, 10)
+        call_often(self.backward, 10)
 
 
 class Pruning:
@@ -58,4 +58,4 @@ class Pruning:
         self.backward()
 
     def time_backward(self, *_):
-        repeat(self.backward, 10)
+        call_often(self.backward, 10)

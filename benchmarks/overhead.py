@@ -2,7 +2,7 @@
 
 import nbdiff as nd
 
-from . import normal, repeat
+from . import call_often, normal
 
 
 class Overhead:
@@ -22,7 +22,7 @@ class Overhead:
             self.time_op()
 
     def time_tape_and_gradient(self):
-        repeat(self._differentiate, 1000)
+        call_often(self._differentiate, 1000)
 
     def time_jit_call(self):
         x, compiled = self.x, self.compiled

@@ -6,7 +6,7 @@ import numpy as np
 
 import nbdiff as nd
 
-from . import MODES, normal, repeat
+from . import MODES, call_often, normal
 
 SIZES = {"small": (32, 64, 32), "large": (256, 784, 512)}  # batch, inputs, hidden units
 
@@ -32,10 +32,10 @@ class Training:
 
     def setup(self, size, mode):
         self.step = training_step(size, mode)
-        repeat(self.step, 2)  # the first step also makes the optimizer's state
+        call_often(self.step, 2)  # the first step also makes the optimizer's state
 
     def time_20_steps(self, *_):
-        repeat(self.step, 20)
+        call_often(self.step, 20)
 
     def peakmem_20_steps(self, *_):
-        repeat(self.step, 20)
+        call_often(self.step, 20)

@@ -4,7 +4,7 @@ from functools import partial
 
 import nbdiff as nd
 
-from . import MODES, normal, repeat
+from . import MODES, call_often, normal
 
 
 def gram(m):
@@ -27,7 +27,7 @@ class ForwardMatmul:
         self.run()
 
     def time_jvp(self, *_):
-        repeat(self.run, 10)
+        call_often(self.run, 10)
 
 
 def recurrence(w, inputs):
@@ -45,7 +45,7 @@ class Scan:
         self.run()
 
     def time_recurrence(self, *_):
-        repeat(self.run, 10)
+        call_often(self.run, 10)
 
     def peakmem_recurrence(self, *_):
         self.run()
@@ -65,4 +65,4 @@ class PerExampleGradients:
         self.run()
 
     def time_batch_of_128(self, _):
-        repeat(self.run, 10)
+        call_often(self.run, 10)

@@ -1,6 +1,7 @@
 """The limits that docs/limits.md states, and memory over long runs."""
 
 import gc
+import sys
 import tracemalloc
 import weakref
 from contextlib import ExitStack
@@ -71,6 +72,10 @@ def test_many_shapes_keep_few_traces_and_warn_once():
     assert len(seen) == 1 and sum(reference() is not None for reference in captured) == MAX_TRACES
 
 
+# Its bounded cache of attribute names fills slowly, which would look like a leak.
+clear_interpreter_caches = getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache
+
+
 def growth(step, count):
     """The bytes that `count` more calls keep, once caches are full."""
     held = []
@@ -82,6 +87,7 @@ def growth(step, count):
             for _ in range(repeats):
                 step()
             gc.collect()
+            clear_interpreter_caches()
             held.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
