@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import optree
 
 from nbdiff.autodiff.functional import jvp, vjp
+from nbdiff.autodiff.trees import is_array
 from nbdiff.core.errors import name_of
 from nbdiff.core.tensor import Tensor
+from nbdiff.core.variable import Variable
 from nbdiff.ops.creation import asarray
+from nbdiff.transforms.custom_op import Substitution
 
 Flat = Callable[..., Sequence[Tensor]]
+
+
+def _is_floating(leaf: Any) -> bool:
+    return is_array(leaf) and asarray(leaf)._spec.floating
 
 
 class _Checker:
@@ -24,9 +32,9 @@ class _Checker:
     def _random(self, like: Sequence[Tensor]) -> list[Tensor]:
         return [asarray(self.rng.normal(size=x.shape), x.dtype) for x in like]
 
-    def _compare(self, found: Any, expected: Any, scale: float, path: Sequence[str]) -> None:
+    def _compare(self, found: Any, expected: Any, scale: float, noise: Any, path: Sequence[str]) -> None:
         error = np.abs(np.asarray(found, float) - expected)
-        if not np.all(error <= self.atol + self.rtol * scale):
+        if not np.all(error <= self.atol + self.rtol * scale + noise):
             raise AssertionError(
                 f"the derivative of {self.name} in {' over '.join(path)} mode disagrees with finite differences "
                 f"along a random direction: got {np.asarray(found)}, expected {expected}"
@@ -36,6 +44,8 @@ class _Checker:
         direction = self._random(point)
         ahead, behind = (f(*(x + sign * self.step * v for x, v in zip(point, direction))) for sign in (1, -1))
         slopes = [(np.asarray(a, float) - np.asarray(b, float)) / (2 * self.step) for a, b in zip(ahead, behind)]
+        # How far rounding the two results may have moved each slope.
+        noises = [np.spacing(np.abs(np.asarray(a))) / self.step for a in ahead]
         cotangents, count = self._random(ahead), len(point)
 
         def forward(*values: Tensor) -> Sequence[Tensor]:
@@ -45,15 +55,16 @@ class _Checker:
             return vjp(f, *values[:count])[1](list(values[count:]))
 
         if "forward" in self.modes:
-            for tangent, slope in zip(forward(*point, *direction), slopes):
-                self._compare(tangent, slope, np.max(np.abs(slope), initial=0), ("forward", *path))
+            for tangent, slope, noise in zip(forward(*point, *direction), slopes, noises):
+                self._compare(tangent, slope, np.max(np.abs(slope), initial=0), noise, ("forward", *path))
         if "reverse" in self.modes:
             terms = [np.asarray(g, float) * slope for g, slope in zip(cotangents, slopes)]
             found = sum(
                 np.sum(np.asarray(g, float) * v.numpy()) for g, v in zip(reverse(*point, *cotangents), direction)
             )
             scale = np.sqrt(sum(np.sum(np.square(term)) for term in terms))
-            self._compare(found, sum(map(np.sum, terms)), scale, ("reverse", *path))
+            noise = np.sqrt(sum(np.sum(np.square(g.numpy() * x)) for g, x in zip(cotangents, noises)))
+            self._compare(found, sum(map(np.sum, terms)), scale, noise, ("reverse", *path))
         for mode, derivative, vectors in ("forward", forward, direction), ("reverse", reverse, cotangents):
             if order > 1 and mode in self.modes:
                 self.check(
@@ -72,29 +83,30 @@ def check_gradients(
 ) -> None:
     """Raise AssertionError unless every mix of `modes` up to `order` agrees with finite differences at `args`.
 
-    Arguments and results that are not floating-point are left alone. The default tolerances follow the precision.
+    Arguments and results that are not floating-point are left alone. A Variable is varied wherever `f` reads it.
+    The default tolerances follow the precision.
     """
     if order < 1 or not modes or not set(modes) <= {"forward", "reverse"}:
         raise ValueError('check_gradients needs an order of 1 or more, and modes out of "forward" and "reverse"')
-    leaves, structure = optree.tree_flatten(tuple(args))
-    chosen = [
-        i
-        for i, leaf in enumerate(leaves)
-        if isinstance(leaf, float) or (hasattr(leaf, "__array__") and asarray(leaf)._spec.floating)
-    ]
+    if not isinstance(args, tuple | list):
+        raise TypeError("check_gradients takes the arguments as a tuple, such as (x,)")
+    arguments: Any = tuple(args)
+    leaves, structure = optree.tree_flatten(arguments)
+    chosen = [i for i, leaf in enumerate(leaves) if _is_floating(leaf)]
     if not chosen:
         raise TypeError("check_gradients needs at least one floating-point argument")
 
     def flat(*values: Tensor) -> list[Tensor]:
         given = dict(zip(chosen, values))
-        results = map(
-            asarray, optree.tree_leaves(f(*structure.unflatten([given.get(i, x) for i, x in enumerate(leaves)])))
-        )
-        return [result for result in results if result._spec.floating]
+        variables = [(leaves[i], given.pop(i)) for i in chosen if isinstance(leaves[i], Variable)]
+        with Substitution(variables) if variables else nullcontext():
+            results = optree.tree_leaves(f(*structure.unflatten([given.get(i, x) for i, x in enumerate(leaves)])))
+            return [asarray(result) for result in results if _is_floating(result)]
 
     point = [asarray(leaves[i]) for i in chosen]
-    single = any(x.dtype.itemsize == 4 for x in (*point, *flat(*point)))
+    if not (results := flat(*point)):
+        raise TypeError(f"check_gradients needs at least one floating-point result from {name_of(f)}")
+    single = any(x.dtype.itemsize == 4 for x in (*point, *results))
     step, relative, absolute = (3e-3, 2e-2, 2e-3) if single else (1e-6, 1e-5, 1e-7)
-    _Checker(name_of(f), modes, step, relative if rtol is None else rtol, absolute if atol is None else atol).check(
-        flat, point, order
-    )
+    rtol, atol = relative if rtol is None else rtol, absolute if atol is None else atol
+    _Checker(name_of(f), modes, step, rtol, atol).check(flat, point, order)

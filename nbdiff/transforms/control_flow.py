@@ -72,7 +72,8 @@ def _retyped(graph: Graph, specs: Sequence[Spec]) -> Graph:
 def cond(pred: Any, true_fun: Function, false_fun: Function, *operands: Any) -> Any:
     """`true_fun(*operands) if pred else false_fun(*operands)`. Both must return the same shapes and dtypes."""
     flag, layouts = _flag(pred, "the predicate of cond"), []
-    leaves, structure = optree.tree_flatten(operands)
+    arguments: Any = operands
+    leaves, structure = optree.tree_flatten(arguments)
 
     def branch(function: Function) -> list[Tensor]:
         given = [leaf if getattr(leaf, "_is_variable", False) else _argument(operand(leaf), "cond") for leaf in leaves]
@@ -84,7 +85,7 @@ def cond(pred: Any, true_fun: Function, false_fun: Function, *operands: Any) -> 
         outs = _own(branch(true_fun if flag else false_fun))
         return layouts[-1].unflatten(outs)
     staged = stage([functools.partial(branch, true_fun), functools.partial(branch, false_fun)], [])
-    _check_structure(*layouts[-2:], "the results of cond's branches")
+    _check_structure(layouts[-2], layouts[-1], "the results of cond's branches")
     first, second = ([var.spec for var in graph.outputs] for graph in staged.graphs)
     specs = _agreed(first, second, "the results of cond's branches")
     outs = ops.cond(flag, *staged.operands([]), branches=tuple(_retyped(graph, specs) for graph in staged.graphs))
@@ -110,7 +111,7 @@ def _next_carry(old: Sequence[Tensor], structure: Any, new: Any, of: str) -> lis
 def _stage_loop(
     functions: Sequence[Function], carry: Sequence[Tensor], rows: Sequence[Spec]
 ) -> tuple[Staged, Graph, list[Tensor]]:
-    """Trace a loop whose body is `functions[0]`. A Python scalar in the carry takes the dtype that the body gives it."""
+    """Trace a loop whose body is `functions[0]`. A Python scalar in the carry takes its dtype from the body."""
     specs = [x._spec if x._spec.weak else x._spec.dense for x in carry]
     while True:
         staged = stage(functions, [*specs, *rows])
@@ -158,7 +159,8 @@ def while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
 
 def scan(f: Function, init: Any, xs: Any = None, length: int | None = None, reverse: bool = False) -> tuple[Any, Any]:
     """Fold `f(carry, x) -> (carry, y)` over the first axis of `xs`. Returns the last carry and the stacked `y`."""
-    (carry, structure), (sequences, xs_structure), layouts = _tensors(init), _tensors(xs), []
+    (carry, structure), (sequences, xs_structure) = _tensors(init), _tensors(xs)
+    layouts: list[Any] = []
     lengths = {x.shape[0] if x.ndim else None for x in sequences} | (
         {operator.index(length)} if length is not None else set()
     )
@@ -202,6 +204,8 @@ def recompute_grad(f: Function) -> Function:
 
     @functools.wraps(f, updated=())
     def recomputed(*args: Any, **kwargs: Any) -> Any:
+        if current().inspecting:  # so that each op keeps its line
+            return f(*args, **kwargs)
         layouts = []
 
         def run() -> list[Tensor]:

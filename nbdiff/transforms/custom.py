@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
 import optree
@@ -14,8 +15,10 @@ from nbdiff.core.errors import GradientError, name_of
 from nbdiff.core.op import Gradients, ops
 from nbdiff.core.recorder import current
 from nbdiff.core.tensor import Tensor, operand
+from nbdiff.kernels.families import cast
 from nbdiff.ops.creation import asarray
 from nbdiff.transforms.custom_op import Rule, Witness, attach
+from nbdiff.transforms.derived import renamed
 
 Function = Callable[..., Any]
 
@@ -31,9 +34,11 @@ def _checked(name: str, tree: Any, structure: Any, values: Sequence[Tensor], rol
         ) from None
     found = [None if leaf is None or not x._spec.floating else operand(leaf) for leaf, x in zip(leaves, values)]
     for vector, x in zip(found, values):
-        if vector is not None and (vector.shape != x.shape or (vector.dtype != x.dtype and not vector._spec.weak)):
+        if vector is None:
+            continue
+        if vector.shape != x.shape or not (vector.dtype == x.dtype or vector._spec.weak or x._spec.weak):
             raise GradientError(f"the rule of {name} returned a {vector._spec} {role} for a {x._spec} tensor")
-    return [asarray(v, x.dtype) if v is not None and v._spec.weak else v for v, x in zip(found, values)]
+    return [None if vector is None else cast(vector, x.dtype) for vector, x in zip(found, values)]
 
 
 def _leaves_like(structure: Any, tree: Any) -> list[Any]:
@@ -46,9 +51,15 @@ def _leaves_like(structure: Any, tree: Any) -> list[Any]:
     return [leaf for child, part in zip(structure.children(), parts, strict=True) for leaf in _leaves_like(child, part)]
 
 
-def _run_body(body: Function, args: Sequence[Any], kwargs: Any) -> tuple[Any, list[Tensor], Any, Witness]:
-    leaves, structure = optree.tree_flatten(tuple(args))
-    inputs = [asarray(leaf) for leaf in leaves]
+def _instance(args: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The arguments in two parts: a method's `self`, if there is one, and those that are differentiated."""
+    is_method = bool(args) and optree.tree_is_leaf(args[0]) and not is_array(args[0])
+    return args[:is_method], args[is_method:]
+
+
+def _run_body(body: Function, args: Any, kwargs: Any) -> tuple[Any, list[Tensor], Any, Witness]:
+    leaves, structure = optree.tree_flatten(args)
+    inputs = [renamed(operand(leaf)) for leaf in leaves]
     with Witness() as witness:
         result = body(*structure.unflatten([x._snapshot() for x in inputs]), **kwargs)
     return result, inputs, structure, witness
@@ -64,22 +75,23 @@ def _results(tree: Any) -> tuple[list[Tensor], Any]:
 def custom_gradient(f: Function) -> Function:
     """Decorate a function that returns `(result, rule)`, where `rule(upstream)` gives its arguments' gradients.
 
-    Positional arguments arrive as Tensors; keyword arguments are not differentiated. A tuple of results gives the rule
-    one upstream gradient each. If `f` reads trainable Variables, the rule also takes `variables=`, and returns
-    `(gradients of the arguments, gradients of the variables)`.
+    Positional arguments arrive as Tensors; keyword arguments and a method's `self` are not differentiated. A tuple of
+    results gives the rule one upstream gradient each. If `f` reads trainable Variables, the rule also takes
+    `variables=`, and returns `(gradients of the arguments, gradients of the variables)`.
     """
     name = name_of(f)
 
     @functools.wraps(f, updated=())
     def decorated(*args: Any, **kwargs: Any) -> Any:
-        returned, inputs, structure, witness = _run_body(f, args, kwargs)
+        instance, args = _instance(args)
+        returned, inputs, structure, witness = _run_body(functools.partial(f, *instance), args, kwargs)
         if not (isinstance(returned, tuple | list) and len(returned) == 2 and callable(returned[1])):
             raise TypeError(f"{name} has a custom gradient, so it must return a pair (result, rule)")
         (results, layout), user_rule = _results(returned[0]), returned[1]
         variables = [x for x in witness.variables.values() if x.trainable] if _takes_variables(user_rule) else []
         if not variables and any(x.trainable and current().tracks(x._read()) for x in witness.variables.values()):
             raise _needs_variables(name)
-        values = [witness.variables.pop(id(variable))._read() for variable in variables]
+        values: Any = [witness.variables.pop(id(variable))._read() for variable in variables]
 
         def linear(cotangents: Sequence[Tensor], extras: Any) -> Gradients:
             upstream = layout.unflatten([ops.alias(g) for g in cotangents])
@@ -132,7 +144,7 @@ def _needs_variables(name: str) -> GradientError:
     )
 
 
-class custom_jvp:  # noqa: N801
+class custom_jvp:
     """Decorate a function, then give its rule to `defjvp`: `rule(primals, tangents) -> (result, tangent)`.
 
     The rule must be linear in the tangents. Reverse mode uses its transpose.
@@ -143,19 +155,25 @@ class custom_jvp:  # noqa: N801
         self._f, self._rule = f, None
 
     def defjvp(self, rule: Any) -> Any:
+        """Set the rule, and return it, so that this works as a decorator."""
         self._rule = rule
         return rule
 
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         name = name_of(self._f)
-        returned, inputs, structure, witness = _run_body(self._f, args, kwargs)
+        instance, args = _instance(args)
+        returned, inputs, structure, witness = _run_body(functools.partial(self._f, *instance), args, kwargs)
         results, layout = _results(returned)
 
         def linear(tangents: Sequence[Tensor], extras: Any) -> Gradients:
             if self._rule is None:
                 raise GradientError(f"{name} has no rule yet. Give it one with @{name}.defjvp.")
             primals = structure.unflatten([x._snapshot() for x in inputs])
-            answer = self._rule(primals, structure.unflatten([ops.alias(t) for t in tangents]), **kwargs)
+            given = [ops.weaken(t) if x._spec.weak else ops.alias(t) for t, x in zip(tangents, inputs)]
+            answer = self._rule(*instance, primals, structure.unflatten(given), **kwargs)
             if not (isinstance(answer, tuple | list) and len(answer) == 2):
                 raise GradientError(f"the rule of {name} must return a pair (result, tangent)")
             return _checked(name, answer[1], layout, results, "tangent")

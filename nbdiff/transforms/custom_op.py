@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import compress
 from typing import Any
 
 from nbdiff.autodiff.forward import transposed
 from nbdiff.core.errors import GradientError, user_line
 from nbdiff.core.op import Gradients, Mask, Op, Params, Plan, ops
 from nbdiff.core.recorder import EAGER, Recorder, current
+from nbdiff.core.rules import Pullback
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor, serials
 from nbdiff.core.tracer import spread
 from nbdiff.core.variable import Variable
-from nbdiff.kernels.families import with_batch
+from nbdiff.kernels.families import flat, with_batch
 from nbdiff.transforms.derived import mask_of, or_zeros, present
 from nbdiff.transforms.staging import stage
 from nbdiff.transforms.vmap import batched_graph
@@ -32,6 +35,7 @@ class Witness(Recorder):
         self.start, self.leaked = next(serials), False
         self.variables: dict[int, Variable] = {}
         self.captured: dict[int, Tensor] = {}
+        self.weights: list[tuple[Variable, Tensor]] = []  # the trainable Variables, each with the value read
         self._values_of_variables: set[int] = set()
 
     def apply(self, plan: Plan, operands: Sequence[Tensor]) -> Any:
@@ -48,11 +52,53 @@ class Witness(Recorder):
         self._values_of_variables.add(value._serial)
         if value._spec.floating:
             self.variables[id(variable)] = variable
+            if variable.trainable:
+                self.weights.append((variable, value._snapshot()))
         return value
 
     def note_exit(self, tensor: Tensor) -> None:
         self.leaked |= self.parent.tracks(tensor)
         self.parent.note_exit(tensor)
+
+
+class Substitution(Recorder):
+    """Makes Variables read as the values paired with them, until they are assigned."""
+
+    def __init__(self, pairs: Sequence[tuple[Variable, Tensor]]) -> None:
+        self.values = {id(variable): value for variable, value in pairs}
+
+    def read(self, variable: Variable) -> Tensor:
+        return self.values[id(variable)]._snapshot() if id(variable) in self.values else self.parent.read(variable)
+
+    def write(self, variable: Variable, value: Tensor) -> Tensor:
+        self.values.pop(id(variable), None)
+        return self.parent.write(variable, value)
+
+
+def _is_nonlinear(plan: Plan, varies: Mask) -> bool:
+    """Whether an arithmetic op is a step function, or has a derivative that reads a value which varies."""
+    if plan.op.lowering not in ("elementwise", "reduction") or not plan.results[0].floating:
+        return False
+    return flat in getattr(plan.op, "rules", ()) or any((*varies, True)[i] for i in Pullback(plan, varies).reads)
+
+
+class _Linearity(Recorder):
+    """Refuses arithmetic that is not linear in the given values, since the transpose of that is meaningless."""
+
+    def __init__(self, name: str, vectors: Sequence[Tensor]) -> None:
+        self.name, self.varying = name, {x._serial for x in vectors}
+
+    def apply(self, plan: Plan, operands: Sequence[Tensor]) -> Any:
+        result = self.parent.apply(plan, operands)
+        if any(varies := tuple(x._serial in self.varying for x in operands)):
+            if _is_nonlinear(plan, varies):
+                raise GradientError(
+                    f"the rule of {self.name} works only in the mode that it was written for, because "
+                    f"{plan.op.name} makes it nonlinear in the gradients or tangents that it is given"
+                )
+            flows = plan.op.flows(plan, tuple(a and b for a, b in zip(varies, plan.differentiable)))
+            self.varying.update(out._serial for out in compress(plan.unpack(result), flows))
+        return result
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,11 +160,16 @@ class Custom(Op):
         if any(asked[end : end + rule.closed]):
             raise _captured(rule.name)
         domain = [x._spec.dense for x in (inputs if rule.forward else results)]
+
+        def linear(*points: Tensor) -> Gradients:
+            with _Linearity(rule.name, points):
+                return rule.linear(points, extras)
+
         with Witness() as witness:
             if forward == rule.forward:
                 found = rule.linear(or_zeros(vectors, domain, [True] * len(domain)), extras)
             else:
-                found = _traced_once(lambda: transposed(lambda *points: rule.linear(points, extras), domain, vectors))
+                found = _traced_once(lambda: transposed(linear, domain, vectors))
         if current() is not EAGER and (rule.leaked or witness.leaked):
             behind = [*inputs, *present(vectors) * witness.leaked]
             found = [None if x is None else opaque_to_derivatives(x, *behind, name=rule.name) for x in found]
@@ -206,7 +257,7 @@ def _traced_once(function: Callable[[], Gradients]) -> Gradients:
 
 
 def attach(owner: Function, rule: Rule, results: Sequence[Tensor], inputs: Sequence[Tensor], witness: Witness) -> Any:
-    recorder, extras = current(), []
+    recorder = current()
     if recorder is EAGER:
         return [ops.alias(x) for x in results]
     witness.note(results)
@@ -216,9 +267,18 @@ def attach(owner: Function, rule: Rule, results: Sequence[Tensor], inputs: Seque
     if any(recorder.tracks(x) for x in witness.captured.values()):
         raise _captured(rule.name)
     rule = replace(rule, closed=len(closed), leaked=witness.leaked)
+    extras: list[Tensor] = []
     if recorder.tracer:  # the graph may be differentiated after this trace ends, so the rule has to become part of it
-        rule, extras = _with_traced_rule(owner, rule, [x._spec for x in (inputs if rule.forward else results)])
+        rule, extras = _with_traced_rule(owner, rule, [x._spec.dense for x in (inputs if rule.forward else results)])
+    elif witness.weights:
+        rule = replace(rule, linear=partial(_as_recorded, rule.linear, witness.weights))
     return custom(*results, *inputs, *closed, *extras, rule=rule)
+
+
+def _as_recorded(linear: Function, weights: Sequence[tuple[Variable, Tensor]], *arguments: Any) -> Gradients:
+    """Run a rule on the weights that its body saw, whatever has been assigned since."""
+    with Substitution(weights):
+        return linear(*arguments)
 
 
 def _with_traced_rule(owner: Function, rule: Rule, specs: Sequence[Spec]) -> tuple[Rule, list[Tensor]]:

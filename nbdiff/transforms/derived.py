@@ -32,9 +32,14 @@ def or_zeros(values: Gradients, specs: Sequence[Spec], wanted: Sequence[bool]) -
     return [zeros(spec) if value is None else value for value, spec in compress(zip(values, specs), wanted)]
 
 
+def renamed(x: Tensor) -> Tensor:
+    """The same value as a new one for recorders. A Python scalar stays weak."""
+    return ops.weaken(x) if x._spec.weak else ops.alias(x)
+
+
 def _distinct(inputs: Sequence[Tensor], chosen: Sequence[object]) -> list[Tensor]:
     """The inputs, with a value of its own for each chosen one, so that no other use counts towards its derivative."""
-    return [(ops.weaken if x._spec.weak else ops.alias)(x) if wanted else x for x, wanted in zip(inputs, chosen)]
+    return [renamed(x) if wanted else x for x, wanted in zip(inputs, chosen)]
 
 
 def push_forward(function: Any, inputs: Sequence[Tensor], tangents: Gradients) -> tuple[Sequence[Tensor], Gradients]:

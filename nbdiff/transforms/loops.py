@@ -58,8 +58,9 @@ def _separated(results: Sequence[Tensor], flows: Mask, carries: int) -> tuple[tu
 def _tangent_body(body: Graph, live: Mask, flows: Mask, carries: int, *counts: int) -> Graph:
     def make() -> Graph:
         graph = tangent_graph(body, live, flows)
-        inputs = _interleaved(*_split(graph.inputs, len(live)), live, carries, *counts)
-        return Graph(inputs, _interleaved(*_split(graph.outputs, len(flows)), flows, carries))
+        (inputs, of_inputs), (outs, of_outs) = _split(graph.inputs, len(live)), _split(graph.outputs, len(flows))
+        inputs = _interleaved(inputs, of_inputs, live, carries, *counts)
+        return Graph(inputs, _interleaved(outs, of_outs, flows, carries))
 
     return body.memo(("tangent body", live, flows), make)
 
@@ -113,11 +114,13 @@ class Scan(RegionOp):
             *map(example_spec, stacked),
             *body.input_specs[carries + scanned :],
         ]
-        results = self(
-            *state, *totals, *stacked, *constants,
-            body=backward.memo("scan", lambda: trace(step, specs)),
-            carries=len(state) + len(totals), scanned=len(stacked), length=params["length"], reverse=not params["reverse"],
-        )  # fmt: skip
+        changed = {
+            "body": backward.memo("scan", lambda: trace(step, specs)),
+            "carries": len(state) + len(totals),
+            "scanned": len(stacked),
+            "reverse": not params["reverse"],
+        }
+        results = self(*state, *totals, *stacked, *constants, **params | changed)
         state, totals, stacked = _split(results, len(state), len(totals))
         gradients = [*spread(live[:carries], state), *spread(of_sequences, stacked), *spread(of_constants, totals)]
         return [gradient if wanted else None for gradient, wanted in zip(gradients, needed)]

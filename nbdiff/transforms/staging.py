@@ -52,7 +52,7 @@ class Staged:
         )
         inputs += [var for _, var in tracer.captured.values()]
         self.graphs = [
-            Graph(inputs, [*(final.get(key, state.initial) for key, state in written.items()), *outs])  # type: ignore[misc]
+            Graph(inputs, [*(final.get(key, state.initial) for key, state in written.items()), *outs])  # type: ignore[list-item]
             for final, outs in zip(finals, results)
         ]
         self.graph = self.graphs[0]

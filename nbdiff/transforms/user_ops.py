@@ -25,7 +25,9 @@ def _store(result: Any, target: Any) -> None:
     value = np.asarray(result)
     if value.shape != target.shape:
         raise ValueError("a kernel given to register_op returned an array of the wrong shape")
-    target.reshape(target.size)[:] = np.ascontiguousarray(value).reshape(target.size)
+    flat = target.flat
+    for i, element in enumerate(value.flat):  # slice assignment takes Numba seconds to compile
+        flat[i] = element
 
 
 def _storing(kernel: Any, specs: Sequence[Spec], picks: Sequence[int | None], tail: str = "") -> Any:
@@ -35,7 +37,7 @@ def _storing(kernel: Any, specs: Sequence[Spec], picks: Sequence[int | None], ta
     lines = [f"def call({', '.join(inputs + targets)}):", f"result = kernel({given}{tail})"]
     lines += [f"store(result{'' if pick is None else [pick]}, {target})" for pick, target in zip(picks, targets)]
     namespace = {"kernel": kernel, "store": _store, "__name__": __name__}
-    exec("\n    ".join(lines), namespace)  # noqa: S102 (only our own names and integers)
+    exec("\n    ".join(lines), namespace)  # only our own names and integers
     return numba.njit(namespace["call"], nogil=True, error_model="numpy")
 
 
@@ -90,6 +92,10 @@ class UserOp(_UserKernel):
             self.forward.compile(signature)
         except NumbaError as error:
             raise TypeError(f"Numba cannot compile the kernel of {self.name} for {specs}:\n{error}") from None
+        except Exception as error:
+            if self._shape is None:
+                error.add_note(f"{self.name} was tried on ones to find its shape. To avoid that, give it `shape=`.")
+            raise
         returned = self.forward.overloads[signature].signature.return_type
         dtype = numba.np.numpy_support.as_dtype(getattr(returned, "dtype", returned))
         return make_spec(tuple(map(int, self._shape(*(x.shape for x in specs)))), dtype)
@@ -119,7 +125,7 @@ def register_op(
 ) -> Op:
     """Make an op of `@numba.njit` kernels. It is pruned on a tape, and called natively inside `jit`.
 
-    `forward(*inputs)` returns an array or a scalar. Kernels get read-only C-contiguous arrays, and scalars for 0-d ones.
+    `forward(*inputs)` returns an array or a scalar. Kernels get read-only C-ordered arrays, and scalars for 0-d ones.
     `backward` is a sequence with one kernel `(g, out, *inputs) -> gradient` or None per input, or one joint kernel
     `(g, out, *inputs, needed) -> tuple of gradients`, whose entries are ignored where `needed[i]` is False.
     `jvp`, which forward mode needs, has one kernel `(tangent, out, *inputs) -> tangent of out` or None per input.

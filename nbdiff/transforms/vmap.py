@@ -16,7 +16,7 @@ from nbdiff.core.op import Mask, ops
 from nbdiff.core.spec import Spec, make_spec
 from nbdiff.core.tensor import Tensor, operand
 from nbdiff.core.tracer import trace
-from nbdiff.kernels.families import move_axis, with_batch
+from nbdiff.kernels.families import Elementwise, cast, move_axis, with_batch
 from nbdiff.ops.arguments import one_axis, tensor
 from nbdiff.transforms.staging import stage
 
@@ -36,7 +36,8 @@ def _one_by_one(node: Node, size: int, batched: Mask, operands: Sequence[Tensor]
     order = sorted(range(len(operands)), key=lambda i: not batched[i])
 
     def body(*inputs: Tensor) -> Sequence[Tensor]:
-        result = node.op(*(inputs[order.index(i)] for i in range(len(inputs))), **node.params)
+        given = [inputs[order.index(i)] for i in range(len(inputs))]
+        result = node.op(*(ops.weaken(x) if var.spec.weak else x for x, var in zip(given, node.inputs)), **node.params)
         return result if node.op.multiple else [result]
 
     graph = trace(body, [example_spec(operands[i]) if batched[i] else operands[i]._spec for i in order])
@@ -55,6 +56,10 @@ def replay_batched(
         operands, mask = _unwrapped(values)
         if not any(mask):
             return node.op(*operands, **node.params)
+        if isinstance(node.op, Elementwise) and any(var.spec.weak for var in compress(node.inputs, mask)):
+            # A batch of Python scalars is an ordinary array, which must not widen the other operands.
+            dtypes, _ = node.op.signature(*(var.spec for var in node.inputs), **node.params)
+            operands = [cast(x, dtype) for x, dtype in zip(operands, dtypes)]
         if (result := node.op.batch(size, mask, *operands, **node.params)) is NotImplemented:
             result = _one_by_one(node, size, mask, operands)
         return tuple(map(_Batch, result)) if node.op.multiple else _Batch(result)
@@ -98,8 +103,9 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
 
     @functools.wraps(f, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = optree.tree_flatten((args, kwargs))
-        axes = _axes_for((in_axes, 0), (args, kwargs), "in_axes")
+        arguments: Any = args, kwargs
+        leaves, structure = optree.tree_flatten(arguments)
+        axes = _axes_for((in_axes, 0), arguments, "in_axes")
         arrays = [(operand(leaf), axis) for leaf, axis in zip(leaves, axes) if axis is not None]
         inputs = [move_axis(x, one_axis(axis, x.ndim), 0) for x, axis in arrays]
         if len(sizes := {len(x) for x in inputs}) != 1:
@@ -110,10 +116,8 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
 
         def example(*given: Tensor) -> list[Tensor]:
             remaining = (freeze(x, "it is an argument of vmap") for x in given)
-            args, kwargs = structure.unflatten(
-                [x if axis is None else next(remaining) for x, axis in zip(leaves, axes)]
-            )
-            outs, layout = optree.tree_flatten(f(*args, **kwargs))
+            one: Any = structure.unflatten([x if axis is None else next(remaining) for x, axis in zip(leaves, axes)])
+            outs, layout = optree.tree_flatten(f(*one[0], **one[1]))
             layouts.append(layout)
             return [tensor(out) for out in outs]
 
