@@ -5,12 +5,11 @@ import numpy as np
 import pytest
 import scipy.special
 
-from nbdiff.kernels import vector_math
+import nbdiff as nd
 
 
 def evaluate(name, array):
-    function = getattr(vector_math, name)
-    return np.array([function(x) for x in array], array.dtype)
+    return nd.registry[name](array).numpy()
 
 
 MAX_ULP = 4
