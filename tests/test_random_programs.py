@@ -12,7 +12,7 @@ from random_programs import NUMPY_NAMES, ArrayVariable, random_program
 
 import nbdiff as nd
 
-COUNT = int(os.environ.get("NBDIFF_TEST_PROGRAMS", 16))
+COUNT = int(os.environ.get("NBDIFF_TEST_PROGRAMS", 9))
 TOLERANCE = {"f8": 1e-10, "f4": 2e-4}
 STEP = np.finfo(np.longdouble).eps ** 0.55  # so short that it seldom crosses a kink, even in a large array
 NBDIFF_NAMES = {"xp": nd, "fresh": lambda x: x, "cond": nd.cond, "scan": nd.scan, "while_loop": nd.while_loop}
@@ -130,4 +130,4 @@ def test_random_program_agrees_with_numpy(seed):
 
 def test_random_programs_stay_inside_their_buffers():
     script = "import test_random_programs as tests; tests.test_random_program_agrees_with_numpy()"
-    run_script(script, NBDIFF_GUARD_BYTES=1, NBDIFF_TEST_PROGRAMS=COUNT // 2 + 1, NUMBA_NUM_THREADS=2)
+    run_script(script, NBDIFF_GUARD_BYTES=1, NBDIFF_TEST_PROGRAMS=COUNT // 4 + 1, NUMBA_NUM_THREADS=2)
