@@ -165,12 +165,12 @@ def test_an_error_names_the_line_and_leaves_variables_alone():
     assert_array_equal(step(np.array([0, 2])), [1.5, 3])
 
 
-def test_an_error_in_a_loop_leaves_variables_alone_or_says_so():
+def test_an_error_in_a_loop_leaves_variables_alone():
     w, table = nd.Variable(0.0), nd.asarray(X)
     run = nd.jit(lambda rows: nd.scan(lambda _, row: (None, w.assign_add(table[row])), None, rows))
-    with pytest.raises(IndexError) as caught:
+    with pytest.raises(IndexError):
         run(np.array([0, 5]))
-    assert w == 0 or "Variable" in str(caught.value)
+    assert w == 0
 
 
 @pytest.mark.parametrize("use", [bool, float, np.asarray, nd.Tensor.item, lambda x: max(x, 0)])
