@@ -1,0 +1,169 @@
+"""Naming the Variables of a tree, and matching them with the entries of a file."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import optree
+
+from nbdiff.checkpoint import files
+from nbdiff.core.errors import TracingError
+from nbdiff.core.recorder import current
+from nbdiff.core.spec import Spec
+from nbdiff.core.tensor import from_array
+from nbdiff.core.variable import Variable
+from nbdiff.optim.base import Optimizer
+
+VERSION = 1
+VERSION_KEY, STEPPED_KEY = "nbdiff.version", "nbdiff.stepped"
+
+
+def _joined(*parts: object) -> str:
+    return ".".join(str(part) for part in parts if part != "")
+
+
+def _once(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Each object under the first of its names in sorted order, which no dict's order can change."""
+    found: dict[str, Any] = {}
+    seen: set[int] = set()
+    for name, thing in sorted(named, key=lambda pair: pair[0]):
+        if id(thing) not in seen:
+            if name in found:
+                raise ValueError(f"two parts of the tree would both be the entry {name!r}")
+            seen.add(id(thing))
+            found[name] = thing
+    return found
+
+
+def _unwrapped(leaf: Any) -> Any:
+    """A wrapper such as SAM has no state but that of its base."""
+    while not isinstance(leaf, Optimizer) and hasattr(leaf, "minimize") and hasattr(leaf, "base"):
+        leaf = leaf.base
+    return leaf
+
+
+class _Tree:
+    def __init__(self, tree: Any) -> None:
+        if current().tracer:
+            raise TracingError("save and restore use files, so they must be called outside of jit")
+        variables: list[tuple[str, Variable]] = []
+        optimizers: list[tuple[str, Optimizer]] = []
+        for accessor, leaf in zip(*optree.tree_flatten_with_accessor(tree)[:2]):
+            path, leaf = _joined(*(getattr(entry, "field", entry.entry) for entry in accessor)), _unwrapped(leaf)
+            if isinstance(leaf, Variable):
+                variables.append((path or "value", leaf))
+            elif isinstance(leaf, Optimizer):
+                optimizers.append((path, leaf))
+            elif hasattr(leaf, "_named_variables"):
+                variables += [(_joined(path, name), x) for name, x in leaf._named_variables().items()]
+            else:
+                raise TypeError(
+                    f"a checkpoint holds Variables, modules, optimizers and generators, but {path or 'the tree'!r} "
+                    f"is a {type(leaf).__name__}. Keep numbers and arrays in Variables."
+                )
+        self.optimizers: dict[str, Optimizer] = _once(optimizers)
+        for path, optimizer in self.optimizers.items():
+            variables += [(_joined(path, name), x) for name, x in optimizer._own_variables().items()]
+        self.variables: dict[str, Variable] = _once(variables)
+        self.stepped = {path: self._stepped(path) for path in self.optimizers}
+
+    def _stepped(self, path: str) -> list[str]:
+        """The names of the variables that an optimizer has updated."""
+        names, found = {id(x): name for name, x in self.variables.items()}, []
+        for variable, record in self.optimizers[path]._known():
+            if id(variable) in names:
+                found += [names[id(variable)]] if record.state or record.settings else []
+            elif record.state:
+                raise ValueError(
+                    f"the optimizer {path!r} has state for {variable._label()} of shape {variable.shape}, "
+                    "which is not in the tree. Put an optimizer in one tree with all the variables that it updates."
+                )
+        return sorted(found)
+
+    def specs(self, stepped: Mapping[str, list[str]]) -> dict[str, Spec]:
+        """The entries of a file, given which variables have optimizer state. This makes no state."""
+        specs = {name: x._spec for name, x in self.variables.items()}
+        for path, optimizer in self.optimizers.items():
+            for name in filter(self.variables.__contains__, stepped.get(path, ())):
+                for slot, spec in optimizer._state_specs(self.variables[name]).items():
+                    specs[_joined(path, "state", name, slot)] = spec
+        return specs
+
+    def entries(self, stepped: Mapping[str, list[str]]) -> dict[str, Variable]:
+        """The Variables behind `specs`, with any missing optimizer state made."""
+        entries = list(self.variables.items())
+        for path, optimizer in self.optimizers.items():
+            for name in filter(self.variables.__contains__, stepped.get(path, ())):
+                state = optimizer._prepare(self.variables[name]).state
+                entries += [(_joined(path, "state", name, slot), state[slot]) for slot in optimizer._state_names()]
+        return _once(entries)
+
+
+def save(path: str | os.PathLike[str], tree: Any) -> None:
+    """Write any nesting of Variables, modules, optimizers and generators to one safetensors file.
+
+    If this fails or is interrupted, an earlier file of that name stays whole.
+    """
+    named = _Tree(tree)
+    arrays = {name: variable.numpy() for name, variable in named.entries(named.stepped).items()}
+    if not arrays or "__metadata__" in arrays:
+        raise ValueError("safetensors reserves the name '__metadata__'" if arrays else "the tree holds no Variables")
+    files.write(Path(path), arrays, {VERSION_KEY: str(VERSION), STEPPED_KEY: json.dumps(named.stepped)})
+
+
+def restore(path: str | os.PathLike[str], tree: Any) -> None:
+    """Assign the entries of a safetensors file to a tree like the one saved. Optimizers need have no state yet.
+
+    If the file does not match the tree, this raises ValueError and changes nothing.
+    """
+    named, path = _Tree(tree), Path(path)
+    with files.reading(path) as file:
+        stepped = _stepped_in(path, file.metadata)
+        specs = named.specs(stepped)
+        _check_entries(path, file.shapes, specs)
+        arrays = {name: _converted(path, name, file.read(name), spec) for name, spec in specs.items()}
+    entries = named.entries(stepped)
+    restored = set(map(id, entries.values()))
+    for optimizer in named.optimizers.values():  # state that is newer than the file starts again
+        for state in (x for _, record in optimizer._known() for x in record.state.values() if id(x) not in restored):
+            state.assign(np.zeros(state.shape, state.dtype))
+    for name, variable in entries.items():
+        variable.assign(from_array(arrays.pop(name)))
+
+
+def _stepped_in(path: Path, metadata: Mapping[str, str]) -> dict[str, list[str]]:
+    version = metadata.get(VERSION_KEY, "1")
+    if version != str(VERSION):
+        raise ValueError(
+            f"{path} has format version {version} (entry {VERSION_KEY!r}), "
+            f"but this nbdiff reads only version {VERSION}. Upgrade nbdiff."
+        )
+    try:
+        return {key: list(map(str, names)) for key, names in json.loads(metadata.get(STEPPED_KEY, "{}")).items()}
+    except (ValueError, TypeError, AttributeError):
+        raise ValueError(f"{path} has a damaged metadata entry {STEPPED_KEY!r}") from None
+
+
+def _check_entries(path: Path, shapes: Mapping[str, tuple[int, ...]], specs: Mapping[str, Spec]) -> None:
+    problems = [f"entry {name!r} is missing from the file" for name in specs if name not in shapes]
+    problems += [f"entry {name!r} is extra: the tree has no place for it" for name in shapes if name not in specs]
+    problems += [
+        f"entry {name!r} has shape {shapes[name]}, but its Variable has shape {spec.shape}"
+        for name, spec in specs.items()
+        if shapes.get(name, spec.shape) != spec.shape
+    ]
+    if problems:
+        shown = problems[:20] + [f"and {len(problems) - 20} more"] * (len(problems) > 20)
+        raise ValueError("\n  ".join([f"{path} does not match the tree:", *shown]))
+
+
+def _converted(path: Path, name: str, array: np.ndarray, spec: Spec) -> np.ndarray:
+    """An array of its own in the Variable's dtype, if no value changes on the way."""
+    if (array.dtype.kind == "f") != spec.floating or not np.can_cast(array.dtype, spec.dtype, "safe"):
+        raise ValueError(f"entry {name!r} of {path} has dtype {array.dtype}, which does not fit a {spec.dtype} Variable")
+    return np.require(array, spec.dtype, ["C", "OWNDATA", "WRITEABLE"])

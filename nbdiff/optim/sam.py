@@ -1,0 +1,119 @@
+"""Sharpness-aware minimization."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from nbdiff.core.op import ops
+from nbdiff.core.recorder import Recorder, current
+from nbdiff.core.spec import FLOAT64
+from nbdiff.core.tensor import Tensor, literal
+from nbdiff.core.variable import Variable
+from nbdiff.kernels.families import cast
+from nbdiff.optim.base import LearningRate
+from nbdiff.optim.gradients import Pair, Rows, as_variables, checked, elements, over_norm, scaled, squares
+from nbdiff.optim.settings import number
+from nbdiff.transforms.update import InPlace
+
+
+class _Statistics(Recorder):
+    """Notes the non-trainable floating-point Variables that are assigned, with their values before that."""
+
+    def __init__(self, expected: Iterable[Variable] = ()) -> None:
+        # Holding a value from the start also keeps `scatter_add` from overwriting it.
+        self.before = {id(variable): (variable, variable._read()) for variable in expected}
+
+    def write(self, variable: Variable, value: Tensor) -> Tensor:
+        if not variable.trainable and variable._spec.floating and id(variable) not in self.before:
+            self.before[id(variable)] = variable, self.parent.read(variable)
+        return self.parent.write(variable, value)
+
+
+@InPlace
+def _step_size(rho: Tensor, ordinary: Tensor, huge: Tensor) -> Sequence[Tensor]:
+    return [ops.where(ordinary + huge == 0, 0, over_norm(rho, ordinary, huge))]
+
+
+@InPlace
+def _weighted(weight: Tensor, gradient: Tensor) -> Sequence[Tensor]:
+    return [cast(weight, FLOAT64) * gradient]
+
+
+@InPlace
+def _moved(weight: Tensor, gradient: Tensor, size: Tensor, *, adaptive: bool) -> Sequence[Tensor]:
+    move = cast(cast(weight, FLOAT64) * gradient * size, weight.dtype) * weight if adaptive else scaled(gradient, size)
+    return [weight + cast(move, weight.dtype)]
+
+
+class SAM:
+    """Steps with the gradient taken a distance `rho` uphill (Foret et al., 2021), which favours flat minima.
+
+    With `adaptive`, distance is measured relative to the size of each weight (Kwon et al., 2021).
+    """
+
+    def __init__(self, base: Any, rho: float = 0.05, adaptive: bool = False) -> None:
+        if isinstance(base, type) or not hasattr(base, "_value_and_gradients"):
+            raise TypeError(f"SAM wraps an optimizer, such as SGD(0.1), not {base!r}")
+        self.base, self.rho, self.adaptive = base, number("rho", rho), bool(adaptive)
+
+    @property
+    def iterations(self) -> Variable:
+        """The base optimizer's count of steps."""
+        return self.base.iterations
+
+    @property
+    def learning_rate(self) -> Any:
+        """The base optimizer's learning rate, which can be set here too."""
+        return self.base.learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, value: LearningRate) -> None:
+        self.base.learning_rate = value
+
+    def minimize(self, loss_fn: Callable[[], Tensor], variables: Iterable[Variable]) -> Tensor:
+        """Take one step, which calls `loss_fn()` twice, and return the loss before the step."""
+        variables = as_variables(variables)
+        current().depend_on(lambda: (self.base, self.rho, self.adaptive))
+        with _Statistics() as first:
+            loss, gradients = self.base._value_and_gradients(loss_fn, variables)
+        with self._uphill(checked(zip(gradients, variables)), [x for x, _ in first.before.values()]):
+            del gradients
+            _, gradients = self.base._value_and_gradients(loss_fn, variables)
+        self.base.apply_gradients(zip(gradients, variables))
+        return loss
+
+    def apply_gradients(self, pairs: Any) -> NoReturn:
+        """Refuses, since one gradient would make SAM its base optimizer."""
+        raise TypeError("SAM computes the loss twice, so it needs minimize(loss_fn, variables), not apply_gradients")
+
+    @contextmanager
+    def _uphill(self, pairs: list[Pair], statistics: Sequence[Variable]) -> Iterator[None]:
+        """Move the variables for a block. Afterwards they, and any running statistics, are exactly as before it."""
+        old = [(g if isinstance(g, Rows) else None, x, g.read(x) if isinstance(g, Rows) else x._read()) for g, x in pairs]
+        second = _Statistics(statistics)
+        try:
+            for (rows, variable, _), value in zip(old, self._destinations(pairs, [value for *_, value in old])):
+                _write(rows, variable, value)
+            pairs.clear()  # the second pass has no use for the first gradients
+            with second:
+                yield
+        finally:
+            for entry in [*((None, *noted) for noted in second.before.values()), *old]:
+                _write(*entry)
+
+    def _destinations(self, pairs: Sequence[Pair], weights: Sequence[Tensor]) -> list[Tensor]:
+        measured: Iterable[Tensor] = (elements(g) for g, _ in pairs)
+        if self.adaptive:
+            measured = (_weighted((), pair)[0] for pair in zip(weights, measured))
+        size = _step_size((), (literal(number("rho", self.rho)), *squares(measured)))
+        moves = [((), (weight, g.values() if isinstance(g, Rows) else g)) for weight, (g, _) in zip(weights, pairs)]
+        return [value for (value,) in _moved.each(moves, size, adaptive=bool(self.adaptive))]
+
+
+def _write(rows: Rows | None, variable: Variable, value: Tensor) -> None:
+    if rows:
+        rows.write(variable, value)
+    else:
+        variable.assign(value)
