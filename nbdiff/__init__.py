@@ -10,6 +10,7 @@ from nbdiff.autodiff.functional import grad, hessian, hvp, implicit_value_and_gr
 from nbdiff.autodiff.slices import IndexedSlices
 from nbdiff.autodiff.tape import GradientTape
 from nbdiff.autodiff.trees import ravel_tree, stop_gradient
+from nbdiff.checkpoint import restore, save
 from nbdiff.compiler import executable as _executable
 from nbdiff.core import tensor as _tensor
 from nbdiff.core.errors import Error, GradientError, RetraceWarning, StaleGradientWarning, TapeError, TracingError
@@ -60,6 +61,8 @@ __all__ = [
     "recompute_grad",
     "register_op",
     "registry",
+    "restore",
+    "save",
     "scan",
     "stop_gradient",
     "to_numba",

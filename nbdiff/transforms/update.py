@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,14 @@ import numpy as np
 from nbdiff.compiler.executable import Program, Refused
 from nbdiff.core.aliasing import owns_buffer
 from nbdiff.core.op import MAX_PLANS
-from nbdiff.core.recorder import current
+from nbdiff.core.recorder import EAGER, current
+from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import trace
 from nbdiff.core.variable import Variable
+
+Update = tuple[Sequence[Variable], Sequence[Tensor]]
+_spec = attrgetter("_spec")
 
 
 def run_updating(run: Callable[..., Any], variables: Sequence[Variable], inputs: Sequence[Any]) -> Any:
@@ -34,35 +39,49 @@ def _dense(x: Tensor) -> np.ndarray:
 
 
 class InPlace:
-    """`rule(*values, *inputs, **options) -> new values` as an update of Variables.
+    """`rule(*values, *inputs, **options) -> (*new values, *results)` as an update of Variables.
 
-    The rule may read nothing but its arguments. Options must be hashable, and select a kernel.
+    The rule may read nothing but its arguments. Inputs are values, never Variables. Options must be hashable, and
+    select a kernel. Under a tape it is still one kernel, whose results the tape does not follow.
     """
 
     def __init__(self, rule: Callable[..., Sequence[Tensor]]) -> None:
         self._rule = rule
-        self._kernels: dict[tuple[Any, ...], Callable[..., Any]] = {}
+        self._kernels: dict[tuple[Any, ...], dict[tuple[Spec, ...], Callable[..., Any]]] = {}
 
-    def kernel(self, variables: Sequence[Variable], inputs: Sequence[Tensor], **options: Any) -> Callable[..., Any]:
-        """The eager update for arguments like these, as `kernel(*variables, *inputs)`. It may raise `Refused`."""
-        key = (*[x._spec for x in variables], *[x._spec for x in inputs], *options.items())
-        if (kernel := self._kernels.get(key)) is None:
-            if len(self._kernels) >= MAX_PLANS:
-                self._kernels.clear()
-            specs = [x._spec if x._spec.weak else x._spec.dense for x in (*variables, *inputs)]
-            graph = trace(lambda *x: self._rule(*x, **options), specs)
-            assert all(new.spec.matches(old) for new, old in zip(graph.outputs, specs)), "an update changed a spec"
-            program = Program(graph, specs, updates=len(variables), specialised=False)
-            kernel = self._kernels[key] = program.function((), len(variables), Refused)
-        return kernel
+    def __call__(self, variables: Sequence[Variable], inputs: Sequence[Tensor], **options: Any) -> Sequence[Tensor]:
+        return self.each([(variables, inputs)], (), **options)[0]
 
-    def __call__(self, variables: Sequence[Variable], inputs: Sequence[Tensor], **options: Any) -> None:
-        if current().tracer or current().inspecting:
-            for variable, value in zip(variables, self._rule(*(x._read() for x in (*variables, *inputs)), **options)):
-                variable.assign(value)
-            return
-        kernel = self.kernel(variables, inputs, **options)
-        try:
-            kernel(*variables, *inputs)
-        except Refused:
-            run_updating(kernel, variables, inputs)
+    def each(self, updates: Iterable[Update], shared: Sequence[Tensor], **options: Any) -> list[Sequence[Tensor]]:
+        """The results of many updates, whose inputs all end with `shared`."""
+        recorder, results = current(), []
+        if recorder.tracer or recorder.inspecting:
+            for variables, inputs in updates:
+                outs = self._rule(*(x._read() for x in variables), *inputs, *shared, **options)
+                for variable, value in zip(variables, outs):
+                    variable.assign(value)
+                results.append(outs[len(variables) :])
+            return results
+        kernels = self._kernels.setdefault((*map(_spec, shared), *options.items()), {})
+        for variables, inputs in updates:
+            own = (*variables, *inputs)
+            if (kernel := kernels.get(key := tuple(map(_spec, own)))) is None:
+                if len(kernels) >= MAX_PLANS:
+                    kernels.clear()
+                kernel = kernels[key] = self._compile([*key, *map(_spec, shared)], len(variables), options)
+            try:
+                results.append(kernel(*own, *shared))
+            except Refused:
+                results.append(run_updating(kernel, variables, (*inputs, *shared)))
+            if recorder is not EAGER:  # a tape that follows an input must learn that an assignment cut it off
+                cause = next((x._serial for x in (*inputs, *shared) if recorder.tracks(x)), 0)
+                for variable in variables:
+                    recorder.write(variable, Tensor(variable._data, variable._spec, cause))
+        return results
+
+    def _compile(self, specs: Sequence[Spec], count: int, options: dict[str, Any]) -> Callable[..., Any]:
+        specs = [spec if spec.weak else spec.dense for spec in specs]
+        graph = trace(lambda *x: self._rule(*x, **options), specs)
+        assert all(graph.outputs[i].spec.matches(specs[i]) for i in range(count)), "an update changed a spec"
+        program = Program(graph, specs, updates=count, specialised=False)
+        return program.function(range(count, len(graph.outputs)), count, Refused)
