@@ -64,7 +64,7 @@ class _Tree:
             else:
                 raise TypeError(
                     f"a checkpoint holds Variables, modules, optimizers and generators, but {path or 'the tree'!r} "
-                    f"is a {type(leaf).__name__}. Keep numbers and arrays in Variables."
+                    f"is of type {type(leaf).__name__}. Keep numbers and arrays in Variables."
                 )
         self.optimizers: dict[str, Optimizer] = _once(optimizers)
         for path, optimizer in self.optimizers.items():

@@ -111,7 +111,8 @@ class Optimizer:
         if callable(value) or isinstance(value, Variable):
             self._rate = value if callable(value) else _scalar(value)
             return
-        rate = _scalar(asarray(value, float)) if hasattr(value, "ndim") else number("learning_rate", value)
+        is_array = isinstance(value, Tensor | np.ndarray)
+        rate = _scalar(asarray(value, float)) if is_array else number("learning_rate", value)
         if isinstance(self._rate, Variable):
             self._rate.assign(rate)
         else:

@@ -64,6 +64,11 @@ class SAM:
         return self.base.iterations
 
     @property
+    def skipped_steps(self) -> Variable:
+        """The base optimizer's count of steps left out."""
+        return self.base.skipped_steps
+
+    @property
     def learning_rate(self) -> Any:
         """The base optimizer's learning rate, which can be set here too."""
         return self.base.learning_rate
