@@ -115,7 +115,12 @@ def test_a_mismatch_is_named_and_changes_nothing(path, change, message):
         nd.restore(path, tree := fresh())
     nd.save(path, tree)
     found = {name: x.tolist() for name, x in load_file(path).items()}
-    assert found == {"w": [1, -2], "optimizer.iterations": 0, "optimizer.skipped_steps": 0, "optimizer.learning_rate": 0.1}
+    assert found == {
+        "w": [1, -2],
+        "optimizer.iterations": 0,
+        "optimizer.skipped_steps": 0,
+        "optimizer.learning_rate": 0.1,
+    }
 
 
 def test_precision_is_never_lost_silently():
@@ -184,3 +189,23 @@ def test_trees_that_cannot_be_saved_say_why(path):
     with pytest.raises(FileNotFoundError):
         nd.restore(path, w)
     assert_array_equal(list(path.parent.iterdir()), [])
+
+
+def test_modules_and_generators(path):
+    def build(seed):
+        rng = nd.random.default_rng(seed)
+        model = nd.nn.Sequential(nd.nn.Dense(2, 4, rng=rng), nd.nn.Dropout(0.5, rng=rng))
+        return {"model": model, "rng": rng}
+
+    nd.save(path, saved := build(0))
+    nd.restore(path, restored := build(1))
+    assert "model.layers.0.kernel" in load_file(path)
+    assert_array_equal(restored["model"](np.ones((8, 2))), saved["model"](np.ones((8, 2))))
+
+
+def test_an_optimizer_inside_a_module_is_saved(path):
+    trainer = nd.nn.Module()
+    trainer.w, trainer.sam = nd.Variable(1.0), SAM(SGD(0.0, momentum=0.9), rho=0)
+    trainer.sam.minimize(lambda: trainer.w * 3, [trainer.w])
+    nd.save(path, trainer)
+    assert load_file(path)["sam.state.w.velocity"] == 3

@@ -87,3 +87,14 @@ def test_mistakes_are_named():
         SAM(SGD)
     with pytest.raises(ValueError, match="rho"):
         SAM(SGD(), -1)
+
+
+def test_batch_norm_advances_as_under_the_base_alone(mode):
+    def trained(optimizer):
+        rng = nd.random.default_rng(0)
+        model = nd.nn.Sequential(nd.nn.Embedding(5, 2, sparse=True, rng=rng), nd.nn.BatchNorm(2))
+        forward = mode(model)  # eager steps must also see the writes of a compiled model
+        optimizer.minimize(lambda: nd.sum(forward(np.array([0, 3, 3, 4])) ** 3), model.trainable_variables)
+        return [x.tolist() for x in model.variables if not x.trainable]
+
+    assert trained(SAM(SGD(0.1), rho=0.5)) == trained(SGD(0.1))

@@ -17,6 +17,7 @@ from nbdiff.core.recorder import current
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import from_array
 from nbdiff.core.variable import Variable
+from nbdiff.nn.module import _members
 from nbdiff.optim.base import Optimizer
 
 VERSION = 1
@@ -61,6 +62,8 @@ class _Tree:
                 optimizers.append((path, leaf))
             elif hasattr(leaf, "_named_variables"):
                 variables += [(_joined(path, name), x) for name, x in leaf._named_variables().items()]
+                held = ((_joined(path, *keys), _unwrapped(x)) for keys, x in _members(leaf, (), {}))
+                optimizers += [(name, x) for name, x in held if isinstance(x, Optimizer)]
             else:
                 raise TypeError(
                     f"a checkpoint holds Variables, modules, optimizers and generators, but {path or 'the tree'!r} "
@@ -165,5 +168,7 @@ def _check_entries(path: Path, shapes: Mapping[str, tuple[int, ...]], specs: Map
 def _converted(path: Path, name: str, array: np.ndarray, spec: Spec) -> np.ndarray:
     """An array of its own in the Variable's dtype, if no value changes on the way."""
     if (array.dtype.kind == "f") != spec.floating or not np.can_cast(array.dtype, spec.dtype, "safe"):
-        raise ValueError(f"entry {name!r} of {path} has dtype {array.dtype}, which does not fit a {spec.dtype} Variable")
+        raise ValueError(
+            f"entry {name!r} of {path} has dtype {array.dtype}, which does not fit a {spec.dtype} Variable"
+        )
     return np.require(array, spec.dtype, ["C", "OWNDATA", "WRITEABLE"])

@@ -18,8 +18,8 @@ def _shapes(indices: Spec, *, rows: int) -> tuple[Spec, Spec]:
 def first_occurrence(indices: Any, first: Any, table: Any, rows: int) -> None:
     """For each index into `rows` rows, the first position that names the same row. `table` is a scratch hash table."""
     mask = len(table) - 1
-    for slot in range(len(table)):
-        table[slot] = -1
+    for i in range(len(table)):
+        table[i] = -1
     for position in range(len(indices)):
         if not -rows <= indices[position] < rows:
             raise IndexError("a row of a sparse gradient is out of bounds")

@@ -19,7 +19,7 @@ from nbdiff.core.tensor import Tensor, from_array, literal, operand
 from nbdiff.core.tracer import Tracer
 from nbdiff.core.variable import Variable
 from nbdiff.ops.creation import asarray
-from nbdiff.optim.gradients import Pair, Rows, as_variables, checked, elements, squares
+from nbdiff.optim.gradients import Pair, Rows, as_loss_function, as_variables, checked, elements, squares
 from nbdiff.optim.settings import NOT_NEGATIVE, POSITIVE, Range, number
 from nbdiff.optim.step import STEP, Recipe, advance, update, update_rows
 
@@ -84,9 +84,9 @@ class Optimizer:
                 raise ValueError("only one of clipvalue, clipnorm and global_clipnorm can be set")
         super().__setattr__(name, value)
         # One object that is replaced when anything changes is cheap for a trace, or a record, to watch.
-        vars(self)["_settings"] = tuple(
-            x for key, x in vars(self).items() if key[0] != "_" or key in ("_rate", "_exclusions")
-        )
+        if name != "learning_rate":
+            settings = (x for key, x in vars(self).items() if key[0] != "_" or key in ("_rate", "_exclusions"))
+            vars(self)["_settings"] = tuple(settings)
 
     @property
     def iterations(self) -> Variable:
@@ -128,14 +128,12 @@ class Optimizer:
 
     def minimize(self, loss_fn: Callable[[], Tensor], variables: Iterable[Variable]) -> Tensor:
         """Take one step down the gradient of `loss_fn()`, and return the loss before the step."""
-        variables = as_variables(variables)
+        loss_fn, variables = as_loss_function(loss_fn), as_variables(variables)
         loss, gradients = self._value_and_gradients(loss_fn, variables)
         self.apply_gradients(zip(gradients, variables))
         return loss
 
     def _value_and_gradients(self, loss_fn: Callable[[], Tensor], variables: Sequence[Variable]) -> tuple[Tensor, Any]:
-        if not callable(loss_fn):
-            raise TypeError(f"minimize takes a function that computes the loss, not a {type(loss_fn).__name__}")
         with GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(variables)
             loss = loss_fn()
@@ -146,7 +144,7 @@ class Optimizer:
         """Take one step, given `(gradient, variable)` pairs. A gradient may be IndexedSlices, or None to skip it."""
         present, recipe, rate = checked(pairs), self._recipe(), operand(self.learning_rate)
         settings, records, dense, sparse = self._settings, self._records, [], []
-        sums = tuple(squares(elements(g) for g, _ in present if self.global_clipnorm or self.skip_nonfinite))
+        sums = squares([elements(g) for g, _ in present] if self.global_clipnorm or self.skip_nonfinite else ())
         for (gradient, variable), measure in zip(present, self._measures(present, sums)):
             record = records.get(id(variable))
             if record is None or record.settings is not settings:
@@ -155,7 +153,9 @@ class Optimizer:
                 sparse.append((gradient, (variable, *record.ordered), (record.decay, *measure)))
             else:
                 dense.append(((variable, *record.ordered), (gradient, record.decay, *measure)))
-        (is_finite,) = advance((self._iterations, self._skipped), sums if recipe.skips else tuple(squares(())))
+        (is_finite,) = advance((self._iterations, self._skipped), sums if self.skip_nonfinite else squares(()))
+        if not recipe.skips and self.skip_nonfinite and not is_finite:
+            return
         limit = literal(self.clipvalue or self.clipnorm or self.global_clipnorm or 0.0)
         shared = limit, is_finite, rate, *(literal(float(getattr(self, name))) for name in recipe.numbers)
         update.each(dense, shared, recipe=recipe)
@@ -173,7 +173,8 @@ class Optimizer:
         numbers = tuple(name for name, value in given.items() if isinstance(value, float))
         flags = tuple((name, value) for name, value in given.items() if name not in numbers)
         clips = "value" if self.clipvalue else "norm" if self.clipnorm or self.global_clipnorm else ""
-        return Recipe(self.rule, self._state_names(), numbers, flags, clips, bool(self.skip_nonfinite))
+        skips = bool(self.skip_nonfinite) and current().tracer is not None
+        return Recipe(self.rule, self._state_names(), numbers, flags, clips, skips)
 
     # State
 

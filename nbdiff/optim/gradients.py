@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from nbdiff.autodiff.slices import IndexedSlices
@@ -43,6 +43,12 @@ Pair = tuple[Tensor | Rows, Variable]
 def elements(gradient: Tensor | Rows) -> Tensor:
     """An array with the gradient's norm."""
     return gradient.summed if isinstance(gradient, Rows) else gradient
+
+
+def as_loss_function(loss_fn: Any) -> Callable[[], Tensor]:
+    if not callable(loss_fn):
+        raise TypeError(f"minimize takes a function that computes the loss, not a {type(loss_fn).__name__}")
+    return loss_fn
 
 
 def as_variables(variables: Any) -> list[Variable]:
@@ -98,13 +104,13 @@ def _add_squares(x: Tensor, ordinary: Tensor, huge: Tensor) -> tuple[Tensor, Ten
     wide = cast(x, FLOAT64)
     if x.dtype == FLOAT32:  # its squares are far from the limits of float64
         return ordinary + total(wide), huge
-    is_huge = abs(wide) > _HUGE
+    is_huge = ops.absolute(wide) > _HUGE
     return ordinary + total(ops.where(is_huge, 0, wide)), huge + total(ops.where(is_huge, wide, 0) * _SHRINK)
 
 
-def squares(arrays: Iterable[Tensor]) -> Iterable[Tensor]:
+def squares(arrays: Iterable[Tensor]) -> Sequence[Tensor]:
     """The sum of the squares of all elements, in two parts so that it cannot overflow."""
-    sums: Iterable[Tensor] = literal(0.0), literal(0.0)
+    sums: Sequence[Tensor] = literal(0.0), literal(0.0)
     for array in arrays:
         sums = _add_squares((), (array, *sums))
     return sums

@@ -110,7 +110,7 @@ class Adamax(_Checked):
     def rule(
         g: Tensor, *state: Tensor, learning_rate: Tensor, step: Tensor, beta_1: Tensor, beta_2: Tensor, epsilon: Tensor
     ) -> Outputs:
-        mean, peak = _average(state[0], g, beta_1), ops.maximum(beta_2 * state[1], abs(g) + epsilon)
+        mean, peak = _average(state[0], g, beta_1), ops.maximum(beta_2 * state[1], ops.absolute(g) + epsilon)
         return learning_rate / (1 - beta_1**step) * mean / peak, mean, peak
 
 

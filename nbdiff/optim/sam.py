@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 from nbdiff.core.op import ops
@@ -13,7 +14,17 @@ from nbdiff.core.tensor import Tensor, literal
 from nbdiff.core.variable import Variable
 from nbdiff.kernels.families import cast
 from nbdiff.optim.base import LearningRate
-from nbdiff.optim.gradients import Pair, Rows, as_variables, checked, elements, over_norm, scaled, squares
+from nbdiff.optim.gradients import (
+    Pair,
+    Rows,
+    as_loss_function,
+    as_variables,
+    checked,
+    elements,
+    over_norm,
+    scaled,
+    squares,
+)
 from nbdiff.optim.settings import number
 from nbdiff.transforms.update import InPlace
 
@@ -24,6 +35,10 @@ class _Statistics(Recorder):
     def __init__(self, expected: Iterable[Variable] = ()) -> None:
         # Holding a value from the start also keeps `scatter_add` from overwriting it.
         self.before = {id(variable): (variable, variable._read()) for variable in expected}
+
+    def run(self, loss_fn: Callable[[], Tensor]) -> Tensor:
+        with self:  # not around the backward pass too, which is fused only with no recorder open
+            return loss_fn()
 
     def write(self, variable: Variable, value: Tensor) -> Tensor:
         if not variable.trainable and variable._spec.floating and id(variable) not in self.before:
@@ -79,13 +94,14 @@ class SAM:
 
     def minimize(self, loss_fn: Callable[[], Tensor], variables: Iterable[Variable]) -> Tensor:
         """Take one step, which calls `loss_fn()` twice, and return the loss before the step."""
-        variables = as_variables(variables)
+        loss_fn, variables = as_loss_function(loss_fn), as_variables(variables)
         current().depend_on(lambda: (self.base, self.rho, self.adaptive))
-        with _Statistics() as first:
-            loss, gradients = self.base._value_and_gradients(loss_fn, variables)
-        with self._uphill(checked(zip(gradients, variables)), [x for x, _ in first.before.values()]):
+        first = _Statistics()
+        loss, gradients = self.base._value_and_gradients(partial(first.run, loss_fn), variables)
+        second = _Statistics(variable for variable, _ in first.before.values())
+        with self._uphill(checked(zip(gradients, variables)), second):
             del gradients
-            _, gradients = self.base._value_and_gradients(loss_fn, variables)
+            _, gradients = self.base._value_and_gradients(partial(second.run, loss_fn), variables)
         self.base.apply_gradients(zip(gradients, variables))
         return loss
 
@@ -94,18 +110,18 @@ class SAM:
         raise TypeError("SAM computes the loss twice, so it needs minimize(loss_fn, variables), not apply_gradients")
 
     @contextmanager
-    def _uphill(self, pairs: list[Pair], statistics: Sequence[Variable]) -> Iterator[None]:
+    def _uphill(self, pairs: list[Pair], statistics: _Statistics) -> Iterator[None]:
         """Move the variables for a block. Afterwards they, and any running statistics, are exactly as before it."""
-        old = [(g if isinstance(g, Rows) else None, x, g.read(x) if isinstance(g, Rows) else x._read()) for g, x in pairs]
-        second = _Statistics(statistics)
+        old = [
+            (g if isinstance(g, Rows) else None, x, g.read(x) if isinstance(g, Rows) else x._read()) for g, x in pairs
+        ]
         try:
             for (rows, variable, _), value in zip(old, self._destinations(pairs, [value for *_, value in old])):
                 _write(rows, variable, value)
             pairs.clear()  # the second pass has no use for the first gradients
-            with second:
-                yield
+            yield
         finally:
-            for entry in [*((None, *noted) for noted in second.before.values()), *old]:
+            for entry in [*((None, *noted) for noted in statistics.before.values()), *old]:
                 _write(*entry)
 
     def _destinations(self, pairs: Sequence[Pair], weights: Sequence[Tensor]) -> list[Tensor]:

@@ -43,7 +43,9 @@ class ExponentialDecay:
 
     def __call__(self, step: Any) -> Tensor:
         periods = asarray(step, float) / self.decay_steps
-        return ops.power(self.decay_rate, ops.floor(periods) if self.staircase else periods) * self.initial_learning_rate
+        return (
+            ops.power(self.decay_rate, ops.floor(periods) if self.staircase else periods) * self.initial_learning_rate
+        )
 
 
 @dataclass(frozen=True)

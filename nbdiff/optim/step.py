@@ -24,7 +24,7 @@ class Recipe(NamedTuple):
     numbers: tuple[str, ...]
     flags: tuple[tuple[str, Any], ...]
     clips: str  # "value", "norm" or ""
-    skips: bool
+    skips: bool  # whether the kernel keeps the old values in a step that is not finite, as a trace cannot return early
 
 
 @InPlace

@@ -14,7 +14,11 @@ CASES = [
     ("SGD", {"momentum": 0.8, "nesterov": True}, {"momentum": 0.8, "nesterov": True}),
     ("Adam", {}, {}),
     ("Adam", {"beta_1": 0.5, "beta_2": 0.9, "epsilon": 1e-3}, {"betas": (0.5, 0.9), "eps": 1e-3}),
-    ("Adam", {"learning_rate": 0.05, "beta_2": 0.9, "amsgrad": True}, {"lr": 0.05, "betas": (0.9, 0.9), "amsgrad": True}),
+    (
+        "Adam",
+        {"learning_rate": 0.05, "beta_2": 0.9, "amsgrad": True},
+        {"lr": 0.05, "betas": (0.9, 0.9), "amsgrad": True},
+    ),
     ("AdamW", {}, {}),
     ("AdamW", {"learning_rate": 0.02, "weight_decay": 0.3}, {"lr": 0.02, "weight_decay": 0.3}),
     ("Adamax", {}, {}),
