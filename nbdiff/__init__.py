@@ -4,7 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from nbdiff import kernels as _kernels  # noqa: F401 (fills the registry)
-from nbdiff import nn, optim
+from nbdiff import nn, optim, random, special
 from nbdiff.autodiff.forward import ForwardAccumulator
 from nbdiff.autodiff.functional import grad, hessian, hvp, implicit_value_and_grad, jacobian, jvp, value_and_grad, vjp
 from nbdiff.autodiff.slices import IndexedSlices
@@ -57,6 +57,7 @@ __all__ = [
     "nn",
     "optim",
     "profile",
+    "random",
     "ravel_tree",
     "recompute_grad",
     "register_op",
@@ -64,6 +65,7 @@ __all__ = [
     "restore",
     "save",
     "scan",
+    "special",
     "stop_gradient",
     "to_numba",
     "value_and_grad",

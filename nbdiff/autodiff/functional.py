@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from nbdiff.autodiff import explain
@@ -11,7 +12,7 @@ from nbdiff.autodiff.forward import ForwardAccumulator, transposed
 from nbdiff.autodiff.jacobians import over_basis
 from nbdiff.autodiff.tape import GradientTape
 from nbdiff.autodiff.trees import LEAF, flatten, tree_map, vectors_for
-from nbdiff.core.errors import name_of, warn
+from nbdiff.core.errors import GradientError, name_of, warn
 from nbdiff.core.op import Gradients, ops
 from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.spec import make_spec
@@ -193,10 +194,11 @@ def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functi
         def pull(seeds: Gradients) -> Gradients:
             return flatten(pullback(layout.unflatten(seeds)))[0]
 
-        if sum(x.size for x in outs) < sum(x.size for x in sources):
-            table = [_reverse_row(pull, outs, i, sources) for i in range(len(outs))]
-        else:
-            table = list(zip(*(_forward_column(pull, outs, sources, j) for j in range(len(sources)))))
+        table: list[Any] = []
+        if sum(x.size for x in outs) >= sum(x.size for x in sources):
+            with suppress(GradientError):  # a user's backward rule may have no transpose
+                table = list(zip(*(_forward_column(pull, outs, sources, j) for j in range(len(sources)))))
+        table = table or [_reverse_row(pull, outs, i, sources) for i in range(len(outs))]
         found = layout.unflatten([structure.unflatten(row) for row in table])
         return (found, *aux) if has_aux else found
 

@@ -155,6 +155,8 @@ class LoopWriter:
         stride = self._number(address.strides[self.vector_axis]) if self.rank else 0
         for position, step in address.lookups:
             offset = offset + self.values[position] * self._number(step)
+            if lanes := self.values[position].lanes:  # a step of 0 folds away, yet the lanes must stay apart
+                offset = f.coerce(offset, "i64", lanes)
         if isinstance(offset, Value) and offset.lanes:
             offset = offset + f.vector(range(offset.lanes), "i64") * stride
         return f.at(self.pointers[address.pointer], offset, kind), stride

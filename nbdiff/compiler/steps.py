@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from nbdiff.compiler.expr import Access, Affine, Buffer, Expr, Site, walk
+from nbdiff.core.lazy import cached_property
 from nbdiff.core.spec import DType, Shape, dense_strides
 
 

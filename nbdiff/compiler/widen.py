@@ -21,6 +21,7 @@ _VECTOR_INTRINSICS = {
     *"fabs sqrt fmuladd copysign floor ceil trunc rint nearbyint roundeven minnum maxnum".split(),
     *"abs smin smax umin umax fshl fshr ctpop is.fpclass".split(),
 }
+_EXACT_IN_LIBM = {"sqrt", "fabs", "copysign", "floor", "ceil", "trunc", "rint"}  # Numba calls these by their C names
 _IMMEDIATE_LAST = {"abs", "is.fpclass"}
 _SCALAR_KIND = re.compile(r"float|double|i\d+")
 _TRUE, _FALSE = ["i1", "true"], ["i1", "false"]
@@ -111,6 +112,8 @@ class _Flattener:
     def _call(self, name: str, kind: str, mask: Any, values: Sequence[Any]) -> Any:
         if name == "llvm.assume":
             return None
+        if name.removesuffix("f") in _EXACT_IN_LIBM:
+            name = f"llvm.{name.removesuffix('f')}.{kind}"
         if not name.startswith("llvm."):
             raise _Unsupported
         operands, stem = [self._operand(value) for value in values], name[len("llvm.") : name.rindex(".")]

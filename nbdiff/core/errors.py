@@ -1,11 +1,12 @@
 """The exceptions and warnings, and how they find the user's line."""
 
+import contextlib
 import sys
 import warnings
 from pathlib import Path
 from types import FrameType
 
-_PACKAGE = str(Path(__file__).parent.parent / "_")[:-1]
+_OURS = str(Path(__file__).parent.parent / "_")[:-1], contextlib.__file__
 
 
 class Error(Exception):
@@ -34,7 +35,7 @@ class RetraceWarning(UserWarning):
 
 def _user_frame() -> tuple[FrameType, int]:
     frame, depth = sys._getframe(1), 1
-    while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back:
+    while frame.f_code.co_filename.startswith(_OURS) and frame.f_back:
         frame, depth = frame.f_back, depth + 1
     return frame, depth
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from nbdiff.core.lazy import cached_property
 from nbdiff.core.op import Mask, Params
 from nbdiff.core.recorder import Recorder, current
 from nbdiff.core.spec import Spec

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
 from nbdiff.core.errors import GradientError, user_line
+from nbdiff.core.lazy import cached_property
 from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor, hooks, operand

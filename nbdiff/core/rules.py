@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from itertools import compress
 from operator import itemgetter
 from typing import Any
 
 from nbdiff.core.errors import GradientError
+from nbdiff.core.lazy import cached_property
 from nbdiff.core.op import Gradients, Mask, Plan
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import Spec

@@ -1,6 +1,7 @@
 """What is known of an array without its elements."""
 
 import math
+import os
 import threading
 from collections.abc import Sequence
 from functools import lru_cache
@@ -44,6 +45,15 @@ class Spec:
 
 _interned: WeakValueDictionary[tuple[Any, ...], Spec] = WeakValueDictionary()
 _interning = threading.Lock()
+
+
+def hold_across_fork(lock: Any) -> None:
+    """A child must not inherit a lock from a thread that it does not have. Register inner locks first."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+hold_across_fork(_interning)
 
 
 @lru_cache(4096)

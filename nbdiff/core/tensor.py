@@ -31,6 +31,7 @@ class Tensor:
     __slots__ = ("__weakref__", "_data", "_links", "_serial", "_spec")
     __hash__ = None  # type: ignore[assignment]
     __array_priority__ = 100.0
+    __pandas_priority__ = 5000  # above a DataFrame's, so that `column - tensor` is our op
     _is_variable = False
 
     def __init__(self, data: Any, spec: Spec, serial: int = 0) -> None:

@@ -15,9 +15,12 @@ import numpy as np
 from numba.core.codegen import get_host_cpu_features
 from numba.core.compiler_lock import global_compiler_lock
 
+from nbdiff.core.spec import hold_across_fork
 from nbdiff.runtime.cache import digest, fetch, source_digest
 
 _library_numbers = itertools.count()
+hold_across_fork(llvm.ffi.lib._lock._lock)
+hold_across_fork(global_compiler_lock)
 
 
 @dataclass(frozen=True)

@@ -16,26 +16,30 @@ _CYTHON = "cython:"
 def address_of(symbol: str) -> int | None:
     if symbol.startswith(_CYTHON):
         _, module, name = symbol.split(":")
-        importlib.import_module(module)
-        return get_cython_function_address(module, name)
+        exporter = importlib.import_module(module)
+        return exporter.address(name) if module.startswith("nbdiff.") else get_cython_function_address(module, name)
     return llvm.address_of_symbol(symbol) or ctypes.cast(getattr(ctypes.pythonapi, symbol, 0), ctypes.c_void_p).value
+
+
+def emit_call(builder: Any, module: str, name: str, result: Any, values: list[Any]) -> Any:
+    """Call a function that a Cython module exports, or that a module of ours gives the `address(name)` of."""
+    symbol = f"{_CYTHON}{module}:{name}"
+    llvm.add_symbol(symbol, address_of(symbol))
+    kind = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, symbol), values)
 
 
 def cython_function(module: str, name: str, signature: Any) -> Any:
     """A function of a Cython module's C API, such as `scipy.linalg.cython_lapack`, for use in kernels."""
-    symbol = f"{_CYTHON}{module}:{name}"
 
     def generate(context: Any, builder: Any, actual: Any, arguments: Any) -> Any:
-        llvm.add_symbol(symbol, address_of(symbol))
         result = ir.VoidType() if signature.return_type == types.void else context.get_value_type(signature.return_type)
-        kind = ir.FunctionType(result, [context.get_value_type(wanted) for wanted in signature.args])
         given = zip(cgutils.unpack_tuple(builder, arguments[0]), actual.args[0], signature.args, strict=True)
-        values = [context.cast(builder, *argument) for argument in given]
-        returned = builder.call(cgutils.get_or_insert_function(builder.module, kind, symbol), values)
+        returned = emit_call(builder, module, name, result, [context.cast(builder, *argument) for argument in given])
         return context.get_dummy_value() if signature.return_type == types.void else returned
 
     def define(_: Any, *arguments: Any) -> Any:
         return signature.return_type(types.StarArgTuple.from_types(arguments)), generate
 
-    define.__name__ = symbol
+    define.__name__ = name
     return intrinsic(define)

@@ -17,6 +17,7 @@ from nbdiff.compiler.executable import Program, Refused
 from nbdiff.core.aliasing import freeze
 from nbdiff.core.errors import RetraceWarning, name_of, warn
 from nbdiff.core.graph import Graph
+from nbdiff.core.lazy import cached_property
 from nbdiff.core.op import ops
 from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.spec import Spec, array_spec
@@ -123,11 +124,11 @@ class Trace:
         returns = updates if is_single else range(updates, len(self.graph.outputs))
         return program.function(returns, updates, Refused), program.labels
 
-    @functools.cached_property
+    @cached_property
     def run(self) -> Callable[..., Any]:
         return self._compile(timed=False)[0]
 
-    @functools.cached_property
+    @cached_property
     def timed(self) -> Timed:
         return Timed(*self._compile(timed=True))
 
