@@ -107,7 +107,7 @@ def ndtr(x: float) -> float:
     return select(x > like(x, 0), like(x, 1) - tail, tail)
 
 
-@elementwise(floating, lambda g, out, x: chain(g, log_ndtr_slope(x)), cost=6 * HEAVY)
+@elementwise(floating, lambda g, out, x: chain(g, ops.log_ndtr_slope(x)), cost=6 * HEAVY)
 def log_ndtr(x: float) -> float:
     lower = vector_math.log(_scaled_normal_tail(x)) - like(x, 0.5) * x * x
     return select(x > like(x, 0), vector_math.log1p(-_normal_tail(x)), lower)
@@ -115,18 +115,18 @@ def log_ndtr(x: float) -> float:
 
 @kernel
 def _log_ndtr_slope(x: float) -> float:
-    peak = like(x, _DENSITY_PEAK)
+    peak: float = like(x, _DENSITY_PEAK)
     upper = _times_gaussian(peak, x, like(x, 0.5)) / (like(x, 1) - _normal_tail(x))
     return select(x > like(x, 0), upper, peak / _scaled_normal_tail(x))
 
 
-@elementwise(floating, lambda g, out, x: -chain(g, chain(out, log_ndtr_excess(x))), cost=4 * HEAVY)
+@elementwise(floating, lambda g, out, x: -chain(g, chain(out, ops.log_ndtr_excess(x))), cost=4 * HEAVY)
 def log_ndtr_slope(x: float) -> float:
     """The normal density over the normal distribution function."""
     return _log_ndtr_slope(x)
 
 
-@elementwise(floating, lambda g, out, x: chain(g, 1 - chain(out, log_ndtr_slope(x))), cost=16 * HEAVY)
+@elementwise(floating, lambda g, out, x: chain(g, 1 - chain(out, ops.log_ndtr_slope(x))), cost=16 * HEAVY)
 def log_ndtr_excess(x: float) -> float:
     """`x + log_ndtr_slope(x)`. That cancels in the lower tail, where Laplace's continued fraction takes over."""
     if not x < -4:

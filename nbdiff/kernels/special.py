@@ -77,7 +77,7 @@ def ndtri(p: float) -> float:
     return _ndtri(p, 0)
 
 
-@elementwise(floating, lambda g, out, x: chain(g, polygamma(0, x)), cost=SLOW)
+@elementwise(floating, lambda g, out, x: chain(g, ops.polygamma(0, x)), cost=SLOW)
 def gammaln(x: float) -> float:
     return _gammaln(x, 0)
 
@@ -115,7 +115,7 @@ def _polygamma(n: int, x: float) -> float:
     return scale * (periodic - sign * _hurwitz_zeta(n + 1, 1 - x))
 
 
-@elementwise(_after_orders(1), None, lambda g, out, n, x: chain(g, polygamma(n + 1, x)), cost=SLOW)
+@elementwise(_after_orders(1), None, lambda g, out, n, x: chain(g, ops.polygamma(n + 1, x)), cost=SLOW)
 def polygamma(n: int, x: float) -> float:
     return _polygamma(n, np.float64(x))
 
@@ -123,8 +123,8 @@ def polygamma(n: int, x: float) -> float:
 @elementwise(
     _after_orders(1),
     None,
-    lambda g, out, n, x, step: chain(g, polygamma_change(n + 1, x, step)),
-    lambda g, out, n, x, step: chain(g, polygamma(n + 1, x + step)),
+    lambda g, out, n, x, step: chain(g, ops.polygamma_change(n + 1, x, step)),
+    lambda g, out, n, x, step: chain(g, ops.polygamma(n + 1, x + step)),
     cost=2 * SLOW,
 )
 def polygamma_change(n: int, x: float, step: float) -> float:
@@ -138,8 +138,8 @@ def polygamma_change(n: int, x: float, step: float) -> float:
 
 @elementwise(
     floating,
-    lambda g, out, a, b: -chain(g, polygamma_change(0, a, b)),
-    lambda g, out, a, b: -chain(g, polygamma_change(0, b, a)),
+    lambda g, out, a, b: -chain(g, ops.polygamma_change(0, a, b)),
+    lambda g, out, a, b: -chain(g, ops.polygamma_change(0, b, a)),
     cost=3 * SLOW,
 )
 def betaln(a: float, b: float) -> float:
@@ -174,7 +174,7 @@ def _bessel_by_expansion(order: int, derivative: int, x: float) -> float:
     _after_orders(2),
     None,
     None,
-    lambda g, out, order, derivative, x: chain(g, scaled_bessel(order, derivative + 1, x)),
+    lambda g, out, order, derivative, x: chain(g, ops.scaled_bessel(order, derivative + 1, x)),
     cost=SLOW,
 )
 def scaled_bessel(order: int, derivative: int, x: float) -> float:

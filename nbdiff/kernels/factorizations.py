@@ -1,0 +1,194 @@
+"""Cholesky, QR, and the symmetric eigenvalue and singular value decompositions.
+
+A kernel that raises does not free its arrays, so those that need a workspace do their work in a helper.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.linalg import LinAlgError
+
+from nbdiff.core.op import ops
+from nbdiff.core.spec import Spec, make_spec
+from nbdiff.core.tensor import Tensor
+from nbdiff.kernels import lapack
+from nbdiff.kernels.arithmetic import chain, chain_divide
+from nbdiff.kernels.families import opaque, reshape, total, zeros
+from nbdiff.kernels.lapack import ASK, helper
+from nbdiff.kernels.solvers import flipped, height, triangular_solve
+
+
+def _row(x: Tensor) -> Tensor:
+    return reshape(x, (*x.shape[:-1], 1, x.shape[-1]))
+
+
+def _lower_half(x: Tensor) -> Tensor:
+    """The lower triangle, with half of the diagonal."""
+    return ops.where(height(x) < 0, x, ops.where(height(x) == 0, 0.5 * x, 0))
+
+
+def _onto_lower(g: Tensor) -> Tensor:
+    """The gradient by the triangle that is read, from that by the symmetric matrix that it stands for."""
+    return _lower_half(g + flipped(g))
+
+
+def _over_gaps(x: Tensor, values: Tensor) -> Tensor:
+    """`x[i, j] / (values[j] - values[i])`, and 0 on the diagonal."""
+    return chain_divide(x, ops.where(height(x) == 0, math.inf, _row(values) - flipped(_row(values))))
+
+
+def _undefined(g: Tensor | None, a: Tensor) -> Tensor | None:
+    """The gradient through vectors that merely complete a basis: NaN, unless they are unused."""
+    if g is None or not g.size:
+        return None
+    used = ops.sum(chain(g, math.nan), axes=(g.ndim - 2, g.ndim - 1), keepdims=True)
+    return chain(ops.broadcast_to(used, shape=a.shape), math.nan)
+
+
+def _cholesky_rule(g: Tensor, factor: Tensor, a: Tensor) -> Tensor:
+    x = _lower_half(flipped(factor) @ ops.where(height(g) <= 0, g, 0))
+    for _ in range(2):
+        x = triangular_solve(factor, flipped(x), lower=True, transposed=True, unit=False)
+    return _onto_lower(x)
+
+
+@opaque(lambda a: a, _cholesky_rule, ranks=(2,))
+def cholesky(a: Any, factor: Any) -> None:
+    n = len(a)
+    finite = lapack.is_finite(a, True)
+    for i in range(n):
+        for j in range(n):
+            factor[i, j] = 0 if j > i else a[i, j] if finite else math.nan
+    if n and finite and lapack.potrf(lapack.UPPER, n, factor, n):
+        raise LinAlgError("Matrix is not positive definite")
+
+
+def _eigh_rule(g: Any, out: Any, a: Tensor) -> Tensor:
+    (of_values, of_vectors), (values, vectors) = g, out
+    scaled = None if of_values is None else vectors * _row(of_values)
+    turned = None if of_vectors is None else vectors @ _over_gaps(flipped(vectors) @ of_vectors, values)
+    return _onto_lower(total([scaled, turned]) @ flipped(vectors))  # type: ignore[operator]
+
+
+@helper
+def _eigh(a: Any, values: Any, vectors: Any) -> int:
+    n = len(a)
+    columns, integers = np.empty_like(a), np.empty(3 + 5 * n, np.int32)
+    lapack.copy_transposed(a, columns)
+    size, info = ASK, 0
+    for _ in range(2):
+        work = np.empty(max(size, 1), a.dtype)
+        info = lapack.syevd(lapack.VECTORS, lapack.LOWER, n, columns, n, values, work, size, integers, len(integers))
+        size = lapack.size_asked(work)
+    lapack.copy_transposed(columns, vectors)
+    return info
+
+
+@opaque(lambda a: (make_spec(a.shape[:1], a.dtype), a), _eigh_rule, ranks=(2,), multiple=True)
+def eigh(a: Any, values: Any, vectors: Any) -> None:
+    if not lapack.is_finite(a, True):
+        values.fill(math.nan)
+        vectors.fill(math.nan)
+    elif a.size and _eigh(a, values, vectors):
+        raise LinAlgError("Eigenvalues did not converge")
+
+
+def _svd_shapes(a: Spec, *, full: bool) -> tuple[Spec, ...]:
+    (m, n), k = a.shape, min(a.shape)
+    return tuple(make_spec(shape, a.dtype) for shape in ((m, m if full else k), (k,), (n if full else k, n)))
+
+
+def _one_side_rule(g: Tensor | None, u: Tensor, s: Tensor, vh: Tensor, a: Tensor) -> Tensor | None:
+    """The gradient through the left singular vectors."""
+    if g is None:
+        return None
+    k = s.shape[-1]
+    spare, g = g[..., k:], g[..., :k]
+    inside = flipped(u) @ g
+    turned = _over_gaps(inside - flipped(inside), s)
+    scaled = u @ chain(turned, chain_divide(_row(s), _row(s) + flipped(_row(s))))
+    outside = chain_divide(g - u @ inside, _row(s)) if u.shape[-2] > k else None
+    return total([total([scaled, outside]) @ vh, _undefined(spare, a)])  # type: ignore[operator]
+
+
+def _svd_rule(g: Any, out: Any, a: Tensor, *, full: bool) -> Tensor | None:
+    (of_u, of_s, of_vh), (u, s, vh) = g, out
+    u, vh = u[..., : s.shape[-1]], vh[..., : s.shape[-1], :]
+    right = None if of_vh is None else _one_side_rule(flipped(of_vh), flipped(vh), s, flipped(u), flipped(a))
+    middle = None if of_s is None else (u * _row(of_s)) @ vh
+    return total([_one_side_rule(of_u, u, s, vh, a), middle, None if right is None else flipped(right)])
+
+
+@helper
+def _svd(a: Any, u: Any, s: Any, vh: Any, job: int) -> int:
+    m, n = a.shape
+    columns, integers = np.empty((n, m), a.dtype), np.empty(8 * len(s), np.int32)
+    left, right = np.empty((u.shape[1], m), a.dtype), np.empty((n, len(vh)), a.dtype)
+    lapack.copy_transposed(a, columns)
+    size, info = ASK, 0
+    for _ in range(2):
+        work = np.empty(max(size, 1), a.dtype)
+        info = lapack.gesdd(job, m, n, columns, m, s, left, m, right, len(vh), work, size, integers)
+        size = lapack.size_asked(work)
+    lapack.copy_transposed(left, u)
+    lapack.copy_transposed(right, vh)
+    return info
+
+
+@helper
+def _set_identity(x: Any) -> None:
+    for i in range(x.shape[0]):
+        for j in range(x.shape[1]):
+            x[i, j] = i == j
+
+
+@opaque(_svd_shapes, _svd_rule, ranks=(2,), multiple=True)
+def svd(a: Any, u: Any, s: Any, vh: Any, full: int) -> None:
+    if not a.size:
+        _set_identity(u)
+        _set_identity(vh)
+    elif not lapack.is_finite(a, False):
+        u.fill(math.nan)
+        s.fill(math.nan)
+        vh.fill(math.nan)
+    elif _svd(a, u, s, vh, lapack.ALL if full else lapack.SOME):
+        raise LinAlgError("SVD did not converge")
+
+
+def _qr_shapes(a: Spec, *, full: bool) -> tuple[Spec, Spec]:
+    m, n = a.shape
+    inner = m if full else min(m, n)
+    return make_spec((m, inner), a.dtype), make_spec((inner, n), a.dtype)
+
+
+def _qr_rule(g: Any, out: Any, a: Tensor, *, full: bool) -> Tensor | None:
+    of_q, of_r = (zeros(y._spec) if part is None else part for part, y in zip(g, out))
+    k = min(a.shape[-2:])
+    q, r, spare = out[0][..., :k], out[1][..., :k, :k], of_q[..., k:]
+    of_q, of_r = of_q[..., :k], ops.where(height(of_r) >= 0, of_r, 0)[..., :k, :]
+    is_wide = a.shape[-1] > k  # then the columns past k are just `q.T @ a[:, k:]`
+    if is_wide:
+        of_q = of_q + a[..., k:] @ flipped(of_r[..., k:])
+    half = _lower_half(r @ flipped(of_r[..., :k]) - flipped(of_q) @ q)
+    of_a = flipped(
+        triangular_solve(r, flipped(of_q + q @ (half + flipped(half))), lower=False, transposed=False, unit=False)
+    )
+    return ops.concatenate(of_a, q @ of_r[..., k:], axis=a.ndim - 1) if is_wide else total([of_a, _undefined(spare, a)])
+
+
+@opaque(_qr_shapes, _qr_rule, ranks=(2,), multiple=True)
+def qr(a: Any, q: Any, r: Any) -> None:
+    if not a.size:
+        _set_identity(q)
+        return
+    (m, n), inner = a.shape, len(r)
+    columns, scales = np.zeros((max(n, inner), m), a.dtype), np.empty(min(m, n), a.dtype)
+    work = np.empty(64 * len(columns), a.dtype)  # enough for LAPACK's blocks of 32 columns
+    lapack.copy_transposed(a, columns)
+    lapack.geqrf(m, n, columns, m, scales, work, len(work))
+    for i in range(inner):
+        for j in range(n):
+            r[i, j] = columns[j, i] if j >= i else 0
+    lapack.orgqr(m, inner, len(scales), columns, m, scales, work, len(work))
+    lapack.copy_transposed(columns, q)

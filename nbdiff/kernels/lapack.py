@@ -1,0 +1,103 @@
+"""Calls to SciPy's LAPACK and BLAS from kernels, and the copies that change a matrix to their order.
+
+They read a matrix by columns, so what they see of one of our arrays is its transpose.
+"""
+
+import math
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from nbdiff.runtime import blas_threads
+from nbdiff.runtime.symbols import emit_call
+
+helper = numba.njit(error_model="numpy")
+
+_ADDRESS, _INT = ir.IntType(8).as_pointer(), ir.IntType(32)
+
+
+def _by_reference(context: Any, builder: Any, kind: Any, value: Any, real: Any) -> Any:
+    if isinstance(kind, types.Array):
+        return builder.bitcast(context.make_array(kind)(context, builder, value).data, _ADDRESS)
+    wanted = real if isinstance(kind, types.Float) else types.uint8 if kind == types.uint8 else types.int32
+    return builder.bitcast(cgutils.alloca_once_value(builder, context.cast(builder, value, kind, wanted)), _ADDRESS)
+
+
+def _routine(name: str, library: str = "lapack") -> Any:
+    """A routine in the precision of its first array. It takes scalars by value, and returns LAPACK's `info`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kinds = signature.args[0]
+        real = next(kind.dtype for kind in kinds if isinstance(kind, types.Array))
+        given = zip(kinds, cgutils.unpack_tuple(builder, arguments[0]))
+        pointers = [_by_reference(context, builder, kind, value, real) for kind, value in given]
+        info = cgutils.alloca_once_value(builder, _INT(0))
+        if library == "lapack":
+            pointers.append(builder.bitcast(info, _ADDRESS))
+        precision = "s" if real == types.float32 else "d"
+        emit_call(builder, blas_threads.__name__, "enter", ir.VoidType(), [])
+        emit_call(builder, f"scipy.linalg.cython_{library}", precision + name, ir.VoidType(), pointers)
+        emit_call(builder, blas_threads.__name__, "leave", ir.VoidType(), [])
+        return builder.load(info)
+
+    def define(_: Any, *arguments: Any) -> Any:
+        return types.int32(types.StarArgTuple.from_types(arguments)), generate
+
+    define.__name__ = name
+    return intrinsic(define)
+
+
+getrf, potrf, syevd, gesdd, geqrf, orgqr = map(_routine, ["getrf", "potrf", "syevd", "gesdd", "geqrf", "orgqr"])
+_trsm, _trsv = _routine("trsm", "blas"), _routine("trsv", "blas")
+
+ALL, SOME, VECTORS, LOWER, UPPER, RIGHT, NO, TRANSPOSE, UNIT = np.frombuffer(b"ASVLURNTU", np.uint8)
+ASK = -1  # as the size of a workspace, has a routine write the size that it wants there
+
+
+@helper
+def size_asked(work: Any) -> int:
+    """float32 may have rounded it down."""
+    return int(work[0] * 1.000001) + 1
+
+
+@helper
+def substitute(a: Any, x: Any, lower: bool, transposed: bool, unit: bool) -> None:
+    """Overwrite x with the solution of `a @ solution = x`, or of `a.T @ solution = x`, for one triangle of `a`."""
+    n, count = x.shape
+    triangle, diagonal = UPPER if lower else LOWER, UNIT if unit else NO
+    if n and count == 1:
+        _trsv(triangle, NO if transposed else TRANSPOSE, diagonal, n, a, n, x, 1)
+    elif n and count:
+        _trsm(RIGHT, triangle, TRANSPOSE if transposed else NO, diagonal, count, n, 1.0, a, n, x, count)
+
+
+@helper
+def copy(source: Any, target: Any) -> None:
+    for i in range(source.shape[0]):
+        for j in range(source.shape[1]):
+            target[i, j] = source[i, j]
+
+
+@helper
+def copy_transposed(source: Any, target: Any) -> None:
+    """As much as fits, in strips that stay in the cache."""
+    rows, columns = min(source.shape[0], target.shape[1]), min(source.shape[1], target.shape[0])
+    for start in range(0, rows, 32):
+        for j in range(columns):
+            for i in range(start, min(start + 32, rows)):
+                target[j, i] = source[i, j]
+
+
+@helper
+def is_finite(a: Any, lower: bool) -> bool:
+    """Of all elements, or of the lower triangle. LAPACK's iterations may never end on others."""
+    finite = True
+    for i in range(a.shape[0]):
+        for j in range(i + 1 if lower else a.shape[1]):
+            finite &= abs(a[i, j]) < math.inf
+    return finite

@@ -1,0 +1,194 @@
+"""Linear systems and determinants.
+
+An op that uses the LU factors of a matrix takes the matrix too, only to be differentiated by it.
+So the factors need no derivative, and derivatives of every order share one factorization.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.linalg import LinAlgError
+
+from nbdiff.core.op import ops
+from nbdiff.core.spec import Spec, make_spec
+from nbdiff.core.tensor import Tensor
+from nbdiff.kernels import lapack
+from nbdiff.kernels.arithmetic import chain
+from nbdiff.kernels.families import cast, move_axis, opaque, reshape, total
+from nbdiff.kernels.lapack import helper, substitute
+
+
+def flipped(x: Tensor) -> Tensor:
+    return move_axis(x, -1, -2)
+
+
+def height(x: Tensor) -> Tensor:
+    """How far above the diagonal each element of the matrices is."""
+    rows, columns = x.shape[-2:]
+    return ops.iota(size=columns) - reshape(ops.iota(size=rows), (rows, 1))
+
+
+def per_matrix(x: Tensor) -> Tensor:
+    return reshape(x, (*x.shape, 1, 1))
+
+
+def _like_last(*specs: Spec, **_: Any) -> Spec:
+    return specs[-1]
+
+
+def _scalar(a: Spec, *_: Spec) -> Spec:
+    return make_spec((), a.dtype)
+
+
+def _matrix_gradient(of_b: Tensor, x: Tensor, transposed: bool) -> Tensor:
+    """The gradient by the matrix of a linear system, from that by its right side."""
+    return -x @ flipped(of_b) if transposed else -of_b @ flipped(x)
+
+
+@helper
+def _require_nonzero_diagonal(a: Any) -> None:
+    for i in range(len(a)):
+        if a[i, i] == 0:
+            raise LinAlgError("Singular matrix")
+
+
+def _triangular_rule_b(g: Tensor, x: Tensor, a: Tensor, b: Tensor, lower: bool, transposed: bool, unit: bool) -> Tensor:
+    return triangular_solve(a, g, lower=lower, transposed=not transposed, unit=unit)
+
+
+def _triangular_rule_a(g: Tensor, x: Tensor, a: Tensor, b: Tensor, lower: bool, transposed: bool, unit: bool) -> Tensor:
+    is_read = height(a) <= -unit if lower else height(a) >= int(unit)
+    return ops.where(
+        is_read, _matrix_gradient(_triangular_rule_b(g, x, a, b, lower, transposed, unit), x, transposed), 0
+    )
+
+
+@opaque(_like_last, _triangular_rule_a, _triangular_rule_b, ranks=(2, 2))
+def triangular_solve(a: Any, b: Any, x: Any, lower: int, transposed: int, unit: int) -> None:
+    if not unit:
+        _require_nonzero_diagonal(a)
+    lapack.copy(b, x)
+    substitute(a, x, lower != 0, transposed != 0, unit != 0)
+
+
+@helper
+def _factor(a: Any, factors: Any, pivots: Any) -> None:
+    n = len(a)
+    lapack.copy_transposed(a, factors)
+    if n:
+        lapack.getrf(n, n, factors, n, pivots)
+
+
+@opaque(lambda a: (a, make_spec(a.shape[:1], np.dtype("i4"))), None, ranks=(2,), multiple=True)
+def lu_factor(a: Any, factors: Any, pivots: Any) -> None:
+    """`a = P @ L @ U`. `factors` holds `U.T` and, above its diagonal, `L.T`. `pivots` count from 1."""
+    _factor(a, factors, pivots)
+
+
+@helper
+def _permute(x: Any, pivots: Any, inverse: bool) -> None:
+    """Overwrite x with `P @ x`, or `P.T @ x`."""
+    n = len(x)
+    for step in range(n):
+        i = step if inverse else n - 1 - step
+        other = min(max(pivots[i] - 1, 0), n - 1)  # NaN can confuse the search for a pivot
+        for j in range(x.shape[1]):
+            x[i, j], x[other, j] = x[other, j], x[i, j]
+
+
+def _solve_rule_b(g: Tensor, x: Tensor, *inputs: Tensor, transposed: bool) -> Tensor:
+    return lu_solve(*inputs[:3], g, transposed=not transposed)
+
+
+def _solve_rule_a(g: Tensor, x: Tensor, *inputs: Tensor, transposed: bool) -> Tensor:
+    return _matrix_gradient(_solve_rule_b(g, x, *inputs, transposed=transposed), x, transposed)
+
+
+def _solve_tangent(tangents: Any, x: Tensor, *inputs: Tensor, transposed: bool) -> Tensor:
+    da, _, _, db = tangents
+    moved = None if da is None else -((flipped(da) if transposed else da) @ x)
+    return lu_solve(*inputs[:3], total([db, moved]), transposed=transposed)
+
+
+@opaque(_like_last, _solve_rule_a, None, None, _solve_rule_b, ranks=(2, 2, 1, 2), jvp=_solve_tangent)
+def lu_solve(a: Any, factors: Any, pivots: Any, b: Any, x: Any, transposed: int) -> None:
+    _require_nonzero_diagonal(factors)
+    lapack.copy(b, x)
+    plain = transposed == 0
+    if plain:
+        _permute(x, pivots, plain)
+    substitute(factors, x, not plain, plain, plain)
+    substitute(factors, x, plain, plain, not plain)
+    if not plain:
+        _permute(x, pivots, plain)
+
+
+def _log_determinant_rule(g: Any, out: Any, a: Tensor, *factorization: Tensor) -> Tensor:
+    inverse = lu_solve(a, *factorization, cast(height(a) == 0, a.dtype), transposed=True)
+    return chain(0 if g[1] is None else per_matrix(g[1]), inverse)
+
+
+@opaque(lambda *specs: (_scalar(*specs),) * 2, _log_determinant_rule, None, None, ranks=(2, 2, 1), multiple=True)
+def log_determinant(a: Any, factors: Any, pivots: Any, sign: Any, logarithm: Any) -> None:
+    product, summed = 1.0, 0.0
+    for i in range(len(factors)):
+        pivot = np.float64(factors[i, i])
+        product *= np.sign(pivot) if pivots[i] == i + 1 else -np.sign(pivot)
+        summed += math.log(abs(pivot))
+    sign[()], logarithm[()] = product + 0.0, summed
+
+
+@opaque(_scalar, lambda g, out, a: chain(per_matrix(g), ops.cofactors(a)), ranks=(2,))
+def determinant(a: Any, out: Any) -> None:
+    factors, pivots = np.empty_like(a), np.empty(len(a), np.int32)
+    _factor(a, factors, pivots)
+    mantissa, exponent = 1.0, 0  # apart, so that only a result out of range overflows
+    for i in range(len(a)):
+        mantissa, shift = math.frexp(mantissa * (factors[i, i] if pivots[i] == i + 1 else -factors[i, i]))
+        exponent += shift
+    out[()] = math.ldexp(mantissa, exponent) + 0.0
+
+
+def _cofactors_rule(g: Tensor, out: Tensor, a: Tensor) -> Tensor:
+    """A determinant is linear in each row, so its slope along `g` is a sum of determinants with one row from `g`."""
+    *batch, n, _ = a.shape
+    replaced = reshape(height(a) == 0, (n, n, 1))
+    variants = ops.where(replaced, reshape(g, (*batch, 1, n, n)), reshape(a, (*batch, 1, n, n)))
+    return ops.sum(ops.where(replaced, 0, cofactors(variants)), axes=(len(batch),), keepdims=False)
+
+
+@opaque(_like_last, _cofactors_rule, ranks=(2,))
+def cofactors(a: Any, out: Any) -> None:
+    """`det(a) * inv(a).T`, with no division by a pivot, so that it is right for a singular matrix too."""
+    n = len(a)
+    factors, pivots = np.empty_like(a), np.empty(n, np.int32)
+    _factor(a, factors, pivots)
+    # Row k of U's cofactors is `-adj(U[:k, :k]) @ U[:k, k]` and then `det(U[:k, :k])`, times all later pivots.
+    out.fill(0)
+    leading = 1.0
+    for i in range(n):
+        leading = leading if pivots[i] == i + 1 else -leading
+    for k in range(n):
+        for i in range(k):
+            for j in range(i + 1):
+                out[k, j] -= factors[k, i] * out[i, j]
+                out[i, j] *= factors[k, k]
+        out[k, k] = leading
+        leading *= factors[k, k]
+    substitute(factors, out, False, False, True)
+    _permute(out, pivots, False)
+
+
+def _pseudo_inverse_rule(g: Tensor, p: Tensor, a: Tensor, value: Tensor) -> Tensor:
+    """Golub and Pereyra's formula, in an order that forms no matrix with two long sides."""
+    if a.shape[-2] < a.shape[-1]:
+        return flipped(_pseudo_inverse_rule(flipped(g), flipped(p), flipped(a), value))
+    left, right = flipped(g) @ (p @ flipped(p)), flipped(p) @ (p @ flipped(g))
+    return left - a @ (p @ left) + right - right @ (p @ a) - flipped(p) @ (g @ flipped(p))
+
+
+@opaque(_like_last, _pseudo_inverse_rule, None, ranks=(2, 2))
+def pseudo_inverse(a: Any, value: Any, out: Any) -> None:
+    """`value`, differentiated as the pseudo-inverse of `a`. The rule of the SVD would fail at equal singular values."""
+    lapack.copy(value, out)

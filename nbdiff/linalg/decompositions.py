@@ -1,0 +1,76 @@
+"""Factorizations."""
+
+from typing import Any
+
+from numpy.linalg._linalg import EighResult, QRResult, SVDResult
+
+from nbdiff.core.op import ops
+from nbdiff.core.tensor import Tensor
+from nbdiff.linalg.arguments import linalg_function, matrices, squares
+
+
+@linalg_function
+def cholesky(a: Any, /, *, upper: bool = False) -> Tensor:
+    """The lower factor `L` of `a = L @ L.mT`, or its transpose.
+
+    It reads only the lower triangle of `a`, or only the upper one, and the gradient is 0 in the other.
+    """
+    a = squares(a)
+    return ops.cholesky(a.mT).mT if upper else ops.cholesky(a)
+
+
+@linalg_function
+def eigh(a: Any, UPLO: str = "L") -> EighResult:
+    """The ascending eigenvalues and the eigenvectors of symmetric matrices.
+
+    It reads only the triangle that `UPLO` names, and the gradient is 0 in the other. Where eigenvalues repeat, the
+    gradient of a symmetric function of them is right. Other derivatives there, such as of the vectors, may be NaN.
+    """
+    if UPLO.upper() not in ("L", "U"):
+        raise ValueError("UPLO argument must be 'L' or 'U'")
+    a = squares(a)
+    return EighResult(*ops.eigh(a if UPLO.upper() == "L" else a.mT))
+
+
+@linalg_function
+def eigvalsh(a: Any, UPLO: str = "L") -> Any:
+    """The eigenvalues of `eigh`."""
+    return eigh(a, UPLO).eigenvalues
+
+
+def eig(a: Any, /) -> Any:
+    """Refused, as its results are complex. For symmetric matrices, use `eigh`."""
+    raise TypeError("eig gives complex numbers, which nbdiff does not support. For symmetric matrices, use eigh.")
+
+
+def eigvals(a: Any, /) -> Any:
+    """Refused, as its results are complex. For symmetric matrices, use `eigvalsh`."""
+    raise TypeError("eigvals gives complex numbers, which nbdiff does not support. For symmetric ones, use eigvalsh.")
+
+
+@linalg_function
+def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
+    """The singular value decomposition `a = (U * S) @ Vh`, with `S` descending.
+
+    The vectors that `full_matrices` adds are arbitrary, and their derivatives are NaN. Those of the other vectors may
+    be NaN where singular values repeat or vanish. Input that is not finite gives NaN, where NumPy raises.
+    """
+    return SVDResult(*ops.svd(matrices(a), full=bool(full_matrices))) if compute_uv else svdvals(a)
+
+
+@linalg_function
+def svdvals(x: Any, /) -> Tensor:
+    """The singular values, descending."""
+    return ops.svd(matrices(x), full=False)[1]
+
+
+@linalg_function
+def qr(a: Any, mode: str = "reduced") -> Any:
+    """The factorization `a = Q @ R`, in mode "reduced", "complete" or "r".
+
+    Derivatives need the leading columns of `a` to be independent. Those of the columns that "complete" adds are NaN.
+    """
+    if mode not in ("reduced", "complete", "r"):
+        raise ValueError(f"the mode of qr must be 'reduced', 'complete' or 'r', not {mode!r}")
+    q, r = ops.qr(matrices(a), full=mode == "complete")
+    return r if mode == "r" else QRResult(q, r)

@@ -1,0 +1,58 @@
+"""Norms. Each has slope 0 at the origin."""
+
+import math
+from typing import Any
+
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from nbdiff.core.op import ops
+from nbdiff.core.tensor import Tensor
+from nbdiff.kernels.families import cast, reshape
+from nbdiff.linalg.arguments import floats, linalg_function, matrices
+from nbdiff.linalg.decompositions import svdvals
+from nbdiff.ops.arguments import Axes, all_axes
+from nbdiff.ops.shapes import moveaxis
+
+
+@linalg_function
+def vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Tensor:
+    """The `ord`-norm over some axes. Its slope at the origin is 0."""
+    if isinstance(ord, str):
+        raise ValueError(f"Invalid norm order {ord!r} for vectors")
+    x = floats(x)
+    if ord == 2:
+        return ops.sqrt(ops.square(x).sum(axis, keepdims=keepdims))
+    if ord == -math.inf or (ord == math.inf and x.size):
+        return (abs(x).max if ord > 0 else abs(x).min)(axis, keepdims=keepdims)
+    if ord in (0, 1, math.inf):
+        return (abs(x) if ord else cast(x != 0, x.dtype)).sum(axis, keepdims=keepdims)
+    return (abs(x) ** float(ord)).sum(axis, keepdims=keepdims) ** (1 / float(ord))
+
+
+@linalg_function
+def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: float | str = "fro") -> Tensor:
+    """A norm over the last two axes: "fro", "nuc", or plus or minus 1, 2 or inf. Its slope at the origin is 0."""
+    x = matrices(x)
+    if ord in ("fro", "f"):
+        result = vector_norm(x, axis=(-2, -1))
+    elif ord == "nuc":
+        result = vector_norm(svdvals(x), axis=-1, ord=1)
+    elif not isinstance(ord, str) and abs(ord) in (1, 2, math.inf):
+        candidates = svdvals(x) if abs(ord) == 2 else abs(x).sum(-2 if abs(ord) == 1 else -1)
+        result = vector_norm(candidates, axis=-1, ord=math.copysign(math.inf, ord))
+    else:
+        raise ValueError(f"Invalid norm order {ord!r} for matrices")
+    return reshape(result, (*result.shape, 1, 1)) if keepdims else result
+
+
+@linalg_function
+def norm(x: Any, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """A vector norm over one axis or a matrix norm over two. Its slope at the origin is 0."""
+    x = floats(x)
+    axes = all_axes(None, x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    if len(axes) not in (1, 2) and (ord is not None or axis is not None):
+        raise ValueError(f"a norm is taken over 1 or 2 axes, not {len(axes)}")
+    if ord is None or len(axes) == 1:
+        return vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)  # type: ignore[arg-type]
+    result = matrix_norm(moveaxis(x, axes, (-2, -1)), ord=ord)
+    return reshape(result, tuple(1 if i in axes else n for i, n in enumerate(x.shape))) if keepdims else result

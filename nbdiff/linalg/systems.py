@@ -1,0 +1,137 @@
+"""Linear systems, inverses and determinants."""
+
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.linalg import LinAlgError
+from numpy.linalg._linalg import SlogdetResult
+
+from nbdiff.core.op import ops
+from nbdiff.core.tensor import Tensor, operand
+from nbdiff.kernels.families import broadcast, cast, reshape
+from nbdiff.kernels.solvers import height
+from nbdiff.linalg.arguments import linalg_function, matrices, squares, system
+from nbdiff.linalg.decompositions import svdvals
+
+_TRANSPOSES = {0: False, "N": False, 1: True, "T": True, 2: True, "C": True}
+
+
+def _as_given(x: Tensor, was_vector: bool) -> Tensor:
+    return reshape(x, x.shape[:-1]) if was_vector else x
+
+
+@linalg_function
+def solve(a: Any, b: Any) -> Tensor:
+    """The solution of `a @ x = b`. As in NumPy 2, `b` is a vector only if it has one axis."""
+    a, b, is_vector = system(squares(a), b)
+    return _as_given(ops.lu_solve(a, *ops.lu_factor(a), b, transposed=False), is_vector)
+
+
+@linalg_function
+def inv(a: Any) -> Tensor:
+    """The inverse."""
+    a = squares(a)
+    return solve(a, cast(height(a) == 0, a.dtype))
+
+
+def solve_triangular(a: Any, b: Any, trans: int | str = 0, lower: bool = False, unit_diagonal: bool = False) -> Tensor:
+    """The solution of `a @ x = b`, or with `trans` of `a.mT @ x = b`, as in SciPy. It reads one triangle of `a`."""
+    if trans not in _TRANSPOSES:
+        raise ValueError(f"trans must be one of {list(_TRANSPOSES)}, not {trans!r}")
+    a, b, is_vector = system(squares(a), b)
+    x = ops.triangular_solve(a, b, lower=bool(lower), transposed=_TRANSPOSES[trans], unit=bool(unit_diagonal))
+    return _as_given(x, is_vector)
+
+
+def cho_solve(c_and_lower: tuple[Any, bool], b: Any) -> Tensor:
+    """The solution of `a @ x = b` from a Cholesky factor, as in SciPy: `cho_solve((cholesky(a), True), b)`."""
+    if not isinstance(c_and_lower, tuple | list) or len(c_and_lower) != 2:
+        raise TypeError("cho_solve takes a pair first: the factor, and whether it is the lower one")
+    factor, lower = c_and_lower
+    factor, x, is_vector = system(squares(factor), b)
+    for transposed in not lower, bool(lower):
+        x = solve_triangular(factor, x, transposed, lower)
+    return _as_given(x, is_vector)
+
+
+@linalg_function
+def det(a: Any) -> Tensor:
+    """The determinant. Its derivatives are right at singular matrices too, at a cost of n**4 for the second."""
+    return ops.determinant(squares(a))
+
+
+@linalg_function
+def slogdet(a: Any) -> SlogdetResult:
+    """The sign of the determinant and the logarithm of its size. At a singular matrix, the derivative raises."""
+    a = squares(a)
+    return SlogdetResult(*ops.log_determinant(a, *ops.lu_factor(a)))
+
+
+def _precision(a: Tensor) -> float:
+    return max(a.shape[-2:]) * float(np.finfo(a.dtype).eps)
+
+
+def _significant(s: Tensor, rtol: Any) -> Tensor:
+    return s > operand(rtol)[..., None] * s[..., :1]
+
+
+def _pseudo_inverse(a: Tensor, rtol: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """With the singular values, and which of them count."""
+    u, s, vh = ops.svd(a, full=False)
+    kept = _significant(s, rtol)
+    return ops.pseudo_inverse(a, (vh.mT * ops.where(kept, 1 / s, 0)[..., None, :]) @ u.mT), s, kept
+
+
+@linalg_function
+def pinv(a: Any, rcond: Any = None, *, rtol: Any = None) -> Tensor:
+    """The pseudo-inverse. Singular values up to `rtol`, or `rcond`, times the largest count as 0.
+
+    The default is the array API's, `max(M, N) * eps`, and not NumPy's 1e-15. Derivatives hold the rank fixed, and are
+    exact only as far as the dropped singular values are 0.
+    """
+    if rcond is not None and rtol is not None:
+        raise ValueError("`rtol` and `rcond` can't be both set.")
+    a = matrices(a)
+    return _pseudo_inverse(a, next(x for x in (rtol, rcond, _precision(a)) if x is not None))[0]
+
+
+@linalg_function
+def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The least-squares solution of least norm, the squared residuals, the rank and the singular values.
+
+    Unlike NumPy's, the residuals of a tall matrix are given whatever its rank. Derivatives are those of `pinv`.
+    """
+    a, b, is_vector = system(matrices(a), b)
+    if a.ndim > 2 or b.ndim > 2:
+        raise LinAlgError("lstsq takes one two-dimensional matrix. Map it over a batch with vmap.")
+    rtol = _precision(a) if rcond is None else ops.where(rcond < 0, float(np.finfo(a.dtype).eps), rcond)
+    inverse, s, kept = _pseudo_inverse(a, rtol)
+    x = inverse @ b
+    residuals = ops.square(b - a @ x).sum(0) if a.shape[0] > a.shape[1] else operand(np.empty(0, a.dtype))
+    return _as_given(x, is_vector), residuals, kept.sum(dtype="i4"), s
+
+
+@linalg_function
+def matrix_rank(A: Any, tol: Any = None, *, rtol: Any = None) -> Tensor:
+    """The number of singular values above `tol`, or above `rtol` times the largest."""
+    if tol is not None and rtol is not None:
+        raise ValueError("`tol` and `rtol` can't be both set.")
+    a = operand(A)
+    a = matrices(reshape(a, (1, a.size)) if a.ndim < 2 else a)
+    s = svdvals(a)
+    kept = _significant(s, _precision(a) if rtol is None else rtol) if tol is None else s > operand(tol)[..., None]
+    return kept.sum(-1)
+
+
+@linalg_function
+def matrix_power(a: Any, n: int) -> Tensor:
+    """An integer power, by repeated squaring."""
+    a, n = operand(a), operator.index(n)
+    squares(a)
+    if n < 0:
+        return matrix_power(inv(a), -n)
+    if n < 2:
+        return ops.alias(a if n else broadcast(cast(height(a) == 0, a.dtype), a.shape))
+    even = matrix_power(a @ a, n // 2)
+    return even @ a if n % 2 else even
