@@ -21,6 +21,7 @@ from nbdiff.debug.anomaly import detect_anomaly
 from nbdiff.debug.check import check_gradients
 from nbdiff.debug.profile import profile
 from nbdiff.ops import namespace as _namespace
+from nbdiff.runtime import launcher as _launcher
 from nbdiff.transforms import op_kernels as _op_kernels
 from nbdiff.transforms.control_flow import cond, recompute_grad, scan, while_loop
 from nbdiff.transforms.custom import custom_gradient, custom_jvp
@@ -83,6 +84,7 @@ _tensor.hooks.update(
     numba_backward=_op_kernels.backward_kernel,
     stack=_namespace.public["stack"],
 )
+_launcher.abort_on_error()
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -12,6 +11,7 @@ from nbdiff.autodiff.forward import ForwardAccumulator, transposed
 from nbdiff.autodiff.jacobians import over_basis
 from nbdiff.autodiff.tape import GradientTape
 from nbdiff.autodiff.trees import LEAF, flatten, tree_map, vectors_for
+from nbdiff.autodiff.wrappers import transform
 from nbdiff.core.errors import GradientError, name_of, warn
 from nbdiff.core.op import Gradients, ops
 from nbdiff.core.recorder import EAGER, current
@@ -97,13 +97,7 @@ def _gradients(f: Function, tape: GradientTape, value: Tensor, sources: Sequence
     return _with_zeros(f, tape, [value], sources, found)
 
 
-def transform(f: Function, wrapper: Function) -> Function:
-    """Give a wrapper the name of `f`, and the link through which `jit` finds the names that `f` reads."""
-    if not callable(f):
-        raise TypeError(f"expected a function, not {type(f).__name__}")
-    return functools.update_wrapper(wrapper, f, updated=())
-
-
+@transform
 def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """A function that returns `(f(...), gradient)`, or `((value, aux), gradient)` with `has_aux`."""
 
@@ -116,9 +110,10 @@ def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> 
             value = _scalar(f, value)
         return (value, aux) if has_aux else value, structure.unflatten(_gradients(f, tape, value, sources))
 
-    return transform(f, both)
+    return both
 
 
+@transform
 def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """A function that returns the gradient of the scalar `f(...)`, or `(gradient, aux)` with `has_aux`."""
     both = value_and_grad(f, argnums, has_aux)
@@ -127,9 +122,10 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
         value, found = both(*args, **kwargs)
         return (found, value[1]) if has_aux else found
 
-    return transform(f, gradient)
+    return gradient
 
 
+@transform
 def implicit_value_and_grad(f: Function) -> Function:
     """A function that returns `f(...)` and a `(gradient, variable)` pair for each trainable Variable that it read."""
 
@@ -139,7 +135,7 @@ def implicit_value_and_grad(f: Function) -> Function:
         variables = tape.watched_variables()
         return value, list(zip(_gradients(f, tape, value, variables), variables))
 
-    return transform(f, both)
+    return both
 
 
 def vjp(f: Function, *primals: Any, has_aux: bool = False) -> Any:
@@ -174,12 +170,14 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: b
     return (result, tangent, aux) if has_aux else (result, tangent)
 
 
+@transform
 def hvp(f: Function) -> Function:
     """A function `(x, v, *args)` that multiplies the Hessian of `f` at `x` by `v`, in forward over reverse mode."""
     gradient = grad(f)
-    return transform(f, lambda x, v, *args, **kwargs: jvp(lambda x: gradient(x, *args, **kwargs), (x,), (v,))[1])
+    return lambda x, v, *args, **kwargs: jvp(lambda x: gradient(x, *args, **kwargs), (x,), (v,))[1]
 
 
+@transform
 def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """A function that returns, for each result and argument, a block of shape `result.shape + argument.shape`.
 
@@ -202,7 +200,7 @@ def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functi
         found = layout.unflatten([structure.unflatten(row) for row in table])
         return (found, *aux) if has_aux else found
 
-    return transform(f, blocks)
+    return blocks
 
 
 def _only(count: int, position: int, vector: Tensor) -> Gradients:

@@ -9,6 +9,7 @@ from typing import Any
 
 import optree
 
+from nbdiff.autodiff.wrappers import transform
 from nbdiff.core.aliasing import freeze
 from nbdiff.core.errors import TracingError, name_of
 from nbdiff.core.graph import Graph
@@ -196,13 +197,13 @@ def scan(f: Function, init: Any, xs: Any = None, length: int | None = None, reve
     return structure.unflatten(outs[: len(carry)]), layouts[0].unflatten(outs[len(carry) :])
 
 
+@transform
 def recompute_grad(f: Function) -> Function:
     """Save only the inputs of `f` for the backward pass, which runs `f` again with the same random draws.
 
     `f` is traced, so it cannot branch on values. Its assignments to Variables happen once.
     """
 
-    @functools.wraps(f, updated=())
     def recomputed(*args: Any, **kwargs: Any) -> Any:
         if current().inspecting:  # so that each op keeps its line
             return f(*args, **kwargs)

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 import threading
 from collections.abc import Callable, Sequence
-from types import MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
 import optree
 
+from nbdiff.autodiff.wrappers import Wrapper
 from nbdiff.compiler.executable import Program, Refused
 from nbdiff.core.aliasing import freeze
 from nbdiff.core.errors import RetraceWarning, name_of, warn
@@ -160,13 +159,11 @@ class Trace:
         return self.structure.unflatten([next(remaining) if leaf is None else leaf for leaf in self.leaves])
 
 
-class Jitted:
+class Jitted(Wrapper):
     """A function under `jit`."""
 
     def __init__(self, f: Callable[..., Any]) -> None:
-        if not callable(f):
-            raise TypeError(f"jit takes a function, not {type(f).__name__}")
-        functools.update_wrapper(self, f, updated=())
+        super().__init__(f, functools.partial(Jitted, f))  # a copy leaves the traces behind
         self._f = f
         self._traces: dict[Any, list[Trace]] = {}
         self._lock, self._count = threading.RLock(), 0
@@ -232,16 +229,6 @@ class Jitted:
                     f"because argument {name!r} keeps changing. Pad arrays to one shape, and pass integers as arrays."
                 )
         return "because the structure of its arguments keeps changing."
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
-
-    def __reduce__(self) -> Any:
-        """By name if it is a decorated function, and otherwise as its function. Traces are left behind."""
-        found: Any = sys.modules.get(getattr(self, "__module__", ""))
-        for part in getattr(self, "__qualname__", "").split("."):
-            found = getattr(found, part, None)
-        return self.__qualname__ if found is self and self.__module__ != "__main__" else (Jitted, (self._f,))  # type: ignore[attr-defined]
 
 
 def jit(f: Callable[..., Any]) -> Callable[..., Any]:

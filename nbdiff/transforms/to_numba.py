@@ -31,6 +31,9 @@ class _Function(CPUDispatcher):
     def __call__(self, *args: Any) -> Any:
         return super().__call__(*map(_plain, args))
 
+    def __reduce__(self) -> Any:
+        raise TypeError("what to_numba returns holds addresses in this process, so call to_numba in the worker")
+
 
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
@@ -144,9 +147,12 @@ def to_numba(f: Callable[..., Any], *example_args: Any) -> Any:
     namespace = {"np": np, "invoke": _invoker(program, constants), "__name__": __name__}
     inputs, outputs, lines = [f"x{i}" for i in range(len(leaves))], [f"y{i}" for i in range(len(program.results))], []
     parameters = [f"argument{i}" for i in range(len(example_args))]
-    for i, (spec, (first, *path)) in enumerate(zip(staged.graph.input_specs, structure.paths())):
+    if parameters:  # unpacking has Numba check the lengths of tuples
+        targets = _as_tuples(structure, [f"given{i}" for i in range(len(leaves))], "arguments").replace("None", "_")
+        lines.append(f"{targets} = {', '.join(parameters)},")
+    for i, spec in enumerate(staged.graph.input_specs[: len(leaves)]):
         namespace[f"read{i}"] = _reader(spec, name_of(f))
-        lines.append(f"x{i} = read{i}({parameters[first]}{''.join(f'[{int(key)}]' for key in path)})")
+        lines.append(f"x{i} = read{i}(given{i})")
     arrays, scalars = (
         [y for y, spec in zip(outputs, program.results) if bool(spec.shape) == kind] for kind in (True, False)
     )
@@ -160,9 +166,7 @@ def to_numba(f: Callable[..., Any], *example_args: Any) -> Any:
         f"scalars = invoke(({''.join(f'{x}, ' for x in inputs)}), ({''.join(f'{y}, ' for y in arrays)}), {workspace})"
     )
     lines += [f"{y} = scalars[{i}]" for i, y in enumerate(scalars)]
-    _as_tuples(structure, inputs, "arguments")
     lines.append(f"return {_as_tuples(layouts[-1], outputs, 'results')}")
-    exec(
-        "\n    ".join([f"def compiled({', '.join(parameters)}):", *lines]), namespace
-    )  # our own names and integers only
+    source = "\n    ".join([f"def compiled({', '.join(parameters)}):", *lines])  # our own names and integers only
+    exec(source, namespace)
     return _Function(namespace["compiled"], targetoptions={"nopython": True, "nogil": True})

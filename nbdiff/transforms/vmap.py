@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
 import optree
 
+from nbdiff.autodiff.wrappers import transform
 from nbdiff.core.aliasing import freeze
 from nbdiff.core.errors import TracingError, name_of
 from nbdiff.core.graph import Graph, Node
@@ -93,6 +93,7 @@ def _axes_for(axes: Any, tree: Any, role: str) -> list[int | None]:
     return [axis for axis, subtree in zip(given, subtrees) for _ in optree.tree_leaves(subtree)]
 
 
+@transform
 def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
     """A function that maps `f` over an axis of its arguments, with batched kernels.
 
@@ -101,7 +102,6 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
     """
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
 
-    @functools.wraps(f, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
         arguments: Any = args, kwargs
         leaves, structure = optree.tree_flatten(arguments)
