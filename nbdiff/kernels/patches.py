@@ -85,7 +85,7 @@ def _patches(image: np.ndarray, windows: np.ndarray, sy: int, dy: int, py: int, 
 
 @kernel
 def _fold_patches(windows: np.ndarray, image: np.ndarray, sy: int, dy: int, py: int, sx: int, dx: int, px: int) -> None:
-    image[:] = 0
+    _clear(image.ravel(), 0, image.size)
     _fold(image, windows, (sy, dy, py), (sx, dx, px))
 
 

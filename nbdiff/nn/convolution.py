@@ -121,7 +121,7 @@ class Conv1D(_Convolution):
 
 
 class Conv2D(_Convolution):
-    """Cross-correlation over (..., height, width, channels), with a kernel of (*kernel_size, channels / groups, filters).
+    """Cross-correlation over (..., height, width, channels). The kernel is (*kernel_size, channels / groups, filters).
 
     `padding` is "valid", "same", a number, or for each axis a number or a pair. The other options are those of `Dense`.
     """
