@@ -26,11 +26,11 @@ def train(data, seed, sharpness_aware, epochs):
 
     hidden = {"activation": "relu", "kernel_initializer": "he_uniform"}
     model = nn.Sequential(
-        nn.Conv2D(1, 16, 3, rng, padding="same", **hidden),
-        nn.Conv2D(16, 32, 3, rng, padding="same", **hidden),
+        nn.Conv2D(1, 8, 3, rng, padding="same", **hidden),
+        nn.Conv2D(8, 16, 3, rng, padding="same", **hidden),
         nn.MaxPool2D(2),
         nn.Flatten(),
-        nn.Dense(4 * 4 * 32, 128, rng, **hidden),
+        nn.Dense(4 * 4 * 16, 128, rng, **hidden),
         nn.Dense(128, 10, rng),
     )
     optimizer = nd.optim.SGD(0.05, momentum=0.9)

@@ -20,7 +20,15 @@ def _moments(x: Tensor, axes: Shape, keepdims: bool) -> tuple[Tensor, Tensor]:
 
 
 class _Normalization(Module):
-    def __init__(self, input_size: int, epsilon: float, center: bool, scale: bool, dtype: Any) -> None:
+    def __init__(
+        self,
+        input_size: int,
+        *,
+        epsilon: float = 1e-3,
+        center: bool = True,
+        scale: bool = True,
+        dtype: Any = np.float32,
+    ) -> None:
         self.input_size, self.epsilon = positive("input_size", input_size), between("epsilon", epsilon, 0, math.inf)
         gamma, beta = (
             weight(*role, None, (self.input_size,), dtype) for role in [("gamma", "ones"), ("beta", "zeros")]
@@ -34,18 +42,10 @@ class _Normalization(Module):
 
 
 class LayerNorm(_Normalization):
-    """Gives the last axis mean 0 and variance 1, then scales by `gamma` and shifts by `beta`."""
+    """Gives the last axis mean 0 and variance 1, then scales by `gamma` and shifts by `beta`.
 
-    def __init__(
-        self,
-        input_size: int,
-        *,
-        epsilon: float = 1e-3,
-        center: bool = True,
-        scale: bool = True,
-        dtype: Any = np.float32,
-    ) -> None:
-        super().__init__(input_size, epsilon, center, scale, dtype)
+    The options are `epsilon`, `center`, `scale` and `dtype`.
+    """
 
     def call(self, x: Any) -> Tensor:
         x = features(self, x, self.input_size, self.dtype)
@@ -56,20 +56,12 @@ class BatchNorm(_Normalization):
     """Gives each channel mean 0 and variance 1 over all other axes, then scales by `gamma` and shifts by `beta`.
 
     In train mode it uses the batch's statistics, and `moving_mean` and `moving_variance` move `1 - momentum` of the way
-    towards them. In eval mode it uses those two. Variances are the biased ones.
+    towards them. In eval mode it uses those two. Variances are the biased ones. The other options are
+    those of `LayerNorm`.
     """
 
-    def __init__(
-        self,
-        input_size: int,
-        *,
-        momentum: float = 0.99,
-        epsilon: float = 1e-3,
-        center: bool = True,
-        scale: bool = True,
-        dtype: Any = np.float32,
-    ) -> None:
-        super().__init__(input_size, epsilon, center, scale, dtype)
+    def __init__(self, input_size: int, *, momentum: float = 0.99, **options: Any) -> None:
+        super().__init__(input_size, **options)
         self.momentum = between("momentum", momentum, 0, 1)
         self.moving_mean = Variable(np.zeros(input_size, self.dtype), trainable=False, name="moving_mean")
         self.moving_variance = Variable(np.ones(input_size, self.dtype), trainable=False, name="moving_variance")
