@@ -4,7 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from nbdiff import kernels as _kernels  # noqa: F401 (fills the registry)
-from nbdiff import nn, optim, random, special
+from nbdiff import linalg, nn, optim, random, special, stats
 from nbdiff.autodiff.forward import ForwardAccumulator
 from nbdiff.autodiff.functional import grad, hessian, hvp, implicit_value_and_grad, jacobian, jvp, value_and_grad, vjp
 from nbdiff.autodiff.slices import IndexedSlices
@@ -20,6 +20,7 @@ from nbdiff.core.variable import Variable
 from nbdiff.debug.anomaly import detect_anomaly
 from nbdiff.debug.check import check_gradients
 from nbdiff.debug.profile import profile
+from nbdiff.njit.op import from_numba
 from nbdiff.ops import namespace as _namespace
 from nbdiff.runtime import launcher as _launcher
 from nbdiff.transforms import op_kernels as _op_kernels
@@ -48,6 +49,7 @@ __all__ = [
     "custom_gradient",
     "custom_jvp",
     "detect_anomaly",
+    "from_numba",
     "grad",
     "hessian",
     "hvp",
@@ -55,6 +57,7 @@ __all__ = [
     "jacobian",
     "jit",
     "jvp",
+    "linalg",
     "nn",
     "optim",
     "profile",
@@ -67,6 +70,7 @@ __all__ = [
     "save",
     "scan",
     "special",
+    "stats",
     "stop_gradient",
     "to_numba",
     "value_and_grad",
@@ -80,6 +84,7 @@ __all__ += _namespace.public
 _tensor.hooks.update(
     compile_plan=_executable.compile_plan,
     compile_rule=_executable.compile_rule,
+    from_numba=from_numba,
     numba_forward=_op_kernels.forward_kernel,
     numba_backward=_op_kernels.backward_kernel,
     stack=_namespace.public["stack"],

@@ -91,7 +91,11 @@ class ForwardAccumulator(Recorder):
         wants_zeros, (handles, structure) = unconnected(unconnected_gradients), tensors_of(y, "what jvp is asked for")
         tangents = []
         for handle in handles:
-            tangent = self._primals[id(handle)][1] if id(handle) in self._primals else self._tangents.of(handle)
+            tangent = (
+                self._primals[id(handle)][1]
+                if handle._is_variable and id(handle) in self._primals
+                else self._tangents.of(handle)
+            )
             if isinstance(tangent, GradientError):
                 raise GradientError(*tangent.args)
             tangents.append(

@@ -16,7 +16,7 @@ from nbdiff.core.errors import GradientError, name_of, warn
 from nbdiff.core.op import Gradients, ops
 from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.spec import make_spec
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.tensor import Tensor, as_function
 from nbdiff.core.variable import Variable
 from nbdiff.kernels.families import cast, filled, move_axis, zeros
 from nbdiff.ops.creation import asarray
@@ -143,7 +143,7 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> Any:
     sources, structure = _owned(primals)
     with GradientTape(persistent=True, watch_accessed_variables=False) as tape:
         tape._watch(sources)
-        result, aux = _split_aux(f, f(*structure.unflatten(sources)), has_aux)
+        result, aux = _split_aux(f, as_function(f)(*structure.unflatten(sources)), has_aux)
         leaves, layout = flatten(result := tree_map(asarray, result))
         targets = [leaf._snapshot() for leaf in leaves]
 
@@ -162,7 +162,7 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: b
     sources, structure = _owned(tuple(primals))
     vectors = vectors_for(structure, tuple(tangents), [x._spec for x in sources], "tangent")
     with ForwardAccumulator(sources, vectors) as accumulator:
-        result, aux = _split_aux(f, f(*structure.unflatten(sources)), has_aux)
+        result, aux = _split_aux(f, as_function(f)(*structure.unflatten(sources)), has_aux)
         result = tree_map(_result, result)
     if accumulator._cut and not any(x._serial in accumulator._tangents for x in flatten(result)[0]):
         warn(f"the derivative of {name_of(f)} is zero, because {accumulator._cut}")

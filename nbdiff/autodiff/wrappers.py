@@ -8,6 +8,8 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, TypeVar, cast
 
+from nbdiff.core.tensor import as_function
+
 Function = Callable[..., Any]
 Make = TypeVar("Make", bound=Function)
 
@@ -56,7 +58,7 @@ def transform(make: Make) -> Make:
     @functools.wraps(make)
     def apply(f: Function, *settings: Any, **options: Any) -> Function:
         made = _Transformed(f, functools.partial(apply, f, *settings, **options))
-        made._run = make(f, *settings, **options)
+        made._run = make(as_function(f), *settings, **options)
         return made
 
     return cast(Make, apply)

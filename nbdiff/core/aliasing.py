@@ -115,11 +115,14 @@ def consume(op: Op, handle: Tensor, *others: Any, **params: Any) -> Tensor:
     return op(handle, *operands, **params)
 
 
-def write(handle: Tensor, change: Callable[[Tensor], Tensor]) -> None:
-    """Point a handle at `change(handle)`, which may `consume` its argument. Its base and views follow."""
+def write(handle: Tensor, change: Callable[[Tensor], Tensor], own_handle: bool = False) -> None:
+    """Point a handle at `change(handle)`, which may `consume` its argument. Its base and views follow.
+
+    With `own_handle`, even a watched source or an argument of a transform moves on, for the code that follows.
+    """
     root, plans = lineage(handle)
     recorder = current()
-    links = handle._links
+    links = None if own_handle and not plans else handle._links
     while links is not None:
         if links.frozen:
             raise ValueError(f"assignment destination is read-only: {links.frozen}")
@@ -129,7 +132,10 @@ def write(handle: Tensor, change: Callable[[Tensor], Tensor]) -> None:
         if handle is not root:
             _point(handle, _take(root, plans))
         return
-    recorder.check_writable(root)
+    if not own_handle:
+        recorder.check_writable(root)
+    elif recorder.tracer and root._serial < recorder.tracer.start:
+        return  # a scratch array from outside a trace keeps its value
     if root._links is not None:
         _release_views(root._links, recorder)
     _point(root, _changed(root, plans, change))

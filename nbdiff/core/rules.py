@@ -75,6 +75,7 @@ class Pullback:
         self.visible = len(plan.results)
         self.live = any(self.tracked) and any(op.flows(plan, self.tracked))
         self.plan = op.recorded_as(plan, self.tracked) if self.live else plan
+        op = self.plan.op
         self.flows = op.flows(self.plan, self.tracked) if self.live else (False,) * self.visible
         self.specs = (*self.plan.specs, *self.plan.results)
         self.rules: dict[Any, TracedRule] = {}

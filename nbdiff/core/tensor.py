@@ -245,3 +245,8 @@ def holds_tensor(items: list[Any] | tuple[Any, ...]) -> bool:
 
 # What `core` needs from the layers above it. The package root fills this in.
 hooks: dict[str, Callable[..., Any]] = {}
+
+
+def as_function(f: Any) -> Any:
+    """What a transform works on: `f` itself or, for an `@njit` function, its op."""
+    return hooks["from_numba"](f) if hasattr(f, "py_func") else f

@@ -20,7 +20,7 @@ from nbdiff.core.lazy import cached_property
 from nbdiff.core.op import ops
 from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.spec import Spec, array_spec
-from nbdiff.core.tensor import WEAK_FLOAT, Tensor, operand
+from nbdiff.core.tensor import WEAK_FLOAT, Tensor, as_function, operand
 from nbdiff.core.variable import Variable
 from nbdiff.transforms.guards import Guards, observers
 from nbdiff.transforms.regions import call
@@ -236,4 +236,4 @@ def jit(f: Callable[..., Any]) -> Callable[..., Any]:
 
     Arrays, floats and Variables are live. Other arguments, and the names that `f` itself reads, select a trace.
     """
-    return Jitted(f)
+    return Jitted(as_function(f))

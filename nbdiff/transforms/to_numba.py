@@ -19,7 +19,7 @@ from nbdiff.compiler.executable import Program, failure
 from nbdiff.core.errors import TracingError, name_of
 from nbdiff.core.recorder import EAGER, under
 from nbdiff.core.spec import Spec
-from nbdiff.core.tensor import Tensor, from_array, operand, to_array
+from nbdiff.core.tensor import Tensor, as_function, from_array, operand, to_array
 from nbdiff.runtime import native
 from nbdiff.runtime.entry import OUT_OF_MEMORY, STACK_BYTES
 from nbdiff.transforms.staging import stage
@@ -130,7 +130,7 @@ def to_numba(f: Callable[..., Any], *example_args: Any) -> Any:
     layouts = []
 
     def flat(*arguments: Tensor) -> list[Tensor]:
-        outs, layout = optree.tree_flatten(f(*structure.unflatten(arguments)))
+        outs, layout = optree.tree_flatten(as_function(f)(*structure.unflatten(arguments)))
         layouts.append(layout)
         return [operand(out) for out in outs]
 

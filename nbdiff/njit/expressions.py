@@ -1,0 +1,193 @@
+"""An arithmetic expression as one entry on the trail. Its partial derivatives come from the ops' own rules."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from functools import cache, reduce
+from typing import Any, NamedTuple
+
+from numba import types
+
+from nbdiff.compiler.simplify import simplify
+from nbdiff.core.graph import Graph, Var
+from nbdiff.core.op import registry
+from nbdiff.core.spec import FLOAT64, make_spec
+from nbdiff.core.tensor import Tensor, literal
+from nbdiff.core.tracer import trace
+from nbdiff.kernels.families import cast, filled
+from nbdiff.njit import trail
+from nbdiff.njit.values import by_type, define, is_traced, writable
+from nbdiff.transforms.derived import or_zeros, pull_back
+
+SCALAR = make_spec((), FLOAT64)
+MAX_UNROLLED_POWER = 64
+
+
+class Leaf(NamedTuple):
+    position: int
+
+
+class Number(NamedTuple):
+    text: str  # as text, so that 2 and 2.0 are different keys
+
+
+class Apply(NamedTuple):
+    op: str
+    spelling: Any  # how the user wrote it: an operator's format string, or the function
+    args: tuple[Term, ...]
+
+
+Term = Leaf | Number | Apply
+
+
+def _leaves(term: Term) -> set[int]:
+    return (
+        set().union(*map(_leaves, term.args))
+        if isinstance(term, Apply)
+        else {*term}
+        if isinstance(term, Leaf)
+        else set()
+    )  # type: ignore[arg-type]
+
+
+def _as_written(term: Term, namespace: dict[str, Any]) -> str:
+    if not isinstance(term, Apply):
+        return f"x{term.position}" if isinstance(term, Leaf) else f"({term.text})"
+    args = [_as_written(arg, namespace) for arg in term.args]
+    if isinstance(term.spelling, str):
+        return f"({term.spelling.format(*args)})"
+    namespace[name := f"written{len(namespace)}"] = term.spelling
+    return f"{name}({', '.join(args)})"
+
+
+def _integer_power(x: Tensor, exponent: int) -> Tensor:
+    """By multiplication, as Numba computes it."""
+    if exponent < 2:
+        return x if exponent == 1 else filled(SCALAR, 1) if exponent == 0 else 1 / _integer_power(x, -exponent)
+    square = registry["square"](_integer_power(x, exponent // 2))
+    return square * x if exponent % 2 else square
+
+
+def _evaluate(term: Term, values: dict[Term, Tensor]) -> Tensor:
+    if term in values:
+        return values[term]
+    if isinstance(term, Number):
+        return literal(float(term.text))
+    assert isinstance(term, Apply)
+    args = [_evaluate(arg, values) for arg in term.args]
+    if term.op == "power" and isinstance(exponent := term.args[1], Number) and float(exponent.text).is_integer():
+        if abs(float(exponent.text)) <= MAX_UNROLLED_POWER:
+            return _integer_power(cast(args[0], FLOAT64), int(float(exponent.text)))
+    return reduce(registry[term.op], args) if term.op in ("maximum", "minimum") else registry[term.op](*args)
+
+
+def _constant_parts(term: Term, traced: set[int]) -> list[Term]:
+    """The largest parts that hold nothing traced. They are computed as the user wrote them, integers and all."""
+    if isinstance(term, Number) or (isinstance(term, Leaf) and term.position in traced):
+        return []
+    if not _leaves(term) & traced:
+        return [term]
+    return list(dict.fromkeys(part for arg in term.args for part in _constant_parts(arg, traced)))  # type: ignore[union-attr]
+
+
+@cache
+def _derivatives(term: Term, inputs: tuple[Term, ...], count: int, order: int) -> Graph:
+    """A graph from the inputs to the value, its gradient by the first `count` and, at second order, its Hessian."""
+    needed = tuple(i < count for i in range(len(inputs)))
+
+    def gradient(function: Any, values: Sequence[Tensor]) -> list[Tensor]:
+        (value,), partials = pull_back(lambda x: [function(x)], values, needed, [filled(SCALAR, 1)])
+        return [value, *or_zeros(partials, [SCALAR] * len(inputs), needed)]
+
+    def first(values: Sequence[Tensor]) -> list[Tensor]:
+        return gradient(lambda x: cast(_evaluate(term, dict(zip(inputs, x))), FLOAT64), values)
+
+    def both(*values: Tensor) -> list[Tensor]:
+        rows = (gradient(lambda x, i=i: first(x)[1 + i], values)[1:] for i in range(count * (order - 1)))
+        return [*first(values), *itertools.chain(*rows)]
+
+    return simplify(trace(both, [SCALAR] * len(inputs)), True)
+
+
+def _statements(graph: Graph, given: Sequence[str], namespace: dict[str, Any]) -> tuple[list[str], list[str]]:
+    """Source that computes a scalar graph with the ops' Numba kernels, and the names of its outputs."""
+    names, lines = dict(zip(graph.inputs, given)), []
+
+    def name(var: Var, dtype: Any) -> str:
+        if var.constant is not None:
+            namespace[constant := f"constant{len(namespace)}"] = var.constant.astype(dtype).item()
+            return constant
+        return (
+            names[var]
+            if var.spec.dtype == dtype
+            else f"np.{dtype.type.__name__.replace('bool', 'bool_')}({names[var]})"
+        )
+
+    for node in graph.nodes:
+        (out,), op = node.outputs, node.op
+        if op.aliases or op.name == "astype":
+            names[out] = name(node.inputs[0], out.spec.dtype)
+            continue
+        dtypes, _ = op.signature(*(var.spec for var in node.inputs), **node.params)
+        namespace[f"kernel_{op.name}"], names[out] = op.forward, f"v{len(lines)}"
+        lines.append(f"{names[out]} = kernel_{op.name}({', '.join(map(name, node.inputs, dtypes))})")
+    return lines, [name(var, FLOAT64) for var in graph.outputs]
+
+
+@trail.inlined
+def _broadcast(a: int, b: int) -> int:
+    if a != b and a != 1 and b != 1:
+        raise ValueError("operands could not be broadcast together")
+    return b if a == 1 else a
+
+
+def _loops(ranks: Sequence[int], body: list[str], result: str) -> list[str]:
+    """Run the body for each element of the broadcast leaves. There, `x0` is the element of `a0`."""
+    ndim, lines = max(ranks), [f"a{i} = x{i}" for i in range(len(ranks))]
+    for axis in range(ndim):
+        extents = [f"a{i}.shape[{axis - ndim + rank}]" for i, rank in enumerate(ranks) if axis >= ndim - rank]
+        lines.append(f"n{axis} = " + reduce("broadcast({}, {})".format, extents))
+    lines.append(f"out = np.empty(({''.join(f'n{axis}, ' for axis in range(ndim))}), np.complex128)")
+    lines += ["    " * axis + f"for i{axis} in range(n{axis}):" for axis in range(ndim)]
+    reads = []
+    for i, rank in enumerate(ranks):
+        index = ", ".join(f"i{ndim - rank + axis} * (a{i}.shape[{axis}] != 1)" for axis in range(rank))
+        reads.append(f"x{i} = a{i}[{index}]" if rank else f"x{i} = a{i}")
+    store = f"out[{', '.join(f'i{axis}' for axis in range(ndim))}] = {result}"
+    return [*lines, *("    " * ndim + line for line in (*reads, *body, store)), "return out"]
+
+
+def _implementation(term: Term, kinds: Sequence[Any], order: int) -> Any:
+    namespace: dict[str, Any] = {
+        "writable": writable,
+        "record": trail.record,
+        "place_of": trail.place_of,
+        "broadcast": _broadcast,
+    }
+    traced = sorted(i for i, kind in enumerate(kinds) if is_traced(kind))
+    ranks = [kind.ndim if isinstance(kind, types.Array) else 0 for kind in kinds]
+    head = f"def generated(trail, {', '.join(f'x{i}' for i in range(len(kinds)))}):"
+    if not traced:
+        written = _as_written(term, namespace)
+        return define([head, f"return writable({written})" if any(ranks) else f"return {written}"], **namespace)
+    constants = _constant_parts(term, set(traced))
+    graph = _derivatives(term, (*map(Leaf, traced), *constants), len(traced), order)
+    given = [f"c{i}" for i in range(len(graph.inputs))]
+    values = [*(f"x{i}.real" for i in traced), *(f"np.float64({_as_written(part, namespace)})" for part in constants)]
+    lines, (value, *partials) = _statements(graph, given, namespace)
+    body = [f"{name} = {source}" for name, source in zip(given, values)] + lines
+    places = "".join(f"place_of(x{i}), " for i in traced)
+    result = f"record(trail, {value}, ({places}), ({''.join(f'{x}, ' for x in partials)}), {2 * order - 1})"
+    return define([head, *(_loops(ranks, body, result) if any(ranks) else [*body, f"return {result}"])], **namespace)
+
+
+@cache
+def expression(term: Term, order: int) -> Any:
+    """The function `(trail, *leaves)` that computes a term, for scalars and for broadcast arrays."""
+    arguments = ", ".join(f"x{i}" for i in range(len(_leaves(term))))
+    choose = define(
+        [f"def generated(trail, {arguments}):", f"return implementation(term, [{arguments}], order)"],
+        implementation=_implementation, term=term, order=order,
+    )  # fmt: skip
+    return by_type(choose, forceinline=True)
