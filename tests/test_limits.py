@@ -2,7 +2,6 @@
 
 import gc
 import sys
-import tracemalloc
 import weakref
 from contextlib import ExitStack
 
@@ -77,20 +76,14 @@ clear_interpreter_caches = getattr(sys, "_clear_internal_caches", None) or sys._
 
 
 def growth(step, count):
-    """The bytes that `count` more calls keep, once caches are full."""
+    """How many more objects are alive after `count` more calls, once caches are full."""
     held = []
-    for _ in range(20):
-        step()
-    tracemalloc.start()
-    try:
-        for repeats in count // 2, count:
-            for _ in range(repeats):
-                step()
-            gc.collect()
-            clear_interpreter_caches()
-            held.append(tracemalloc.get_traced_memory()[0])
-    finally:
-        tracemalloc.stop()
+    for repeats in min(count, 200), count:
+        for _ in range(repeats):
+            step()
+        gc.collect()
+        clear_interpreter_caches()
+        held.append(sys.getallocatedblocks())
     return held[1] - held[0]
 
 
@@ -104,7 +97,7 @@ def test_memory_is_flat_over_training(mode):
             loss = nd.nn.cross_entropy(x @ w, labels)
         optimizer.apply_gradients([(tape.gradient(loss, w), w)])
 
-    assert growth(lambda: step(x, labels), 100_000 if FULL_SIZE else 400) < 3000
+    assert growth(lambda: step(x, labels), 100_000 if FULL_SIZE else 2000) < 100
 
 
 def test_custom_gradients_that_are_dropped_leave_nothing(mode):
@@ -117,4 +110,4 @@ def test_custom_gradients_that_are_dropped_leave_nothing(mode):
 
         assert mode(nd.grad(double))(1.0).item() == 1000
 
-    assert growth(make_and_use, 1000 if FULL_SIZE else 40) < 40_000
+    assert growth(make_and_use, 1000 if FULL_SIZE else 60) < 50
