@@ -27,9 +27,9 @@ def main():
         nd.distribute.set_weight(len(x))
         return optimizer.minimize(lambda: nd.nn.cross_entropy(model(x), labels), model.trainable_variables)
 
-    for i in range(1, 1001):
+    for i in range(1, 3001):
         loss = step(*nd.distribute.shard(spirals(data, 255)))
-        if i % 200 == 0 and nd.distribute.rank() == 0:
+        if i % 500 == 0 and nd.distribute.rank() == 0:
             print(f"step {i:4}  loss {loss:.4f}")
 
     x, labels = nd.distribute.shard(spirals(data, 2000))
