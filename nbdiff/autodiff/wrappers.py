@@ -22,7 +22,7 @@ class Wrapper:
     def __init__(self, f: Function, remake: Callable[[], Any]) -> None:
         if not callable(f):
             raise TypeError(f"expected a function, not {type(f).__name__}")
-        functools.update_wrapper(self, f, updated=())  # `jit` follows `__wrapped__` to the names that `f` reads
+        functools.update_wrapper(cast(Function, self), f, updated=())  # `jit` follows `__wrapped__` to `f`
         self._remake = remake
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
