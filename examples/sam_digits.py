@@ -12,7 +12,7 @@ from tqdm import tqdm
 import nbdiff as nd
 from nbdiff import nn
 
-FLIPPED, RHO = 0.3, 0.2
+FLIPPED, RHO = 0.3, 0.1
 MEASURES = "held-out accuracy", "wrong labels memorised"
 
 
@@ -26,6 +26,7 @@ def train(data, seed, sharpness_aware, epochs):
 
     hidden = {"activation": "relu", "kernel_initializer": "he_uniform"}
     model = nn.Sequential(
+        lambda pixels: pixels - 0.3,  # their mean. On uncentred inputs SAM can stall at chance for many epochs.
         nn.Conv2D(1, 8, 3, rng, padding="same", **hidden),
         nn.Conv2D(8, 16, 3, rng, padding="same", **hidden),
         nn.MaxPool2D(2),
@@ -33,7 +34,7 @@ def train(data, seed, sharpness_aware, epochs):
         nn.Dense(4 * 4 * 16, 128, rng, **hidden),
         nn.Dense(128, 10, rng),
     )
-    optimizer = nd.optim.SGD(0.05, momentum=0.9)
+    optimizer = nd.optim.SGD(0.03, momentum=0.9)
     if sharpness_aware:
         optimizer = nd.optim.SAM(optimizer, rho=RHO)
 
@@ -70,7 +71,7 @@ def plot(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=60)
+    parser.add_argument("--epochs", type=int, default=40)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--plot", metavar="FILE", help="save the learning curves")
     options = parser.parse_args()
