@@ -26,7 +26,7 @@ def train(data, seed, sharpness_aware, epochs):
 
     hidden = {"activation": "relu", "kernel_initializer": "he_uniform"}
     model = nn.Sequential(
-        lambda pixels: pixels - 0.3,  # their mean. On uncentred inputs SAM can stall at chance for many epochs.
+        lambda pixels: pixels - 0.3,  # about their mean
         nn.Conv2D(1, 8, 3, rng, padding="same", **hidden),
         nn.Conv2D(8, 16, 3, rng, padding="same", **hidden),
         nn.MaxPool2D(2),
