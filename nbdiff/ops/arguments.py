@@ -4,10 +4,14 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from nbdiff.core.spec import Shape
+from nbdiff.core.errors import TracingError
+from nbdiff.core.recorder import current
+from nbdiff.core.spec import FLOAT64, Shape
 from nbdiff.core.tensor import Tensor, operand
+from nbdiff.kernels.families import cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Axes = int | tuple[int, ...] | None
@@ -32,6 +36,30 @@ def tensor(value: Any) -> Tensor:
         return value
     converted = operand(value)
     return Tensor(converted._data, converted._spec.dense) if converted._spec.weak else converted
+
+
+def inexact(value: Any) -> Tensor:
+    """An argument as a Tensor of floats."""
+    x = tensor(value)
+    return x if x._spec.floating else cast(x, FLOAT64)
+
+
+def shaping(value: Any, what: str) -> np.ndarray:
+    """The elements of an argument that decides the shape of a result."""
+    x = tensor(value)._read()
+    if type(x._data) is not np.ndarray:
+        raise TracingError(
+            f"the shape of this result depends on the values of {what}, which are unknown while tracing. "
+            "Use nd.where(mask, x, 0), which keeps the shape."
+        )
+    if x is value and current().tracer:  # captured, and a later write may point the handle at other values
+        current().depend_on(lambda: x._serial)
+    return x._data
+
+
+def check_device(device: Any) -> None:
+    if device not in (None, "cpu"):
+        raise ValueError(f'nbdiff runs on the device "cpu", not {device!r}')
 
 
 def one_axis(axis: Any, ndim: int) -> int:

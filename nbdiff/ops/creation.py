@@ -8,15 +8,16 @@ from nbdiff.core.op import ops
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import supported
 from nbdiff.core.tensor import Tensor, from_array, holds_tensor, operand, to_array
-from nbdiff.ops.arguments import as_shape, numpy_function, tensor
+from nbdiff.ops.arguments import as_shape, check_device, numpy_function, tensor
 
 
 @numpy_function()
-def asarray(obj: Any, dtype: Any = None, *, copy: bool | None = None) -> Tensor:
+def asarray(obj: Any, dtype: Any = None, *, device: Any = None, copy: bool | None = None) -> Tensor:
     """A Tensor of anything array-like, keeping the gradients of any tensors inside.
 
     Unlike NumPy's, it copies unless `copy=False`. With that, the caller must leave the array unchanged.
     """
+    check_device(device)
     dtype = None if dtype is None else supported(dtype)
     if isinstance(obj, list | tuple) and holds_tensor(obj):
         obj = operand(obj)
@@ -31,9 +32,10 @@ def asarray(obj: Any, dtype: Any = None, *, copy: bool | None = None) -> Tensor:
 
 
 @numpy_function()
-def array(obj: Any, dtype: Any = None) -> Tensor:
+def array(obj: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: int = 0) -> Tensor:
     """A Tensor of anything array-like, keeping the gradients of any tensors inside."""
-    return asarray(obj, dtype)
+    x = asarray(obj, dtype, copy=copy)
+    return x if x.ndim >= ndmin else x[(None,) * (ndmin - x.ndim)]
 
 
 @numpy_function()
@@ -43,54 +45,56 @@ def copy(a: Any) -> Tensor:
 
 
 @numpy_function()
-def astype(x: Any, dtype: Any, *, copy: bool = True) -> Tensor:
+def astype(x: Any, dtype: Any, *, copy: bool = True, device: Any = None) -> Tensor:
     """Cast to a dtype. A cast to integers has no gradient."""
     x, dtype = tensor(x), supported(dtype)
-    return asarray(x, dtype, copy=None if copy or dtype != x.dtype else False)
+    return asarray(x, dtype, device=device, copy=None if copy or dtype != x.dtype else False)
 
 
 @numpy_function()
-def full(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
+def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
     """An array filled with a value, which may be a tensor."""
+    check_device(device)
     if current().tracer or isinstance(fill_value, Tensor):
         return ops.broadcast_to(asarray(fill_value, dtype), shape=as_shape(shape))
     return from_array(np.full(as_shape(shape), fill_value, dtype))
 
 
 @numpy_function("empty")
-def zeros(shape: Any, dtype: Any = None) -> Tensor:
+def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
     """An array of zeros. `empty` is the same."""
-    return full(shape, 0, np.dtype(dtype))
+    return full(shape, 0, np.dtype(dtype), device=device)
 
 
 @numpy_function()
-def ones(shape: Any, dtype: Any = None) -> Tensor:
+def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
     """An array of ones."""
-    return full(shape, 1, np.dtype(dtype))
+    return full(shape, 1, np.dtype(dtype), device=device)
 
 
 @numpy_function()
-def full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Tensor:
+def full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None, device: Any = None) -> Tensor:
     """`full`, with the shape and dtype of another array."""
     a = tensor(a)
-    return full(a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype)
+    return full(a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype, device=device)
 
 
 @numpy_function("empty_like")
-def zeros_like(a: Any, dtype: Any = None, *, shape: Any = None) -> Tensor:
+def zeros_like(a: Any, dtype: Any = None, *, shape: Any = None, device: Any = None) -> Tensor:
     """Zeros, with the shape and dtype of another array."""
-    return full_like(a, 0, dtype, shape=shape)
+    return full_like(a, 0, dtype, shape=shape, device=device)
 
 
 @numpy_function()
-def ones_like(a: Any, dtype: Any = None, *, shape: Any = None) -> Tensor:
+def ones_like(a: Any, dtype: Any = None, *, shape: Any = None, device: Any = None) -> Tensor:
     """Ones, with the shape and dtype of another array."""
-    return full_like(a, 1, dtype, shape=shape)
+    return full_like(a, 1, dtype, shape=shape, device=device)
 
 
 @numpy_function()
-def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Tensor:
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None) -> Tensor:
     """Evenly spaced values. The bounds set the shape, so they must be known while tracing."""
+    check_device(device)
     if stop is None and type(start) is int and step == 1 and dtype is None:
         return ops.iota(size=max(start, 0))
     bounds = (np.asarray(x)[()] if isinstance(x, Tensor) else x for x in (start, stop, step))
@@ -98,17 +102,39 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Te
 
 
 @numpy_function()
-def linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, *, dtype: Any = None) -> Tensor:
+def linspace(
+    start: Any, stop: Any, num: int = 50, endpoint: bool = True, *, dtype: Any = None, device: Any = None
+) -> Tensor:
     """`num` evenly spaced values, differentiable in the end points."""
+    check_device(device)
     if not isinstance(start, Tensor) and not isinstance(stop, Tensor):
         return from_array(np.linspace(start, stop, num, endpoint, dtype=dtype))
     span = (operand(stop) - operand(start)) * 1.0
     fraction = np.linspace(0, 1, num, endpoint, dtype=span.dtype).reshape(num, *(1,) * span.ndim)
-    return asarray(ops.where(fraction == 1, stop, start + fraction * span), dtype)
+    points = ops.where(fraction == 1, stop, start + fraction * span)
+    return asarray(ops.floor(points) if np.dtype(dtype).kind in "iu" else points, dtype)
 
 
 @numpy_function()
-def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None) -> Tensor:
+def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None, *, device: Any = None) -> Tensor:
     """Ones on a diagonal."""
     rows = ops.reshape(arange(N), shape=(N, 1))
-    return asarray(rows + k == arange(N if M is None else M), np.dtype(dtype))
+    return asarray(rows + k == arange(N if M is None else M), np.dtype(dtype), device=device)
+
+
+@numpy_function()
+def identity(n: int, dtype: Any = None) -> Tensor:
+    """The identity matrix."""
+    return eye(n, dtype=dtype)
+
+
+@numpy_function()
+def logspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, base: float = 10.0) -> Tensor:
+    """`base` to `num` evenly spaced powers."""
+    return base ** linspace(start, stop, num, endpoint)
+
+
+@numpy_function()
+def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Tensor:
+    """A Tensor of another library's array. Like `asarray`, it copies unless `copy=False`."""
+    return asarray(x if isinstance(x, Tensor) else np.from_dlpack(x), device=device, copy=copy)

@@ -1,20 +1,33 @@
 """Elementwise functions. An op that follows the NumPy ufunc of its name is public as it is."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from nbdiff.core.op import ops, registry
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.spec import FLOAT64
+from nbdiff.core.tensor import Tensor, operand
 from nbdiff.kernels.arithmetic import small_power
-from nbdiff.ops.arguments import functions, numpy_function
-from nbdiff.ops.creation import asarray
+from nbdiff.kernels.families import cast, common_dtype, floating
+from nbdiff.ops.arguments import functions, inexact, numpy_function, tensor
+from nbdiff.ops.creation import asarray, zeros_like
+from nbdiff.ops.searching import nonzero
 
 functions.update({name: op for name, op in registry.items() if getattr(op, "ufunc", None) is getattr(np, name, op)})
-functions.update(abs=ops.absolute, true_divide=ops.divide, mod=ops.remainder)
+_OTHER_NAMES = "abs true_divide mod acos acosh asin asinh atan atan2 atanh bitwise_invert bitwise_not"
+for _name in *_OTHER_NAMES.split(), "bitwise_left_shift", "bitwise_right_shift":
+    functions[_name] = functions[getattr(np, _name).__name__]
 
 
-@numpy_function()
+def _real(x: Any) -> Tensor:
+    """An argument in the dtype that a ufunc of real numbers gives it."""
+    x = tensor(x)
+    return cast(x, floating(x._spec)[1])
+
+
+@numpy_function("pow")
 def power(x: Any, y: Any, /) -> Tensor:
     """`x` to the power `y`. Small Python exponents become multiplications."""
     if type(y) in (int, float) and isinstance(x, Tensor) and x._spec.floating:
@@ -24,8 +37,15 @@ def power(x: Any, y: Any, /) -> Tensor:
 
 
 @numpy_function()
-def where(condition: Any, x: Any, y: Any, /) -> Tensor:
-    """`x` where the condition holds and `y` elsewhere. A NaN in the other branch does not reach the gradient."""
+def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:
+    """`x` where the condition holds and `y` elsewhere. A NaN in the other branch does not reach the gradient.
+
+    With the condition alone, it is `nonzero`.
+    """
+    if x is None and y is None:
+        return nonzero(condition)
+    if x is None or y is None:
+        raise ValueError("either both or neither of x and y should be given")
     return ops.where(condition, x, y)
 
 
@@ -34,3 +54,157 @@ def clip(a: Any, min: Any = None, max: Any = None) -> Tensor:
     """Limit values to a range. At a limit, the value and the limit share the gradient equally."""
     a = asarray(a) if min is None else ops.maximum(a, min)
     return a if max is None else ops.minimum(a, max)
+
+
+@numpy_function()
+def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Tensor:
+    """The choice of the first condition that holds."""
+    if len(condlist) != len(choicelist) or not len(condlist):
+        raise ValueError("select needs one or more conditions, and as many choices")
+    result = cast(operand(default), common_dtype(*(operand(x)._spec for x in (*choicelist, default))))
+    for condition, choice in reversed(list(zip(condlist, choicelist))):
+        result = ops.where(condition, choice, result)
+    return result
+
+
+@numpy_function("around")
+def round(a: Any, decimals: int = 0) -> Tensor:
+    """Round to some decimals, with halves going to the even neighbour."""
+    a, scale = tensor(a), 10.0 ** abs(decimals)
+    if decimals < 0:
+        return cast(ops.rint(a / scale) * scale, a.dtype)
+    if not a._spec.floating:
+        return asarray(a)
+    return ops.rint(a * scale) / scale if decimals else ops.rint(a)
+
+
+@numpy_function()
+def divmod(x: Any, y: Any, /) -> tuple[Tensor, Tensor]:
+    """`floor_divide` and `remainder`."""
+    return ops.floor_divide(x, y), ops.remainder(x, y)
+
+
+@numpy_function()
+def float_power(x: Any, y: Any, /) -> Tensor:
+    """`power`, in float64."""
+    return power(cast(tensor(x), FLOAT64), y)
+
+
+@numpy_function()
+def fabs(x: Any, /) -> Tensor:
+    """The absolute value, as a float. Its slope at 0 is 0."""
+    return ops.absolute(_real(x))
+
+
+@numpy_function()
+def fmax(x: Any, y: Any, /) -> Tensor:
+    """`maximum`, except that a NaN gives way to the other value."""
+    return ops.where(ops.isnan(y), x, ops.where(ops.isnan(x), y, ops.maximum(x, y)))
+
+
+@numpy_function()
+def fmin(x: Any, y: Any, /) -> Tensor:
+    """`minimum`, except that a NaN gives way to the other value."""
+    return ops.where(ops.isnan(y), x, ops.where(ops.isnan(x), y, ops.minimum(x, y)))
+
+
+@numpy_function()
+def heaviside(x: Any, at_zero: Any, /) -> Tensor:
+    """0 below zero, 1 above it, and `at_zero` there."""
+    return _real(ops.where(ops.equal(x, 0), at_zero, ops.maximum(ops.sign(x), 0)))
+
+
+@numpy_function("radians")
+def deg2rad(x: Any, /) -> Tensor:
+    """Degrees to radians."""
+    return _real(x) * (math.pi / 180)
+
+
+@numpy_function("degrees")
+def rad2deg(x: Any, /) -> Tensor:
+    """Radians to degrees."""
+    return _real(x) * (180 / math.pi)
+
+
+@numpy_function()
+def sinc(x: Any) -> Tensor:
+    """`sin(pi x) / (pi x)`. Near 0 it is a series, so that its derivatives are accurate there too."""
+    angle = inexact(x) * math.pi
+    near = abs(angle) < 0.5
+    squared, series = ops.square(ops.where(near, angle, 0)), 1.0
+    for n in range(16, 0, -2):
+        series = 1 - series * squared * (1 / (n * (n + 1)))
+    far = ops.where(near, 1, angle)
+    return ops.where(near, series, ops.sin(far) / far)
+
+
+@numpy_function()
+def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
+    """Replace NaN and the infinities by finite numbers. What is replaced gets no gradient."""
+    x = tensor(x)
+    result = asarray(x)
+    if x._spec.floating:
+        largest = float(np.finfo(x.dtype).max)
+        for found, value, default in (
+            (x != x, nan, 0.0),
+            (isposinf(x), posinf, largest),
+            (isneginf(x), neginf, -largest),
+        ):
+            result = ops.where(found, asarray(default if value is None else value, x.dtype), result)
+    if copy:
+        return result
+    x[...] = result
+    return x
+
+
+@numpy_function()
+def isposinf(x: Any) -> Tensor:
+    """Which elements are positive infinity."""
+    return ops.equal(x, math.inf)
+
+
+@numpy_function()
+def isneginf(x: Any) -> Tensor:
+    """Which elements are negative infinity."""
+    return ops.equal(x, -math.inf)
+
+
+@numpy_function()
+def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
+    """Which elements of `a` are within `atol + rtol * abs(b)` of `b`."""
+    a, b = operand(a), operand(b) * 1.0
+    close = ((abs(a - b) <= atol + rtol * abs(b)) & ops.isfinite(b)) | ops.equal(a, b)
+    return close | (ops.isnan(a) & ops.isnan(b)) if equal_nan else close
+
+
+@numpy_function()
+def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
+    """Whether `isclose` holds everywhere. Unlike NumPy's, the answer is a 0-d tensor, so that it can be traced."""
+    return isclose(a, b, rtol, atol, equal_nan).all()
+
+
+@numpy_function()
+def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Tensor:
+    """Whether shapes and elements are the same. Unlike NumPy's, the answer is a 0-d tensor."""
+    a1, a2 = tensor(a1), tensor(a2)
+    if a1.shape != a2.shape:
+        return asarray(False)
+    return ((a1 == a2) | ((a1 != a1) & (a2 != a2)) if equal_nan else a1 == a2).all()
+
+
+@numpy_function()
+def real(val: Any) -> Tensor:
+    """The array itself, as all tensors are real."""
+    return tensor(val)
+
+
+@numpy_function()
+def imag(val: Any) -> Tensor:
+    """Zeros, as all tensors are real."""
+    return zeros_like(val)
+
+
+@numpy_function("conj")
+def conjugate(x: Any, /) -> Tensor:
+    """A copy, as all tensors are real."""
+    return asarray(x)

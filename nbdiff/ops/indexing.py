@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbdiff.core.aliasing import consume, view, write
-from nbdiff.core.errors import TracingError
-from nbdiff.core.op import ops
-from nbdiff.core.spec import INT64, Shape, broadcast_shapes
+from nbdiff.core.op import Op, ops
+from nbdiff.core.spec import INT64, Shape
 from nbdiff.core.tensor import Tensor, from_array, operand, to_array
 from nbdiff.kernels.families import cast, reshape
 from nbdiff.kernels.views import WindowIndex
-from nbdiff.ops.arguments import numpy_function, one_axis, tensor
+from nbdiff.ops.arguments import numpy_function, one_axis, shaping, tensor
 
 
 class _Index(NamedTuple):
@@ -55,12 +54,7 @@ def _is_mask(entry: Any) -> bool:
 
 
 def true_positions(mask: Tensor) -> list[Tensor]:
-    if type(mask._data) is not np.ndarray:
-        raise TracingError(
-            "the shape of this result depends on the values of a mask, which are unknown while tracing. "
-            "Use nd.where(mask, x, 0), which keeps the shape."
-        )
-    return [from_array(positions) for positions in np.atleast_1d(mask._data).nonzero()]
+    return [from_array(positions) for positions in np.atleast_1d(shaping(mask, "a mask")).nonzero()]
 
 
 def _parse(key: Any, shape: Shape) -> _Index:
@@ -128,11 +122,47 @@ def _values(value: Any, x: Tensor, ndim: int) -> Tensor:
     return reshape(values, values.shape[len(spare) :]) if set(spare) == {1} else values._snapshot()
 
 
+def _fill_masked(x: Tensor, entries: list[Any], value: Any) -> bool:
+    """Write one value through an index whose only array is a mask. No shape depends on the mask, so this traces."""
+    arrays = [place for place, entry in enumerate(entries) if isinstance(entry, Tensor)]
+    if len(arrays) != 1 or not _is_mask(mask := entries[arrays[0]]) or operand(value, borrow=True).ndim:
+        return False
+    before, after = entries[: arrays[0]], entries[arrays[0] + 1 :]
+    if not mask.ndim and len(entries) > 1:
+        return False
+    window = _parse((*before, *[slice(None)] * mask.ndim, *after), x.shape).window
+    target = x if window == tuple(map(range, x.shape)) else view(ops.window, x, index=window)
+    if any(entry is ... for entry in before):
+        axis = target.ndim - mask.ndim - sum(type(entry) is not int for entry in after)
+    else:
+        axis = sum(type(entry) is not int for entry in before)
+    if mask.shape != target.shape[axis : axis + mask.ndim]:
+        return False
+    values, mask = _values(value, x, 0), reshape(mask, mask.shape + (1,) * (target.ndim - axis - mask.ndim))._snapshot()
+    write(target, lambda old: ops.where(mask, values, old))
+    return True
+
+
+def add_at(x: Tensor, key: Any, value: Any) -> None:
+    """`x[key] += value`, except that repeated positions add up."""
+    index = _parse(key, x.shape)
+    if not index.arrays:
+        return set_item(x, key, get_item(x, key) + value)
+    return _scatter(ops.scatter_add, x, index, value)
+
+
+def _scatter(op: Op, x: Tensor, index: _Index, value: Any) -> None:
+    arrays = [array._snapshot() for array in index.arrays]
+    target, axis = _arranged(x, index)
+    values = _values(value, x, target.ndim - len(arrays) + max(array.ndim for array in arrays))
+    write(target, lambda old: consume(op, old, values, *arrays, axis=axis))
+
+
 def set_item(x: Tensor, key: Any, value: Any) -> None:
-    mask = _entry(key) if not isinstance(key, tuple) else None
-    if _is_mask(mask) and mask.shape == x.shape[: mask.ndim] and np.ndim(value) == 0:  # keeps the shape, so it traces
-        values, mask = _values(value, x, 0), reshape(mask, mask.shape + (1,) * (x.ndim - mask.ndim))
-        return write(x, lambda old: ops.where(mask, values, old))
+    if type(key) not in (int, slice):
+        key = tuple(map(_entry, key if isinstance(key, tuple) else (key,)))
+        if _fill_masked(x, list(key), value):
+            return None
     index = _parse(key, x.shape)
     if not index.arrays:
         links = value._links if isinstance(value, Tensor) else None
@@ -140,17 +170,11 @@ def set_item(x: Tensor, key: Any, value: Any) -> None:
             return None  # the second half of `x[i] += v`, whose first half has already written through
         values = _values(value, x, sum(not isinstance(entry, int) for entry in index.window))
         return write(x, lambda old: consume(ops.window_set, old, values, index=index.window))
-    target, axis = _arranged(x, index)
-    picked = broadcast_shapes(*(array.shape for array in index.arrays))
-    values, arrays = (
-        _values(value, x, target.ndim - len(index.arrays) + len(picked)),
-        [a._snapshot() for a in index.arrays],
-    )
-    return write(target, lambda old: consume(ops.scatter_set, old, values, *arrays, axis=axis))
+    return _scatter(ops.scatter_set, x, index, value)
 
 
 @numpy_function()
-def take(a: Any, indices: Any, axis: int | None = None) -> Tensor:
+def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Tensor:
     """Elements along an axis, or of the flattened array. Repeated indices add their gradients."""
     a = a if type(a) is Tensor else operand(a, borrow=True)
     if axis is None:
@@ -158,7 +182,13 @@ def take(a: Any, indices: Any, axis: int | None = None) -> Tensor:
     indices = index_array(indices)
     if indices.dtype.kind not in "iu":
         raise TypeError(f"take needs integer indices, not {indices.dtype}")
-    return ops.gather(a, indices, axis=one_axis(axis, a.ndim))
+    axis = one_axis(axis, a.ndim)
+    if mode != "raise":
+        if mode not in ("wrap", "clip"):
+            raise ValueError(f'`mode` must be "raise", "wrap" or "clip", not {mode!r}')
+        indices = cast(indices, INT64)
+        indices = indices % a.shape[axis] if mode == "wrap" else indices.clip(0, a.shape[axis] - 1)
+    return ops.gather(a, indices, axis=axis)
 
 
 @numpy_function()

@@ -67,3 +67,13 @@ def triu(m: Any, k: int = 0) -> Tensor:
     """The matrices with zeros below diagonal `k`."""
     m = tensor(m)
     return ops.where(_below(m, k - 1), False, m)
+
+
+@numpy_function()
+def fill_diagonal(a: Tensor, val: Any) -> None:
+    """Write to the elements whose indices are all equal. Values that are too few repeat."""
+    if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
+        raise ValueError(f"fill_diagonal needs a matrix, or axes of equal length, not shape {a.shape}")
+    positions, values = arange(min(a.shape)), tensor(val)
+    if values.size:
+        a[(positions,) * a.ndim] = values.take(positions, mode="wrap") if values.ndim else values

@@ -1,14 +1,15 @@
 """Attaches the operators and NumPy's methods to Tensor."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
-from nbdiff.core.aliasing import consume, write
+from nbdiff.core.aliasing import consume, view, write
 from nbdiff.core.op import Op, ops
 from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.tensor import Tensor, literal
 from nbdiff.kernels.families import cast
-from nbdiff.ops import dispatch, elementwise, indexing, shapes
+from nbdiff.ops import dispatch, elementwise, indexing, searching, shapes, standard
 from nbdiff.ops.arguments import functions
 
 _ARITHMETIC = {
@@ -25,7 +26,8 @@ _COMPARISONS = {
     "ne": "not_equal",
 }
 _UNARY = {"neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert"}
-_METHODS = "all any argmax argmin astype clip copy max mean min prod ravel squeeze std sum swapaxes take var".split()
+_METHODS = """all any argmax argmin argsort astype clip conj conjugate cumprod cumsum diagonal dot max mean min nonzero prod
+ravel repeat round searchsorted squeeze std sum swapaxes take trace var""".split()
 
 
 def _like_python(result: Tensor, *operands: Any) -> Tensor:
@@ -82,8 +84,16 @@ def _kept(value: Any) -> Any:
     return value._read()._snapshot() if isinstance(value, Tensor) else value
 
 
-def _reshape(self: Tensor, *shape: Any) -> Tensor:
-    return shapes.reshape(self, shape[0] if len(shape) == 1 else shape)
+def _reshape(self: Tensor, *shape: Any, order: str = "C", copy: bool | None = None) -> Tensor:
+    return shapes.reshape(self, shape[0] if len(shape) == 1 else shape, order, copy=copy)
+
+
+def _round(self: Tensor, ndigits: int | None = None) -> Any:
+    return int(elementwise.round(self)) if ndigits is None else elementwise.round(self, ndigits)
+
+
+def _sort(self: Tensor, axis: int = -1, kind: str | None = None, *, stable: bool | None = None) -> None:
+    self[...] = searching.sort(self, operator.index(axis), kind, stable=stable)
 
 
 def _transpose(self: Tensor, *axes: Any) -> Tensor:
@@ -105,7 +115,24 @@ def attach() -> None:
         "__array_function__": dispatch.array_function,
         "reshape": _reshape,
         "transpose": _transpose,
-        "flatten": lambda self: ops.reshape(self, shape=(self.size,)),
+        "__array_namespace__": standard.array_namespace,
+        "__dlpack__": standard.to_dlpack,
+        "__dlpack_device__": lambda self: standard.DLPACK_CPU,
+        "__contains__": lambda self, value: bool(ops.equal(self, value).any()),
+        "__divmod__": elementwise.divmod,
+        "__rdivmod__": lambda self, other: elementwise.divmod(other, self),
+        "__round__": _round,
+        "device": "cpu",
+        "to_device": standard.to_device,
+        "copy": lambda self, order="C": ops.alias(self),
+        "fill": lambda self, value: indexing.set_item(self, ..., value),
+        "sort": _sort,
+        "flatten": lambda self, order="C": shapes.reshape(self, self.size, order, copy=True),
+        "flat": property(lambda self: view(ops.reshape, self, shape=(self.size,))),
+        "real": property(elementwise.real),
+        "imag": property(elementwise.imag),
+        "itemsize": property(lambda self: self.dtype.itemsize),
+        "nbytes": property(lambda self: self._spec.nbytes),
         "T": property(shapes.transpose),
         "mT": property(lambda self: shapes.swapaxes(self, -1, -2)),
     }

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import nbdiff.ops
-from nbdiff.ops import methods
+from nbdiff.ops import methods, standard
 from nbdiff.ops.arguments import functions
 
 for _module in pkgutil.iter_modules(nbdiff.ops.__path__):
@@ -15,5 +15,15 @@ for _module in pkgutil.iter_modules(nbdiff.ops.__path__):
 methods.attach()
 
 _CONSTANTS = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float32 float64 e inf nan newaxis pi".split()
-public: dict[str, Any] = {name: getattr(np, name) for name in _CONSTANTS}
+_REFUSED = ["complex64", "complex128"]  # generic code compares dtypes with these; making such a tensor raises
+public: dict[str, Any] = {name: getattr(np, name) for name in _CONSTANTS + _REFUSED}
 public |= {name: function for name, function in functions.items() if "." not in name}
+public |= {"__array_api_version__": standard.VERSIONS[-1], "__array_namespace_info__": standard.Info}
+
+
+def missing(name: str) -> Any:
+    """The `__getattr__` of the package, which explains a NumPy name that it lacks."""
+    if name == "fft":
+        raise AttributeError("nbdiff has no fft, as it does not compute with complex numbers")
+    hint = f". NumPy's {name} takes tensors that need no gradient" if callable(vars(np).get(name)) else ""
+    raise AttributeError(f"module 'nbdiff' has no attribute {name!r}{hint}")

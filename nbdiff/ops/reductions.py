@@ -8,20 +8,37 @@ import numpy as np
 from nbdiff.core.op import Op, ops
 from nbdiff.core.spec import BOOL, FLOAT64, INT64, supported
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.families import cast, reshape
-from nbdiff.ops.arguments import Axes, all_axes, numpy_function, one_axis
+from nbdiff.kernels.families import broadcast, cast, reshape
+from nbdiff.ops.arguments import Axes, all_axes, numpy_function, one_axis, tensor
 
 
-def _accumulate(op: Op, a: Any, axis: Axes, dtype: Any, keepdims: bool) -> Tensor:
-    a = a if type(a) is Tensor else operand(a, borrow=True)
-    if dtype is not None or not a._spec.floating:
-        a = cast(a, supported(dtype) if dtype is not None else np.dtype("u8") if a.dtype.kind == "u" else INT64)
+def widened(a: Tensor, dtype: Any) -> Tensor:
+    """An array in the dtype that NumPy gives its sum or product."""
+    if dtype is None and a._spec.floating:
+        return a
+    return cast(a, supported(dtype) if dtype is not None else np.dtype("u8") if a.dtype.kind == "u" else INT64)
+
+
+def _selected(op: Any, a: Tensor, where: Any) -> Tensor:
+    """An array in which the elements left out make no difference to a reduction."""
+    return ops.where(broadcast(tensor(where), a.shape), a, op.identity(a.dtype))
+
+
+def _accumulate(op: Op, a: Any, axis: Axes, dtype: Any, keepdims: bool, where: Any = True) -> Tensor:
+    a = widened(a if type(a) is Tensor else operand(a, borrow=True), dtype)
+    if where is not True:
+        a = _selected(op, a, where)
     return op(a, axes=all_axes(axis, a._spec.ndim), keepdims=bool(keepdims))
 
 
-def _extreme(op: Op, a: Any, axis: Axes, keepdims: bool) -> Tensor:
+def _extreme(op: Op, a: Any, axis: Axes, keepdims: bool, initial: Any = None, where: Any = True) -> Tensor:
     a = a if type(a) is Tensor else operand(a, borrow=True)
     axes = all_axes(axis, a._spec.ndim)
+    if initial is not None:
+        found = _accumulate(op, a, axes, a.dtype, keepdims, where)
+        return getattr(ops, f"{op.name}imum")(found, cast(operand(initial), a.dtype))
+    if where is not True:
+        raise ValueError(f"{op.name} has no identity, so `where` needs `initial`")
     if not a._spec.size and 0 in [a.shape[axis] for axis in axes]:
         raise ValueError(f"zero-size array to reduction operation {op.name}imum which has no identity")
     return op(a, axes=axes, keepdims=bool(keepdims))
@@ -32,27 +49,27 @@ def _count(a: Tensor, axis: Axes) -> int:
 
 
 @numpy_function()
-def sum(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+def sum(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
     """The sum over some axes. float32 is added up in float64."""
-    return _accumulate(ops.sum, a, axis, dtype, keepdims)
+    return _accumulate(ops.sum, a, axis, dtype, keepdims, where)
 
 
 @numpy_function()
-def prod(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+def prod(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
     """The product over some axes. Its derivatives are right where elements are zero."""
-    return _accumulate(ops.prod, a, axis, dtype, keepdims)
+    return _accumulate(ops.prod, a, axis, dtype, keepdims, where)
 
 
 @numpy_function("amax")
-def max(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def max(a: Any, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, where: Any = True) -> Tensor:
     """The largest element over some axes. Ties share the gradient equally."""
-    return _extreme(ops.max, a, axis, keepdims)
+    return _extreme(ops.max, a, axis, keepdims, initial, where)
 
 
 @numpy_function("amin")
-def min(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def min(a: Any, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, where: Any = True) -> Tensor:
     """The smallest element over some axes. Ties share the gradient equally."""
-    return _extreme(ops.min, a, axis, keepdims)
+    return _extreme(ops.min, a, axis, keepdims, initial, where)
 
 
 @numpy_function()
@@ -68,30 +85,37 @@ def all(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 
 
 @numpy_function()
-def mean(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+def mean(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
     """The arithmetic mean over some axes."""
     a = operand(a, borrow=True)
-    return sum(a, axis, FLOAT64 if dtype is None and not a._spec.floating else dtype, keepdims=keepdims) / float(
-        _count(a, axis)
-    )
+    total = sum(a, axis, FLOAT64 if dtype is None and not a._spec.floating else dtype, keepdims=keepdims, where=where)
+    if where is True:
+        return cast(total / float(_count(a, axis)), total.dtype)
+    return cast(total / sum(broadcast(tensor(where), a.shape), axis, total.dtype, keepdims=keepdims), total.dtype)
 
 
 @numpy_function()
-def var(a: Any, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+def var(
+    a: Any, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, correction: float = 0
+) -> Tensor:
     """The variance over some axes. The first element is subtracted first, so that a constant gives exactly 0."""
     a = operand(a, borrow=True)
     a, axes = cast(a, supported(dtype) if dtype else a.dtype if a._spec.floating else FLOAT64), all_axes(axis, a.ndim)
     if a.size:
         first = tuple(range(1 if i in axes else extent) for i, extent in enumerate(a.shape))
         a = a - ops.stop_gradient(ops.window(a, index=first))
-    count = _count(a, axes) - ddof
+    if ddof and correction:
+        raise ValueError("`ddof` and `correction` are two names for one argument: give only one")
+    count = _count(a, axes) - (ddof or correction)
     return sum(ops.square(a - mean(a, axes, keepdims=True)), axes, keepdims=keepdims) / float(count * (count > 0))
 
 
 @numpy_function()
-def std(a: Any, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+def std(
+    a: Any, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, correction: float = 0
+) -> Tensor:
     """The standard deviation over some axes. Its gradient at a constant is 0."""
-    return ops.sqrt(var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
+    return ops.sqrt(var(a, axis, dtype, ddof=ddof, keepdims=keepdims, correction=correction))
 
 
 def _position_of(extreme: Op, a: Any, axis: int | None, keepdims: bool) -> Tensor:
@@ -114,3 +138,9 @@ def argmax(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor
 def argmin(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The position of the first smallest element."""
     return _position_of(ops.min, a, axis, keepdims)
+
+
+@numpy_function()
+def count_nonzero(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """How many elements are nonzero."""
+    return sum(cast(tensor(a), BOOL), axis, keepdims=keepdims)

@@ -7,38 +7,50 @@ from typing import Any
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from nbdiff.core.aliasing import freeze, lineage, view
-from nbdiff.core.op import ops
-from nbdiff.core.spec import dense_strides, supported
+from nbdiff.core.op import Plan, ops
+from nbdiff.core.spec import Shape, dense_strides, supported
 from nbdiff.core.tensor import Tensor, operand
 from nbdiff.kernels.families import cast, common_dtype
 from nbdiff.kernels.views import view_strides
 from nbdiff.ops.arguments import Axes, all_axes, as_shape, numpy_function, one_axis, tensor
 
 
+def _strides(root: Tensor, plans: list[Plan]) -> Shape | None:
+    return view_strides(root.shape, dense_strides(root.shape), plans)
+
+
+def _in_c_order(a: Tensor, order: str) -> Tensor:
+    if order not in ("C", "F"):
+        raise ValueError(f'a tensor has no memory order of its own: `order` must be "C" or "F", not {order!r}')
+    return a if order == "C" else transpose(a)
+
+
 @numpy_function()
-def reshape(a: Any, /, shape: Any) -> Tensor:
-    """The same elements, in C order, in a new shape. One extent may be -1."""
+def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Tensor:
+    """The same elements in a new shape, read in order "C" or "F". One extent may be -1."""
     a, shape = tensor(a), as_shape(shape)
+    if order != "C":
+        return transpose(reshape(_in_c_order(a, order), shape[::-1], copy=copy))
     if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0 and a.size % known == 0:
         shape = tuple(a.size // known if extent == -1 else extent for extent in shape)
     root, plans = lineage(a)
-    if (
-        plans
-        and view_strides(root.shape, dense_strides(root.shape), [*plans, ops.reshape.plan([a], {"shape": shape})])
-        is None
-    ):
+    if copy or (plans and _strides(root, [*plans, ops.reshape.plan([a], {"shape": shape})]) is None):
+        if copy is False:
+            raise ValueError(f"reshaping this view to {shape} needs a copy")
         return ops.reshape(a, shape=shape)  # NumPy would copy, so writes must not go through
     return view(ops.reshape, a, shape=shape)
 
 
 @numpy_function()
-def ravel(a: Any) -> Tensor:
-    """The elements in one dimension."""
-    a = tensor(a)
-    return reshape(a, a.size)
+def ravel(a: Any, order: str = "C") -> Tensor:
+    """The elements in one dimension: a view if they are contiguous."""
+    a = _in_c_order(tensor(a), order)
+    strides = _strides(*lineage(a))
+    contiguous = strides and all(n == 1 or s == d for n, s, d in zip(a.shape, strides, dense_strides(a.shape)))
+    return reshape(a, a.size, copy=None if contiguous or not a.ndim else True)
 
 
-@numpy_function()
+@numpy_function("permute_dims")
 def transpose(a: Any, axes: Any = None) -> Tensor:
     """Permute the axes, or reverse them."""
     a = tensor(a)
@@ -100,7 +112,7 @@ def broadcast_to(array: Any, shape: Any) -> Tensor:
     return freeze(result, "it is the result of broadcast_to")
 
 
-@numpy_function()
+@numpy_function("concat")
 def concatenate(arrays: Iterable[Any], axis: int | None = 0, *, dtype: Any = None) -> Tensor:
     """Join arrays along an existing axis."""
     parts = [operand(part, borrow=True) for part in arrays]

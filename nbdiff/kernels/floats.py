@@ -1,0 +1,48 @@
+"""Elementwise functions of a float's sign and neighbours, and the rarer roots and remainders."""
+
+from typing import Any
+
+import numpy as np
+
+from nbdiff.kernels.arithmetic import chain, chain_divide, rint, sign, square
+from nbdiff.kernels.families import Check, elementwise, flat
+from nbdiff.kernels.scalar import like, select
+from nbdiff.kernels.transcendental import LIBM
+
+
+@elementwise(np.copysign, lambda g, out, x, y: chain(g, sign(x) * sign(out)), flat)
+def copysign(x: float, y: float) -> float:
+    """The magnitude of `x` with the sign of `y`. Its slope at `x = 0` is 0."""
+    return np.copysign(x, y)
+
+
+@elementwise(np.signbit, None)
+def signbit(x: float) -> bool:
+    return np.copysign(like(x, 1), x) < 0
+
+
+@elementwise(np.nextafter, lambda g, out, x, y: g, flat, cost=LIBM)
+def nextafter(x: float, y: float) -> float:
+    """The next float after `x` in the direction of `y`. Its slope in `x` is 1."""
+    return np.nextafter(x, y)
+
+
+@elementwise(np.cbrt, lambda g, out, x: chain_divide(g, 3 * square(out)), cost=LIBM)
+def cbrt(x: float) -> float:
+    root = np.float64(abs(x)) ** (1 / 3)
+    polished = root - (root - abs(x) / (root * root)) / 3  # a Newton step, as 1 / 3 is rounded
+    return np.copysign(like(x, select(polished == polished, polished, root)), x)
+
+
+@elementwise(
+    np.fmod,
+    lambda g, out, x, y: g,
+    lambda g, out, x, y: -chain(g, rint((x - out) / y)),
+    cost=LIBM,
+    check=Check(lambda x, y: y != 0, "iu", ZeroDivisionError, "integer division by zero"),
+)
+def fmod(x: Any, y: Any) -> Any:
+    if isinstance(x, (np.float32, float)):
+        return np.fmod(x, y)
+    traps = (y == 0) | ((y < 0) & (y == like(y, -1)))
+    return np.fmod(x, select(traps, like(y, 1), y))

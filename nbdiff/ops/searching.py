@@ -1,0 +1,151 @@
+"""Sorting, searching and sets."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbdiff.core.op import ops
+from nbdiff.core.tensor import Tensor, from_array, operand
+from nbdiff.kernels.families import cast, common_dtype, move_axis
+from nbdiff.ops.arguments import numpy_function, one_axis, shaping, tensor
+from nbdiff.ops.creation import full_like
+from nbdiff.ops.indexing import take_along_axis, true_positions
+from nbdiff.ops.shapes import ravel
+
+
+def along(a: Any, axis: int | None) -> tuple[Tensor, int]:
+    """An array and one of its axes. None stands for the only axis of the flattened array."""
+    a = tensor(a)
+    if axis is None or not a.ndim:
+        a = ravel(a)
+    return a, one_axis(axis or 0, a.ndim)
+
+
+@numpy_function()
+def argsort(
+    a: Any, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None, descending: bool = False
+) -> Tensor:
+    """The positions that sort an array. The sort is always stable, and NaN counts as largest."""
+    a, axis = along(a, axis)
+    rows = move_axis(a, axis, -1)
+    order = a.shape[axis] - 1 - ops.argsort(rows[..., ::-1])[..., ::-1] if descending else ops.argsort(rows)
+    return move_axis(order, -1, axis)
+
+
+@numpy_function()
+def sort(
+    a: Any, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None, descending: bool = False
+) -> Tensor:
+    """A sorted copy. Equal elements keep their order, and each gets the gradient of the place where it lands."""
+    a, axis = along(a, axis)
+    return take_along_axis(a, argsort(a, axis, descending=descending), axis)
+
+
+@numpy_function()
+def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Tensor:
+    """Where each of `v` would go in the sorted vector `a`."""
+    a, v = tensor(a), tensor(v)
+    if a.ndim != 1:
+        raise ValueError(f"searchsorted searches a vector, not an array of shape {a.shape}")
+    if side not in ("left", "right"):
+        raise ValueError(f'`side` must be "left" or "right", not {side!r}')
+    dtype = np.promote_types(a.dtype, v.dtype)
+    table = cast(a if sorter is None else a[sorter], dtype)
+    return ops.reshape(ops.searchsorted(table, cast(ravel(v), dtype), right=side == "right"), shape=v.shape)
+
+
+@numpy_function()
+def isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    """Which elements are among `test_elements`."""
+    element, tests = tensor(element), tensor(test_elements)
+    if not tests.size:
+        return full_like(element, invert, bool)
+    table = sort(cast(tests, common_dtype(element._spec, tests._spec)), None)
+    nearest = table.take(searchsorted(table, element), mode="clip")
+    return nearest != element if invert else nearest == element
+
+
+@numpy_function()
+def nonzero(a: Any) -> tuple[Tensor, ...]:
+    """The positions of the nonzero elements, one array per axis. It cannot be traced."""
+    a = tensor(a)
+    if not a.ndim:
+        raise ValueError("nonzero needs an array of at least 1 dimension")
+    return tuple(true_positions(a))
+
+
+@numpy_function()
+def flatnonzero(a: Any) -> Tensor:
+    """The positions of the nonzero elements in the flattened array. It cannot be traced."""
+    return from_array(np.flatnonzero(shaping(a, "a mask")))
+
+
+@numpy_function()
+def argwhere(a: Any) -> Tensor:
+    """The positions of the nonzero elements, one row each. It cannot be traced."""
+    return from_array(np.argwhere(shaping(a, "a mask")))
+
+
+class UniqueAll(NamedTuple):
+    values: Tensor
+    indices: Tensor
+    inverse_indices: Tensor
+    counts: Tensor
+
+
+class UniqueCounts(NamedTuple):
+    values: Tensor
+    counts: Tensor
+
+
+class UniqueInverse(NamedTuple):
+    values: Tensor
+    inverse_indices: Tensor
+
+
+def _distinct(x: Any, axis: int | None = None, equal_nan: bool = False) -> UniqueAll:
+    _, *positions = np.unique(shaping(x, "the array"), True, True, True, axis, equal_nan=equal_nan)
+    first, inverse, counts = map(from_array, positions)
+    return UniqueAll(operand(x).take(first, axis), first, inverse, counts)
+
+
+@numpy_function()
+def unique(
+    ar: Any,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: int | None = None,
+    *,
+    equal_nan: bool = True,
+) -> Any:
+    """The distinct values in order. The gradient goes to the first occurrence of each. It cannot be traced."""
+    values, *others = _distinct(ar, axis, equal_nan)
+    wanted = [x for x, flag in zip(others, (return_index, return_inverse, return_counts)) if flag]
+    return (values, *wanted) if wanted else values
+
+
+@numpy_function()
+def unique_all(x: Any, /) -> UniqueAll:
+    """`unique` with all its results. Each NaN is distinct."""
+    return _distinct(x)
+
+
+@numpy_function()
+def unique_counts(x: Any, /) -> UniqueCounts:
+    """The `values` and `counts` of `unique_all`."""
+    found = _distinct(x)
+    return UniqueCounts(found.values, found.counts)
+
+
+@numpy_function()
+def unique_inverse(x: Any, /) -> UniqueInverse:
+    """The `values` and `inverse_indices` of `unique_all`."""
+    found = _distinct(x)
+    return UniqueInverse(found.values, found.inverse_indices)
+
+
+@numpy_function()
+def unique_values(x: Any, /) -> Tensor:
+    """The `values` of `unique_all`."""
+    return _distinct(x).values

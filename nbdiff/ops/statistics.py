@@ -1,0 +1,194 @@
+"""Averages, quantiles, covariances, counts, and reductions that skip NaN."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from nbdiff.core.op import ops
+from nbdiff.core.spec import FLOAT64, INT64
+from nbdiff.core.tensor import Tensor, operand
+from nbdiff.kernels.families import broadcast, cast, move_axis
+from nbdiff.ops.arguments import Axes, all_axes, inexact, numpy_function, shaping, tensor
+from nbdiff.ops.assembly import atleast_2d
+from nbdiff.ops.creation import asarray, full, zeros
+from nbdiff.ops.indexing import index_array
+from nbdiff.ops.searching import sort
+from nbdiff.ops.shapes import concatenate, expand_dims, moveaxis
+
+
+@numpy_function()
+def ptp(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The largest element minus the smallest."""
+    a = tensor(a)
+    return a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims)
+
+
+@numpy_function()
+def average(a: Any, axis: Axes = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False) -> Any:
+    """The weighted mean. Unlike NumPy's, it gives NaN or infinity if the weights add up to zero."""
+    a = inexact(a)
+    if weights is None:
+        result = a.mean(axis, keepdims=keepdims)
+        scale = asarray(a.size / max(result.size, 1), a.dtype)
+    else:
+        weights = tensor(weights)
+        if weights.shape != a.shape:
+            if axis is None:
+                raise TypeError("Axis must be specified when shapes of a and weights differ.")
+            axes = normalize_axis_tuple(axis, a.ndim)
+            if weights.shape != tuple(a.shape[i] for i in axes):
+                raise ValueError(f"weights of shape {weights.shape} do not fit axes {axes} of shape {a.shape}")
+            weights = moveaxis(weights[(..., *[None] * (a.ndim - len(axes)))], range(len(axes)), axes)
+        scale = weights.sum(axis, np.promote_types(a.dtype, weights.dtype), keepdims=keepdims)
+        result = (a * weights).sum(axis, keepdims=keepdims) / scale
+    return (result, broadcast(scale, result.shape)) if returned else result
+
+
+def _ordered(a: Any, axis: Axes, keepdims: bool) -> Tensor:
+    """The samples of each result, sorted along a new first axis. One NaN makes all of them NaN."""
+    a = inexact(a)
+    axes = all_axes(axis, a.ndim)
+    moved, kept = moveaxis(a, axes, range(-len(axes), 0)), a.ndim - len(axes)
+    rows = moved.reshape((*moved.shape[:kept], math.prod(moved.shape[kept:])))
+    rows = sort(rows) if rows.shape[-1] else full(rows.shape[:-1] + (1,), math.nan, a.dtype)
+    samples = move_axis(ops.where(ops.isnan(rows[..., -1:]), rows[..., -1:], rows), -1, 0)
+    return expand_dims(samples, tuple(i + 1 for i in axes)) if keepdims else samples
+
+
+@numpy_function()
+def median(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The middle value, or the mean of the two middle ones. Among equal elements, `sort` decides which that is."""
+    samples = _ordered(a, axis, keepdims)
+    return samples[(len(samples) - 1) // 2 : len(samples) // 2 + 1].mean(0)
+
+
+@numpy_function()
+def quantile(a: Any, q: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Quantiles by NumPy's default method, "linear". A traced `q` outside [0, 1] gives NaN."""
+    samples, q = _ordered(a, axis, keepdims), operand(q)
+    if type(q._data) is np.ndarray and not ((q._data >= 0) & (q._data <= 1)).all():
+        raise ValueError("Quantiles must be in the range [0, 1]")
+    dtype = samples.dtype if q._spec.weak else np.promote_types(samples.dtype, q.dtype)
+    position = ops.where((q >= 0) & (q <= 1), cast(q, FLOAT64) * (len(samples) - 1), math.nan)
+    below = cast(ops.where(position > 0, ops.minimum(position, max(len(samples) - 2, 0)), 0), INT64)
+    fraction = cast(position - below, dtype)[(..., *[None] * (samples.ndim - 1))]
+    low, high = samples[below], samples.take(below + 1, 0, mode="clip")
+    return ops.where(fraction < 0.5, low + (high - low) * fraction, high - (high - low) * (1 - fraction))
+
+
+@numpy_function()
+def percentile(a: Any, q: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """`quantile`, with `q` from 0 to 100."""
+    return quantile(a, (q if isinstance(q, Tensor | float | int) else np.asarray(q)) / 100, axis, keepdims=keepdims)
+
+
+@numpy_function()
+def cov(
+    m: Any,
+    y: Any = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: int | None = None,
+    fweights: Any = None,
+    aweights: Any = None,
+    *,
+    dtype: Any = None,
+) -> Tensor:
+    """The covariance matrix of variables in rows, or in columns unless `rowvar`."""
+    tables = [asarray(x, FLOAT64 if dtype is None else dtype) for x in (m, y) if x is not None]
+    if any(x.ndim > 2 for x in tables):
+        raise ValueError("cov takes arrays of at most 2 dimensions")
+    data = concatenate([atleast_2d(x if rowvar else x.T) for x in tables])
+    ddof = int(not bias) if ddof is None else ddof
+    counts, trust = (asarray(1 if w is None else w, data.dtype) for w in (fweights, aweights))
+    weights = broadcast(counts * trust, data.shape[1:])
+    total = weights.sum()
+    centred = data - (data * weights).sum(1, keepdims=True) / total
+    freedom = total - ddof * (weights * trust).sum() / total
+    return ((centred * weights) @ centred.T / ops.maximum(freedom, 0)).squeeze()
+
+
+@numpy_function()
+def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Tensor:
+    """Pearson's correlation coefficients."""
+    covariance = cov(x, y, rowvar, dtype=dtype)
+    if not covariance.ndim:
+        return covariance / covariance
+    deviations = ops.sqrt(covariance.diagonal())
+    return (covariance / deviations[:, None] / deviations).clip(-1, 1)
+
+
+@numpy_function()
+def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
+    """How often each integer occurs, or the sum of its weights.
+
+    For a traced `x`, the result has exactly `minlength` bins, and a value beyond them raises.
+    """
+    x = index_array(x)
+    if x.dtype.kind == "f":
+        raise TypeError(f"bincount counts integers, not {x.dtype}")
+    if x.ndim != 1 or minlength < 0:
+        raise ValueError("bincount needs a vector, and a `minlength` that is not negative")
+    if type(x._data) is np.ndarray or not minlength:
+        values = shaping(x, "`x` (unless `minlength` is given)")
+        if values.min(initial=0) < 0:
+            raise ValueError("bincount cannot count negative integers")
+        minlength = max(minlength, int(values.max()) + 1 if values.size else 0)
+    amounts = full(x.shape, 1) if weights is None else asarray(weights, FLOAT64)
+    if amounts.shape != x.shape:
+        raise ValueError(f"weights of shape {amounts.shape} do not fit values of shape {x.shape}")
+    return ops.scatter_add(zeros(minlength, amounts.dtype), amounts, ops.checked_label(x, minlength), axis=0)
+
+
+@numpy_function()
+def nansum(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The sum of the elements that are not NaN. Those that are get no gradient."""
+    a = tensor(a)
+    return a.sum(axis, dtype, keepdims=keepdims, where=a == a)
+
+
+@numpy_function()
+def nanmean(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The mean of the elements that are not NaN."""
+    a = tensor(a)
+    return a.mean(axis, dtype, keepdims=keepdims, where=a == a)
+
+
+@numpy_function()
+def nanvar(a: Any, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+    """The variance of the elements that are not NaN. The largest is subtracted first, so a constant gives exactly 0."""
+    a = inexact(asarray(a, dtype))
+    present = a == a
+    if a.size:
+        a = a - ops.stop_gradient(nanmax(a, axis, keepdims=True))
+    squares = ops.square(a - a.mean(axis, keepdims=True, where=present)).sum(axis, keepdims=keepdims, where=present)
+    freedom = present.sum(axis, a.dtype, keepdims=keepdims) - ddof
+    return squares / ops.where(freedom > 0, freedom, math.nan)
+
+
+@numpy_function()
+def nanstd(a: Any, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+    """The standard deviation of the elements that are not NaN."""
+    return ops.sqrt(nanvar(a, axis, dtype, ddof=ddof, keepdims=keepdims))
+
+
+def _nan_extreme(name: str, worst: float, a: Any, axis: Axes, keepdims: bool) -> Tensor:
+    a = tensor(a)
+    if not a._spec.floating:
+        return getattr(a, name)(axis, keepdims=keepdims)
+    found = getattr(ops.where(a == a, a, worst), name)(axis, keepdims=keepdims)
+    return ops.where((a == a).any(axis, keepdims=keepdims), found, math.nan)
+
+
+@numpy_function()
+def nanmax(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The largest element that is not NaN."""
+    return _nan_extreme("max", -math.inf, a, axis, keepdims)
+
+
+@numpy_function()
+def nanmin(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The smallest element that is not NaN."""
+    return _nan_extreme("min", math.inf, a, axis, keepdims)
