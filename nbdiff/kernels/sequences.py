@@ -26,7 +26,7 @@ def cumsum(x: Any, out: Any, reverse: int) -> None:
     """Running sums, from either end. float32 is added up in float64."""
     if len(x):
         i, step = (len(x) - 1, -1) if reverse else (0, 1)
-        running = x[i] * np.uint64(1) if isinstance(x[i], np.uint64) else x[i] * 1
+        running = x[i] * np.uint32(1)  # widens float32 and nothing else
         out[i] = running
         for _ in range(len(x) - 1):
             i += step

@@ -30,6 +30,7 @@ _UFUNC_METHODS = {
 _OF_THE_SPEC = {np.shape, np.ndim, np.size, np.iscomplexobj, np.isrealobj, np.tril_indices_from, np.triu_indices_from}
 _OF_THE_DTYPE = {np.result_type, np.can_cast}
 _WRITERS = {np.copyto, np.put, np.place, np.putmask, np.put_along_axis, np.fill_diagonal}  # to their first argument
+_NO_VALUE = inspect.signature(np.sum).parameters["keepdims"].default
 _RENAMED = {"a_min": "min", "a_max": "max", "newshape": "shape"}
 # Where our function lacks one of these arguments, these values of it change nothing.
 _IDLE: dict[str, tuple[Any, ...]] = {
@@ -98,7 +99,7 @@ def _bound(ours: Callable[..., Any], theirs: Any, args: Any, kwargs: Keywords) -
     for key, value in kwargs.items():
         is_default = key in defaults and value is defaults[key].default
         is_idle = isinstance(value, str | bool | None) and value in _IDLE.get(key, ())
-        if not is_default and (key in signature.parameters or not is_idle):
+        if value is not _NO_VALUE and (key in signature.parameters or not (is_default or is_idle)):
             given[_RENAMED.get(key, key)] = value
     try:
         signature.bind(*args, **given)
@@ -148,13 +149,9 @@ def array_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwar
     if ours and not more and isinstance(out, Tensor | None):
         if method == "outer" and not options:
             return _stored(ours(*args), out)
-        if method != "outer" and (call := _bound(ours, _no_defaults, args, options)):
+        if method != "outer" and (call := _bound(ours, getattr(ufunc, method), args, options)):
             return _stored(call(), out, where)
     return _in_numpy(_lacking(f"the ufunc {name}", ours, kwargs), getattr(ufunc, method), inputs, kwargs)
-
-
-def _no_defaults(*args: Any) -> None:
-    """Stands for a ufunc, whose arguments NumPy has already put in order."""
 
 
 def array_function(self: Tensor, function: Callable[..., Any], types: Any, args: Any, kwargs: Keywords) -> Any:

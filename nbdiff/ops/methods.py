@@ -9,7 +9,7 @@ from nbdiff.core.op import Op, ops
 from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.tensor import Tensor, literal
 from nbdiff.kernels.families import cast
-from nbdiff.ops import dispatch, elementwise, indexing, searching, shapes, standard
+from nbdiff.ops import dispatch, elementwise, indexing, searching, shapes, sparse, standard
 from nbdiff.ops.arguments import functions
 
 _ARITHMETIC = {
@@ -26,8 +26,8 @@ _COMPARISONS = {
     "ne": "not_equal",
 }
 _UNARY = {"neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert"}
-_METHODS = """all any argmax argmin argsort astype clip conj conjugate cumprod cumsum diagonal dot max mean min nonzero prod
-ravel repeat round searchsorted squeeze std sum swapaxes take trace var""".split()
+_METHODS = """all any argmax argmin argsort astype clip conj conjugate cumprod cumsum diagonal dot max mean min nonzero
+prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var""".split()
 
 
 def _like_python(result: Tensor, *operands: Any) -> Tensor:
@@ -47,6 +47,8 @@ def _binary(op: Op, reflected: bool = False) -> Callable[[Tensor, Any], Any]:
             if (plan := plans.get((operands[0]._spec, operands[1]._spec))) is not None:
                 recorder = current()
                 return plan.run(*operands) if recorder is EAGER else recorder.apply(plan, operands)
+        elif op is ops.matmul and sparse.is_sparse(other):
+            return sparse.product(*operands)
         elif other is None or isinstance(other, str) or getattr(other, "__array_ufunc__", True) is None:
             return NotImplemented
         return _like_python(op(*operands), *operands) if self._spec.weak else op(*operands)
@@ -111,6 +113,7 @@ def attach() -> None:
     members |= {
         "__getitem__": indexing.get_item,
         "__setitem__": indexing.set_item,
+        "__array__": sparse.as_ndarray,
         "__array_ufunc__": dispatch.array_ufunc,
         "__array_function__": dispatch.array_function,
         "reshape": _reshape,

@@ -7,13 +7,16 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor
+from nbdiff.ops import sparse
 from nbdiff.ops.arguments import numpy_function, tensor
 from nbdiff.ops.shapes import moveaxis, ravel, stack, transpose
 
 
 @numpy_function()
 def matmul(x1: Any, x2: Any, /) -> Tensor:
-    """The matrix product, over broadcast batches. Transposed operands are read where they are."""
+    """The matrix product, over broadcast batches. One operand may be a constant `scipy.sparse` matrix."""
+    if sparse.is_sparse(x1) or sparse.is_sparse(x2):
+        return sparse.product(x1, x2)
     return ops.matmul(x1, x2)
 
 
@@ -34,7 +37,12 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
 
 @numpy_function()
 def dot(a: Any, b: Any) -> Tensor:
-    """Sum products over the last axis of `a` and the last but one of `b`, or its only one."""
+    """Sum products over the last axis of `a` and the last but one of `b`, or its only one.
+
+    One operand may be a constant `scipy.sparse` matrix, and then it is `matmul`.
+    """
+    if sparse.is_sparse(a) or sparse.is_sparse(b):
+        return sparse.product(a, b)
     a, b = tensor(a), tensor(b)
     if not a.ndim or not b.ndim:
         return a * b
