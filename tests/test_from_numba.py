@@ -1,0 +1,248 @@
+import importlib.util
+import inspect
+import itertools
+import math
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numba import njit
+from numpy.testing import assert_allclose, assert_array_equal
+
+import nbdiff as nd
+import njit_models
+
+MODELS = njit_models.models()
+
+
+def slope(f, x, direction, *rest, step=1e-6):
+    return (f(x + step * direction, *rest) - f(x - step * direction, *rest)) / (2 * step)
+
+
+def random_like(x):
+    return np.random.default_rng(1).normal(size=np.shape(x))
+
+
+def assert_both_modes(f, x, *rest, step=1e-6):
+    direction, before = random_like(x), x.copy()
+    value, gradient = nd.value_and_grad(f)(x, *rest)
+    tangent = nd.jvp(lambda x: nd.from_numba(f)(x.copy(), *rest), (x,), (direction,))[1]
+    assert_array_equal(x, before)
+    assert_allclose(value, f(before, *rest), rtol=1e-11, atol=1e-13)
+    expected = slope(f, x, direction, *rest, step=step)
+    assert_allclose([np.sum(gradient.numpy() * direction), tangent], expected, rtol=2e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_agrees_with_finite_differences_in_both_modes(name):
+    assert_both_modes(*MODELS[name], step=1e-7)
+
+
+@pytest.mark.parametrize("name", ["garch", "lennard_jones"])
+def test_hessian_vector_products(name):
+    f, x, *rest = MODELS[name]
+    expected = slope(lambda *args: nd.grad(f)(*args).numpy(), x, random_like(x), *rest, step=1e-8)
+    assert_allclose(nd.hvp(f)(x, random_like(x), *rest), expected, rtol=1e-4, atol=1e-3)
+
+
+@njit
+def rotate(x, angle, out):
+    out[0] = x[0] * math.cos(angle) - x[1] * math.sin(angle)
+    out[1:] += x[1:] ** 2 * angle
+    return np.exp(out) * x, angle * x[0]
+
+
+def test_all_four_second_order_mixes_with_several_results_and_an_output_argument():
+    def f(x, angle):
+        out = nd.ones(2) * angle
+        return nd.from_numba(rotate)(x, angle, out), out
+
+    nd.check_gradients(f, (np.array([0.3, 0.7]), 0.4), order=2)
+
+
+@njit
+def cube(x):
+    return x * x * x
+
+
+def test_a_third_derivative_raises(mode):
+    assert_allclose(mode(nd.grad(nd.grad(cube)))(2.0), 12)
+    with pytest.raises(nd.GradientError, match="beyond the second"):
+        mode(nd.grad(nd.grad(nd.grad(cube))))(2.0)
+
+
+def test_it_is_an_op_like_any_other():
+    x, variable = np.array([1.0, 2.0]), nd.Variable(np.float32(2))
+    with nd.GradientTape() as tape:
+        y = 2 * nd.from_numba(cube)(variable)
+    gradient = tape.gradient(y, variable)
+    assert (gradient.item(), gradient.dtype) == (24, np.float32)
+    assert_allclose(nd.jit(cube)(x), x**3)
+    assert_allclose(nd.vmap(nd.grad(cube))(x), 3 * x**2)
+    assert_allclose(nd.jacobian(cube)(x), np.diag(3 * x**2))
+    assert_allclose(nd.grad(nd.jit(cube))(2.0), 12)
+    assert_allclose(pickle.loads(pickle.dumps(nd.from_numba(cube)))(2.0), 8)
+    compiled = nd.to_numba(nd.grad(cube), 0.0)
+    assert njit(lambda: compiled(3.0))() == 27
+
+
+def test_an_output_argument_is_filled():
+    f, params, returns, _ = MODELS["garch"]
+    expected, filled, scratch = np.empty(5000), np.empty(5000), np.empty(5000)
+    f(params, returns, expected)
+    gradient = nd.grad(f)(params, returns, filled)
+    assert_allclose(filled, expected)
+    assert_allclose(nd.jit(nd.grad(f))(params, returns, scratch), gradient)
+
+
+@njit
+def square_into(x, out):
+    for i in range(len(x)):
+        out[i] = x[i] * x[i]
+
+
+def test_a_result_that_would_land_in_an_ndarray_raises():
+    def total(x, out):
+        nd.from_numba(square_into)(x, out)
+        return nd.sum(out)
+
+    assert_allclose(nd.grad(lambda x: total(x, nd.zeros(2)))(np.array([1.0, 2.0])), [2, 4])
+    with pytest.raises(TypeError, match=r"nd\.zeros"):
+        nd.grad(total)(np.ones(2), np.zeros(2))
+
+
+@njit
+def power(x, n):
+    return 1.0 if n == 0 else x * power(x, n - 1)
+
+
+@njit
+def statements(x, order, pair, scale=2.0):
+    low, high = pair
+    work, total, count = np.zeros((2, len(x))), 0, 0
+    row = work[1]
+    for i, k in enumerate(order):
+        if i == 3:
+            break
+        row[i] = x[k] if x[k] > low else -x[k] * high
+        count += k // 2
+    a, b = x[0], x[1]
+    a, b = b, a * b
+    row *= scale
+    work[0, ::2] = x[::2] / (1 + abs(a))
+    while total < 5 and count:
+        total += 2 + np.tanh(b) % 0.3
+    return total + work.sum() + max(a, b, 0.1) + float(int(x[2] * 3)) * x[2] + power(x[3], 3) + np.floor(x[0])
+
+
+@njit
+def arrays(x):
+    m = x.reshape(2, 3)
+    square = m @ m.T + np.eye(2)
+    parts = np.sum(m, axis=0) * np.where(m[0] > 0.5, m[1], 1.0) + np.cumsum(x)[3:] + np.concatenate((x[:1], np.diff(m[1])))
+    first = np.linalg.solve(square, m[:, 0].copy()) + np.diag(np.linalg.cholesky(square)) + m.sum(axis=1)
+    second = np.linalg.slogdet(square)[1] + np.trace(np.outer(x, x)) + np.linalg.norm(x) + x.std() + np.prod(x)
+    return np.dot(first, first) + second + parts.max() + np.mean(np.clip(x, 0.3, 0.8)) + np.sum(np.sum(x.reshape(1, 2, 3), axis=1) ** 2)
+
+
+def test_statements():
+    assert_both_modes(statements, np.array([0.3, 0.8, 0.45, -0.6]), np.array([3, 1, 2, 0]), (0.0, 1.5))
+
+
+def test_array_functions():
+    assert_both_modes(arrays, np.array([0.2, 0.9, 0.6, 0.4, 0.7, 1.1]))
+
+
+@njit
+def distance(x):
+    return math.sqrt(x[0] * x[0] + x[1] * x[1]) + max(x[0], x[1])
+
+
+def test_kinks_follow_the_conventions():
+    assert_array_equal(nd.grad(distance)(np.zeros(2)), [0.5, 0.5])
+
+
+@pytest.mark.parametrize("form", [list, np.float32, lambda x: x.astype(">f8"), lambda x: np.repeat(x, 2)[::2]])
+def test_arrays_in_any_form(form):
+    assert_allclose(nd.grad(distance)(nd.asarray(form(np.array([3.0, 4.0])))), [0.6, 1.8], rtol=1e-6)
+    assert_allclose(nd.from_numba(distance)(form(np.array([3.0, 4.0]))), 9)
+
+
+def test_an_index_out_of_range_raises():
+    with pytest.raises(IndexError):
+        nd.grad(distance)(np.ones(1))
+
+
+@njit
+def sorts(x):
+    return np.sort(x)[0]
+
+
+@njit
+def catches(x):
+    try:
+        return x[0]
+    except Exception:
+        return 0.0
+
+
+@njit
+def imagines(x):
+    return (x[0] * 1j).imag
+
+
+@pytest.mark.parametrize(("f", "what"), [(sorts, "np.sort"), (catches, "try"), (imagines, "imag|complex")])
+def test_what_cannot_be_handled_raises_with_its_line(f, what):
+    line = inspect.getsourcelines(f.py_func)[1] + 2
+    with pytest.raises(nd.GradientError, match=f"(?:{what}).*test_from_numba.py:{line}"):
+        nd.grad(f)(np.ones(2))
+
+
+def test_the_users_module_is_left_alone():
+    before = dict(vars(njit_models))
+    nd.grad(njit_models.newton)(np.ones(2), 0.5)
+    assert vars(njit_models) == before
+
+
+NUMBERS = st.recursive(
+    st.sampled_from(["s", "x[i]", "x[j]", "w[i]", "w[j - 1]", "0.7"]),
+    lambda inner: st.builds(
+        str.format,
+        st.sampled_from(["({} + {})", "({} * {})", "(math.sin({}) - {})", "({} / (2 + np.cos({})))", "({1} if {0} > 0.123 else -{0})"]),
+        inner,
+        inner,
+    ),
+    max_leaves=4,
+)
+STATEMENTS = st.builds(
+    str.format,
+    st.sampled_from(
+        [
+            "s = np.tanh({})",
+            "s += 0.1 * np.tanh({})",
+            "w[j] = np.tanh({})",
+            "w[i] -= np.tanh({})",
+            "w[1:] = np.tanh(w[:-1] + {})",
+            "s = max(s, np.tanh({}) + 0.0123)",
+            "if {} > 0.917: continue",
+            "if {} < -0.813: break",
+            "if {} > 1.531: return s + w[0]",
+        ]
+    ),
+    NUMBERS,
+)
+_numbers = itertools.count()
+
+
+@settings(max_examples=6)
+@given(st.lists(STATEMENTS, min_size=4, max_size=7))
+def test_random_loop_programs(tmp_path_factory, body):
+    head = "import math, numba, numpy as np\n@numba.njit\ndef f(x):\n s, w = 0.25, np.zeros(4)\n"
+    loops = " for i in range(4):\n  for j in range(i + 1):\n"
+    path = tmp_path_factory.mktemp("programs") / "program.py"
+    path.write_text(head + loops + "".join(f"   {line}\n" for line in body) + " return s + np.sum(w * x)\n")
+    spec = importlib.util.spec_from_file_location(f"program{next(_numbers)}", path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    assert_both_modes(module.f, np.array([0.31, -0.72, 0.94, 0.46]))
