@@ -12,9 +12,13 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 from numba import from_dtype, types
 from numba.core import callconv, cgutils, compiler
+from numba.core.bytecode import FunctionIdentity
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.errors import NumbaError
 from numba.core.registry import cpu_target
+from numba.core.targetconfig import ConfigStack
+from numba.core.typed_passes import NopythonTypeInference
+from numba.core.untyped_passes import ExtractByteCode
 
 from nbdiff.compiler.widen import ScalarCode, flatten
 from nbdiff.core.spec import DType
@@ -32,13 +36,13 @@ def _key(kernel: Any, *signature: object) -> tuple[object, ...]:
     return source_digest("kernels"), place, closure, signature
 
 
-def _compile(kernel: Any, argument_types: Sequence[Any], result_type: Any) -> tuple[str, str]:
+def _compile(kernel: Any, argument_types: Sequence[Any], returned: Any) -> tuple[str, str]:
     """The IR that Numba makes of a kernel, and the name of its function."""
     flags = compiler.Flags()
     flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_compile = flags.nrt = True
     flags.error_model = "numpy"
     contexts = cpu_target.typing_context, cpu_target.target_context
-    result = compiler.compile_extra(*contexts, kernel.py_func, tuple(argument_types), result_type, flags, {})
+    result = compiler.compile_extra(*contexts, kernel.py_func, tuple(argument_types), returned, flags, {})
     if result.library.has_dynamic_globals:
         raise TypeError(f"the kernel {kernel.__name__} holds an address, so its code cannot be cached")
     return result.library.get_llvm_str(), result.fndesc.llvm_func_name
@@ -177,3 +181,18 @@ def call_program(
                 )
             else:
                 context.call_conv.return_user_exc(builder, type(error), error.args)
+
+
+def result_type(function: Any, argument_types: Sequence[Any]) -> Any:
+    """What Numba would have a Python function return, from type inference alone. Raises NumbaError."""
+    flags, contexts = compiler.Flags(), (cpu_target.typing_context, cpu_target.target_context)
+    cpu_target.options.parse_as_flags(flags, {"nopython": True})
+    with global_compiler_lock, ConfigStack().enter(flags):
+        state = compiler.Compiler(*contexts, None, tuple(argument_types), None, flags, {}).state
+        state.func_id, state.lifted, state.lifted_from = FunctionIdentity.from_function(function), (), None
+        passes = compiler.DefaultPassBuilder.define_untyped_pipeline(state)
+        passes.add_pass(NopythonTypeInference)
+        passes.finalize()
+        ExtractByteCode().run_pass(state)
+        passes.run(state)
+    return state.return_type

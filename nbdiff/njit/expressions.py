@@ -17,7 +17,7 @@ from nbdiff.core.tensor import Tensor, literal
 from nbdiff.core.tracer import trace
 from nbdiff.kernels.families import cast, filled
 from nbdiff.njit import trail
-from nbdiff.njit.values import by_type, define, is_traced, writable
+from nbdiff.njit.values import by_type, define, inlined, is_traced, native_only, writable
 from nbdiff.transforms.derived import or_zeros, pull_back
 
 SCALAR = make_spec((), FLOAT64)
@@ -112,7 +112,8 @@ def _derivatives(term: Term, inputs: tuple[Term, ...], count: int, order: int) -
 
 def _statements(graph: Graph, given: Sequence[str], namespace: dict[str, Any]) -> tuple[list[str], list[str]]:
     """Source that computes a scalar graph with the ops' Numba kernels, and the names of its outputs."""
-    names, lines = dict(zip(graph.inputs, given)), []
+    names = dict(zip(graph.inputs, given))
+    lines: list[str] = []
 
     def name(var: Var, dtype: Any) -> str:
         if var.constant is not None:
@@ -135,7 +136,7 @@ def _statements(graph: Graph, given: Sequence[str], namespace: dict[str, Any]) -
     return lines, [name(var, FLOAT64) for var in graph.outputs]
 
 
-@trail.inlined
+@inlined
 def _broadcast(a: int, b: int) -> int:
     if a != b and a != 1 and b != 1:
         raise ValueError("operands could not be broadcast together")
@@ -161,13 +162,13 @@ def _loops(ranks: Sequence[int], body: list[str], result: str) -> list[str]:
 def _implementation(term: Term, kinds: Sequence[Any], order: int) -> Any:
     namespace: dict[str, Any] = {
         "writable": writable,
-        "record": trail.record,
-        "place_of": trail.place_of,
+        "record": trail.RECORDERS[order],
         "broadcast": _broadcast,
     }
     traced = sorted(i for i, kind in enumerate(kinds) if is_traced(kind))
     ranks = [kind.ndim if isinstance(kind, types.Array) else 0 for kind in kinds]
-    head = f"def generated(trail, {', '.join(f'x{i}' for i in range(len(kinds)))}):"
+    arguments = ", ".join(["trail", *(f"x{i}" for i in range(len(kinds)))])
+    head = f"def generated({arguments}):"
     if not traced:
         written = _as_written(term, namespace)
         return define([head, f"return writable({written})" if any(ranks) else f"return {written}"], **namespace)
@@ -177,9 +178,12 @@ def _implementation(term: Term, kinds: Sequence[Any], order: int) -> Any:
     values = [*(f"x{i}.real" for i in traced), *(f"np.float64({_as_written(part, namespace)})" for part in constants)]
     lines, (value, *partials) = _statements(graph, given, namespace)
     body = [f"{name} = {source}" for name, source in zip(given, values)] + lines
-    places = "".join(f"place_of(x{i}), " for i in traced)
-    result = f"record(trail, {value}, ({places}), ({''.join(f'{x}, ' for x in partials)}), {2 * order - 1})"
-    return define([head, *(_loops(ranks, body, result) if any(ranks) else [*body, f"return {result}"])], **namespace)
+    places = "".join(f"x{i}, " for i in traced)
+    result = f"record(trail, {value}, ({places}), ({''.join(f'{x}, ' for x in partials)}))"
+    if not any(ranks):
+        return define([head, *body, f"return {result}"], **namespace)
+    loops = native_only(define([head, *_loops(ranks, body, result)], **namespace))
+    return define([head, f"return loops({arguments})"], loops=loops)
 
 
 @cache
@@ -190,4 +194,4 @@ def expression(term: Term, order: int) -> Any:
         [f"def generated(trail, {arguments}):", f"return implementation(term, [{arguments}], order)"],
         implementation=_implementation, term=term, order=order,
     )  # fmt: skip
-    return by_type(choose, forceinline=True)
+    return by_type(choose, forceinline=True, boundscheck=False)

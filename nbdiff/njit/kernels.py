@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -15,35 +15,62 @@ from numba import types
 from numba.core.errors import NumbaError
 from numba.np.numpy_support import as_dtype
 
+from nbdiff.compiler.numba_bridge import result_type
 from nbdiff.core.op import Mask
 from nbdiff.core.spec import DType, supported
 from nbdiff.njit import trail
 from nbdiff.njit.rewrite import rewritten
-from nbdiff.njit.values import by_type, define, unsupported
+from nbdiff.njit.values import by_type, define, native_only, unsupported
 
-# For each kernel: its order; the vectors that it takes, as (of the arguments or results, slot); its sweeps, in which
-# `seed` adds the results' vectors; and the vectors that it gives.
 ARGUMENTS, RESULTS = "arguments", "results"
-MODES: dict[str, tuple[int, list[tuple[str, int]], list[str], list[tuple[str, int]]]] = {
-    "value": (0, [], [], []),
-    "gradient": (1, [], ["reverse(trail)"], [(ARGUMENTS, 0)]),  # of the first result, a scalar
-    "reverse": (1, [(RESULTS, 0)], ["reverse(trail)"], [(ARGUMENTS, 0)]),
-    "forward": (1, [(ARGUMENTS, 0)], ["forward(trail, 0, 1)"], [(RESULTS, 0)]),
-    "reverse of forward": (
-        2, [(ARGUMENTS, 0), (RESULTS, 1)], ["forward(trail, 0, 2)", "reverse_of_forward(trail)"], [(RESULTS, 0), (ARGUMENTS, 2)],
+
+
+class Mode(NamedTuple):
+    """A kernel. Its vectors go with the arguments or the results, and are seeded or harvested in one slot."""
+
+    order: int
+    takes: list[tuple[str, int]]
+    sweeps: list[str]
+    gives: list[tuple[str, int]]
+
+
+MODES = {
+    "value": Mode(0, [], [], []),
+    "gradient": Mode(1, [], ["reverse(trail)"], [(ARGUMENTS, 0)]),  # of the first result, a scalar
+    "reverse": Mode(1, [(RESULTS, 0)], ["reverse(trail)"], [(ARGUMENTS, 0)]),
+    "forward": Mode(1, [(ARGUMENTS, 0)], ["forward(trail, 0, 1)"], [(RESULTS, 0)]),
+    "reverse of forward": Mode(
+        2,
+        [(ARGUMENTS, 0), (RESULTS, 1)],
+        ["forward(trail, 0, 2)", "reverse_of_forward(trail)"],
+        [(RESULTS, 0), (ARGUMENTS, 2)],
     ),
-    "forward of forward": (
-        2, [(ARGUMENTS, 0), (ARGUMENTS, 1)], ["forward(trail, 0, 2)", "forward(trail, 1, 2)", "forward_of_forward(trail)"], [(RESULTS, 2)],
+    "forward of forward": Mode(
+        2,
+        [(ARGUMENTS, 0), (ARGUMENTS, 1)],
+        ["forward(trail, 0, 2)", "forward(trail, 1, 2)", "forward_of_forward(trail)"],
+        [(RESULTS, 2)],
     ),
-}  # fmt: skip
+}
 
 
 @by_type
 def _flat(x: Any, dtype: Any) -> Any:
     """The elements of a scalar or an array, in a new vector."""
-    if isinstance(x, types.Array):
-        return lambda x, dtype: x.flatten().astype(dtype)
-    return lambda x, dtype: np.full(1, x, dtype)
+
+    def of_array(x, dtype):  # type: ignore[no-untyped-def]
+        elements, i = np.empty(x.size, dtype), 0
+        for element in x.flat:
+            elements[i] = element
+            i += 1
+        return elements
+
+    def of_scalar(x, dtype):  # type: ignore[no-untyped-def]
+        elements = np.empty(1, dtype)
+        elements[0] = x
+        return elements
+
+    return of_array if isinstance(x, types.Array) else of_scalar
 
 
 @by_type
@@ -51,8 +78,10 @@ def _store(x: Any, out: Any) -> Any:
     def store_array(x, out):  # type: ignore[no-untyped-def]
         if x.shape != out.shape:
             raise ValueError("the shape of this @njit function's result depends on more than its integers and shapes")
-        for index in np.ndindex(x.shape):
-            out[index] = x[index].real
+        elements, i = out.reshape(out.size), 0
+        for element in x.flat:
+            elements[i] = element.real
+            i += 1
 
     def store_scalar(x, out):  # type: ignore[no-untyped-def]
         out[()] = x.real
@@ -105,15 +134,14 @@ class Typed:
 
     def _result_type(self, writable: Sequence[int]) -> Any:
         try:
-            self.plain.compile(signature := self._signature(writable))
+            return result_type(self.function, self._signature(writable))
         except NumbaError as error:
             raise TypeError(f"Numba cannot compile {self.function.__name__} for these arguments:\n{error}") from None
-        return self.plain.overloads[signature].signature.return_type
 
     def _compiles(self, writable: Sequence[int]) -> bool:
         try:
             self._result_type(writable)
-        except TypeError:
+        except (TypeError, AttributeError):  # the latter is how Numba refuses `+=` on a read-only array
             return False
         return True
 
@@ -140,10 +168,11 @@ class Typed:
         for i, (dtype, ndim) in enumerate(self.kinds):
             source = f"x{i}.copy()" if i in self.written else f"x{i}" if ndim else f"x{i}[()]"
             if order and active[i]:
-                lines.append(f"traced{i} = inputs(trail, flat(x{i}, np.float64), {2 * order - 1})")
-                source = f"traced{i}{'.copy()' * (i in self.written)}.reshape(x{i}.shape)" if ndim else f"traced{i}[0]"
+                lines.append(f"traced{i} = inputs(trail, flat(x{i}, np.float64), {order})")
+                source = f"flat(traced{i}, np.complex128)" if i in self.written else f"traced{i}"
+                source += f".reshape(x{i}.shape)" if ndim else "[0]"
             elif order and i in self.written and dtype.kind == "f":
-                source = f"x{i}.astype(np.complex128)"
+                source = f"flat(x{i}, np.complex128).reshape(x{i}.shape)"
             lines.append(f"a{i} = {source}")
         lines.append(f"result = function({'trail, ' * bool(order)}{self._arguments(namespace)})")
         results = [part.source for part in self.parts] + [f"a{i}" for i in self.written]
@@ -164,5 +193,5 @@ class Typed:
             for number in numbers[side]:
                 outputs.append(f"y{len(outputs)}")
                 lines.append(f"harvest(trail, {number}, {slot}, {outputs[-1]}.reshape({outputs[-1]}.size))")
-        source = [f"def generated({', '.join(inputs + outputs)}):", *lines, *["end(trail)"] * bool(order)]
-        return numba.njit(define(source, **namespace), error_model="numpy", nogil=True)
+        lines = [f"def generated({', '.join(inputs + outputs)}):", *lines, *["end(trail)"] * bool(order)]
+        return native_only(define(lines, **namespace))

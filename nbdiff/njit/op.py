@@ -86,7 +86,7 @@ class _Op(Opaque):
     def __init__(self, call: Call, mode: str, active: Mask) -> None:
         self.call, self.mode, self.active = call, mode, active
         sides = {True: [*compress(call.arguments, active)], False: [*compress(call.results, call.typed.floating)]}
-        specs = (*call.results, *(spec for side, _ in MODES[mode][3] for spec in sides[side == ARGUMENTS]))
+        specs = (*call.results, *(spec for side, _ in MODES[mode].gives for spec in sides[side == ARGUMENTS]))
         kernel = call.typed.kernel(mode, active)
         super().__init__(kernel, lambda *_: specs, name=call.typed.function.__name__, multiple=True, register=False)
 
@@ -108,7 +108,7 @@ class _Op(Opaque):
     def _split(self, operands: Sequence[Any]) -> tuple[Sequence[Any], Gradients]:
         """The arguments, and the vectors that this kernel was given with one entry per argument or result."""
         count, call = len(self.call.arguments), self.call
-        if MODES[self.mode][0] == 2:
+        if MODES[self.mode].order == 2:
             raise self.no_derivative(" beyond the second, as it is an @njit function")
         mask = self.active if self.mode == "forward" else call.typed.floating
         return operands[:count], spread(mask, operands[count:]) if operands[count:] else [None] * len(call.results)
@@ -210,9 +210,8 @@ class _FromNumba:
         if isinstance(argument, Tensor):
             write(argument, lambda _: value, own_handle=True)
         elif is_only_result and (current().tracer or current().tracks(value)):
-            raise TracingError(
-                f"{self._function.__name__} gives its result through an argument, which must then be a Tensor. Make it with nd.zeros."
-            )
+            name = self._function.__name__
+            raise TracingError(f"{name} gives its result through an argument, which must be a Tensor. Use nd.zeros.")
         elif isinstance(argument, np.ndarray) and not current().tracer:
             argument[...] = value._data
 

@@ -399,9 +399,7 @@ def rewritten(function: Any, order: int, callers: tuple[Any, ...] = ()) -> Any:
     module = compile(ast.fix_missing_locations(ast.Module([definition], [])), code.co_filename, "exec")
     body = next(constant for constant in module.co_consts if inspect.iscode(constant))
     defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-    copies[order] = namespace[ITSELF] = numba.njit(
-        FunctionType(body, namespace, argdefs=defaults), **values.OPTIONS, boundscheck=True
-    )
+    copies[order] = namespace[ITSELF] = values.native_only(FunctionType(body, namespace, argdefs=defaults))
     return copies[order]
 
 

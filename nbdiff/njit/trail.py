@@ -9,19 +9,20 @@ and there are three slots for the sweeps to work in, not one. A place is the off
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import reduce
+from itertools import accumulate
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from nbdiff.kernels.arithmetic import chain
+from nbdiff.njit.values import inlined, native_only
 from nbdiff.runtime import native
-
-native_only = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-inlined = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
 
 MEMORY, TOP, CAPACITY, HEADER_BYTES = 0, 8, 16, 24  # a trail is the address of this header
 START = 24  # the slots before it belong to all constants
@@ -72,16 +73,6 @@ def place_of(_: Any, number: Any) -> Any:
     return types.int64(types.complex128), generate
 
 
-@intrinsic
-def traced(_: Any, value: Any, place: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        number = context.make_complex(builder, types.complex128)
-        number.real, number.imag = args[0], builder.bitcast(args[1], ir.DoubleType())
-        return number._getvalue()
-
-    return types.complex128(types.float64, types.int64), generate
-
-
 @native_only
 def _grow(trail: int, size: int) -> None:
     capacity = min(2 * size + 65536, MAX_BYTES)
@@ -116,43 +107,56 @@ def end(trail: int) -> None:
         _free(trail)
 
 
-@inlined
-def _append(trail: int, count: int, numbers: int, slots: int) -> tuple[int, int]:
-    """Add an entry with empty slots. Returns the address of its inputs' places, and its own place."""
-    top = _word(trail + TOP)
-    following = top + 8 + 4 * count + 8 * (numbers + slots)
-    if following > _word(trail + CAPACITY):
-        _grow(trail, following)
-    memory, own = _word(trail + MEMORY), following - 4 - 8 * slots
-    _set_word(trail + TOP, following)
-    _set_unit(memory + top, count)
-    for slot in range(slots):
-        _set_real(memory + own + 8 * slot, 0.0)
-    _set_unit(memory + following - 4, count)
-    return memory + top + 4, own >> 2
+def _append(context: Any, builder: Any, trail: Any, places: Sequence[Any], numbers: Sequence[Any], slots: int) -> Any:
+    """Emit the code that adds an entry with empty slots, and gives its place."""
+    word, unit = ir.IntType(64), ir.IntType(32)
+
+    def at(address: Any, offset: int, kind: Any) -> Any:
+        return builder.inttoptr(builder.add(address, word(offset)), kind.as_pointer())
+
+    count = unit(len(places))
+    fields = [count, *(builder.trunc(x, unit) for x in places), *numbers, *[ir.DoubleType()(0)] * slots, count]
+    *offsets, size = accumulate((4 if field.type == unit else 8 for field in fields), initial=0)
+    top = builder.load(at(trail, TOP, word))
+    following = builder.add(top, word(size))
+    with cgutils.if_unlikely(builder, builder.icmp_signed(">", following, builder.load(at(trail, CAPACITY, word)))):
+        signature = types.none(types.int64, types.int64)
+        context.get_function(types.Dispatcher(_grow), signature)(builder, [trail, following])
+    entry = builder.add(builder.load(at(trail, MEMORY, word)), top)
+    builder.store(following, at(trail, TOP, word))
+    for field, offset in zip(fields, offsets):
+        builder.store(field, at(entry, offset, field.type), align=4)
+    return builder.lshr(builder.add(top, word(offsets[-1] - 8 * slots)), word(2))
 
 
-@inlined
-def record(trail: int, value: float, places: Any, numbers: Any, slots: int) -> complex:
-    """A statement's result, from its inputs' places and its partial derivatives."""
-    any_traced = 0
-    for i in range(len(places)):
-        any_traced |= places[i]
-    if not any_traced:
-        return traced(value, 0)
-    address, place = _append(trail, len(places), len(numbers), slots)
-    for i in range(len(places)):
-        _set_unit(address + 4 * i, places[i])
-    for i in range(len(numbers)):
-        _set_real(address + 4 * len(places) + 8 * i, numbers[i])
-    return traced(value, place)
+def _recorder(slots: int) -> Any:
+    def define(typing: Any, trail: Any, value: Any, inputs: Any, numbers: Any) -> Any:
+        typing.resolve_function_type(types.Dispatcher(_grow), (types.int64, types.int64), {})
+        return types.complex128(types.int64, types.float64, inputs, numbers), generate
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        trail, value, inputs, numbers = *args[:2], *(cgutils.unpack_tuple(builder, x) for x in args[2:])
+        places = [builder.bitcast(builder.extract_value(x, 1), ir.IntType(64)) for x in inputs]
+        place = cgutils.alloca_once_value(builder, ir.IntType(64)(0))
+        with builder.if_then(cgutils.is_true(builder, reduce(builder.or_, places)) if places else cgutils.true_bit):
+            builder.store(_append(context, builder, trail, places, numbers, slots), place)
+        result = context.make_complex(builder, types.complex128)
+        result.real, result.imag = value, builder.bitcast(builder.load(place), ir.DoubleType())
+        return result._getvalue()
+
+    return intrinsic(define)
+
+
+# By order: `record(trail, value, inputs, partial derivatives)` gives a statement's result as a traced number.
+RECORDERS = {1: _recorder(slots=1), 2: _recorder(slots=3)}
+_record_first, _record_second = RECORDERS.values()
 
 
 @native_only
-def inputs(trail: int, values: np.ndarray, slots: int) -> np.ndarray:
+def inputs(trail: int, values: np.ndarray, order: int) -> np.ndarray:
     numbers = np.empty(values.size, np.complex128)
     for i in range(values.size):
-        numbers[i] = traced(values[i], _append(trail, 0, 0, slots)[1])
+        numbers[i] = _record_first(trail, values[i], (), ()) if order == 1 else _record_second(trail, values[i], (), ())
     return numbers
 
 
@@ -196,20 +200,32 @@ def forward(trail: int, slot: int, order: int) -> None:
         entry = own + (12 if order == 1 else 28)
 
 
+@inlined
+def _hand_back(memory: int, entry: int, count: int) -> int:
+    cotangent = _real(entry - 12)
+    entry -= 16 + 12 * count
+    if cotangent != 0:
+        for i in range(count):
+            partial = _real(entry + 4 + 4 * count + 8 * i)
+            _add_to(memory + 4 * _unit(entry + 4 + 4 * i), _times(cotangent, partial))
+    return entry
+
+
 @native_only
 def reverse(trail: int) -> None:
     """Carry cotangents back, at first order."""
     memory = _word(trail + MEMORY)
     entry = memory + _word(trail + TOP)
     while entry > memory + START:
-        count, cotangent = np.int64(_unit(entry - 4)), _real(entry - 12)
-        entry -= 16 + 12 * count
-        if cotangent != 0:
-            partials = entry + 4 + 4 * count
-            i = 0
-            while i != count:  # a `for` would be unrolled and vectorised, which costs more than it saves here
-                _add_to(memory + 4 * _unit(entry + 4 + 4 * i), _times(cotangent, _real(partials + 8 * i)))
-                i += 1
+        count = np.int64(_unit(entry - 4))
+        if count == 1:  # with a constant count, the next entry's address does not wait for this load
+            entry = _hand_back(memory, entry, 1)
+        elif count == 2:
+            entry = _hand_back(memory, entry, 2)
+        elif count == 3:
+            entry = _hand_back(memory, entry, 3)
+        else:
+            entry = _hand_back(memory, entry, count)
 
 
 @inlined

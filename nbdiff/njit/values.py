@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numba
 import numpy as np
 from numba import types
 from numba.extending import overload
 
 from nbdiff.core.errors import GradientError
 
-OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+# Numba compiles its own library anew for each set of options, so all our code shares one.
+OPTIONS = {"error_model": "numpy", "boundscheck": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+native_only = numba.njit(**OPTIONS)
+inlined = numba.njit(**OPTIONS | {"boundscheck": False}, forceinline=True)
 
 
 def by_type(choose: Callable[..., Any], **options: Any) -> Any:
@@ -69,7 +73,10 @@ def assigned(target: Any, result: Any) -> Any:
     """The outcome of `target += ...`, which changes an array and rebinds anything else."""
 
     def in_place(target, result):  # type: ignore[no-untyped-def]
-        target[...] = result
+        if result.shape != target.shape:
+            raise ValueError("the result of an in-place operation does not fit its array")
+        for index in np.ndindex(target.shape):  # a slice assignment takes seconds to compile
+            target[index] = result[index]
         return target
 
     return in_place if isinstance(target, types.Array) else (lambda target, result: result)
