@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from processes import FULL_SIZE, run_script
 
 import nbdiff as nd
+from processes import FULL_SIZE, run_script
 
 REFUSED = {
     "broadcast": (lambda x: x + nd.ones(4), ValueError, "broadcast"),

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numba
 import pytest
-from processes import finish, run_script, start, written
 
 import nbdiff as nd
 from nbdiff.runtime import cache
+from processes import finish, run_script, start, written
 
 SCRIPT = "print(nd.square(nd.asarray([3.0])).item())"
 

@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
-from processes import finish, run_script, start_script, written
 
 import nbdiff as nd
+from processes import finish, run_script, start_script, written
 
 rng = np.random.default_rng(0)
 

@@ -5,6 +5,7 @@ import signal
 import time
 
 import pytest
+
 from processes import finish, run_script, start_script
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")

@@ -4,10 +4,10 @@ from functools import partial
 
 import numpy as np
 import pytest
-import reference
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nbdiff as nd
+import reference
 
 POINTS = np.array([[0.9, 0.4, 1.3], [-0.7, 1.1, 0.6], [3.0, 2.5, 2.0]])  # both branches; many, few and no trips
 DIRECTION = np.array([0.5, -1.0, 2.0])

@@ -9,10 +9,10 @@ from pathlib import Path
 import numba
 import numpy as np
 import pytest
-import ranks
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nbdiff as nd
+import ranks
 
 
 def launch(*arguments):

@@ -141,10 +141,18 @@ def statements(x, order, pair, scale=2.0):
 def arrays(x):
     m = x.reshape(2, 3)
     square = m @ m.T + np.eye(2)
-    parts = np.sum(m, axis=0) * np.where(m[0] > 0.5, m[1], 1.0) + np.cumsum(x)[3:] + np.concatenate((x[:1], np.diff(m[1])))
+    parts = (
+        np.sum(m, axis=0) * np.where(m[0] > 0.5, m[1], 1.0) + np.cumsum(x)[3:] + np.concatenate((x[:1], np.diff(m[1])))
+    )
     first = np.linalg.solve(square, m[:, 0].copy()) + np.diag(np.linalg.cholesky(square)) + m.sum(axis=1)
     second = np.linalg.slogdet(square)[1] + np.trace(np.outer(x, x)) + np.linalg.norm(x) + x.std() + np.prod(x)
-    return np.dot(first, first) + second + parts.max() + np.mean(np.clip(x, 0.3, 0.8)) + np.sum(np.sum(x.reshape(1, 2, 3), axis=1) ** 2)
+    return (
+        np.dot(first, first)
+        + second
+        + parts.max()
+        + np.mean(np.clip(x, 0.3, 0.8))
+        + np.sum(np.sum(x.reshape(1, 2, 3), axis=1) ** 2)
+    )
 
 
 def test_statements():
@@ -210,7 +218,15 @@ NUMBERS = st.recursive(
     st.sampled_from(["s", "x[i]", "x[j]", "w[i]", "w[j - 1]", "0.7"]),
     lambda inner: st.builds(
         str.format,
-        st.sampled_from(["({} + {})", "({} * {})", "(math.sin({}) - {})", "({} / (2 + np.cos({})))", "({1} if {0} > 0.123 else -{0})"]),
+        st.sampled_from(
+            [
+                "({} + {})",
+                "({} * {})",
+                "(math.sin({}) - {})",
+                "({} / (2 + np.cos({})))",
+                "({1} if {0} > 0.123 else -{0})",
+            ]
+        ),
         inner,
         inner,
     ),

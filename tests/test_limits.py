@@ -7,11 +7,11 @@ from contextlib import ExitStack
 
 import numpy as np
 import pytest
-from processes import FULL_SIZE
 
 import nbdiff as nd
 from nbdiff.core import tracer
 from nbdiff.transforms.jit import MAX_TRACES
+from processes import FULL_SIZE
 
 
 def test_rank_64_works_and_65_is_refused(mode):

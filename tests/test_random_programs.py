@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from processes import run_script
-from random_programs import NUMPY_NAMES, ArrayVariable, random_program
 
 import nbdiff as nd
+from processes import run_script
+from random_programs import NUMPY_NAMES, ArrayVariable, random_program
 
 COUNT = int(os.environ.get("NBDIFF_TEST_PROGRAMS", 9))
 TOLERANCE = {"f8": 1e-10, "f4": 2e-4}

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose
-from records.sparse import DENSE
 
 import nbdiff as nd
+from records.sparse import DENSE
 
 X, Y = np.array([1.0, -2.0, 3.0]), np.array([0.5, 1.0, 2.0, -1.0])
 FORMATS = "bsr coo csc csr dia dok lil".split()

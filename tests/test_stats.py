@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import scipy.stats
 from numpy.testing import assert_allclose, assert_array_equal
-from test_bridge_examples import run
 
 import nbdiff as nd
+from test_bridge_examples import run
 
 COVARIANCE, MEAN = np.array([[2.0, 0.5], [0.5, 1.0]]), np.array([0.3, -1.0])
 POINTS = np.random.default_rng(0).normal(size=(3, 4, 2))

@@ -4,10 +4,10 @@ import itertools
 
 import numpy as np
 import pytest
-import reference
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nbdiff as nd
+import reference
 
 X = np.array([0.5, -1.0, 2.0])
 A = np.arange(6.0).reshape(2, 3) / 4

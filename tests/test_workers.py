@@ -7,9 +7,9 @@ import joblib
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from processes import finish, start
 
 import nbdiff as nd
+from processes import finish, start
 
 X = np.linspace(-1, 1, 90_000).reshape(-1, 3)  # large enough for the thread pool
 SLOPE = 1 - np.tanh(X) ** 2

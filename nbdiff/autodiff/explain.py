@@ -42,7 +42,8 @@ def cuts(tape: GradientTape, sources: Iterable[int]) -> dict[int, str]:
             else:
                 note(
                     serial,
-                    f"the path from the source goes through the {spec.dtype} result of {plan.op.name}, and integer and bool values have no gradient",
+                    f"the path from the source goes through the {spec.dtype} result of {plan.op.name}, "
+                    "and integer and bool values have no gradient",
                 )
     return reasons
 
@@ -67,10 +68,16 @@ def explain(tape: GradientTape, targets: Sequence[Tensor], source: Tensor) -> st
         if id(source) not in tape._watched and not (source.trainable and tape._watches_accessed):
             why = "the tape has watch_accessed_variables=False" if source.trainable else "it is not trainable"
             return f"The source is not watched, because {why}. Call tape.watch on it before it is used."
-        return "The source was not read while the tape was recording: the target was computed outside the tape, or does not depend on it."
+        return (
+            "The source was not read while the tape was recording: "
+            "the target was computed outside the tape, or does not depend on it."
+        )
     reason = cause(tape, targets, tape._serials(source))
     if reason is None:
-        return "No recorded op leads from the source to the target: it does not depend on the source, or a step was computed outside the tape."
+        return (
+            "No recorded op leads from the source to the target: "
+            "it does not depend on the source, or a step was computed outside the tape."
+        )
     return (
         f"There is no gradient: {reason}."
         if reason

@@ -5,6 +5,7 @@ Chunks depend on shapes alone, so results are the same for every number of threa
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -91,7 +92,7 @@ def _leading(view: View, shared: bool) -> tuple[Sequence[int], Sequence[int]]:
     if shared or len(view.shape) <= 3:
         return () if shared else view.strides, view.shape
     batch = [(extent, stride) for extent, stride in zip(view.shape[:-2], view.strides) if extent > 1] or [(1, 0)]
-    even = all(outer == extent * stride for (_, outer), (extent, stride) in zip(batch, batch[1:]))
+    even = all(outer == extent * stride for (_, outer), (extent, stride) in itertools.pairwise(batch))
     return ((batch[-1][1], *view.strides[-2:]) if even else ()), (math.prod(view.shape[:-2]), *view.shape[-2:])
 
 

@@ -108,7 +108,7 @@ class BranchCode(NamedTuple):
 
 
 class RepeatCode(NamedTuple):
-    rounds: Number | None
+    rounds: int | None
     rows: tuple[tuple[Home, Home, Number, Number], ...]  # row, parent, first byte, bytes per round
     test: tuple[Any, ...]
     flag: Home | None
@@ -248,7 +248,7 @@ class Description:
             self._homes[row.buffer], size = Home("row", len(self._homes)), row.buffer.dtype.itemsize
             rows.append((self._homes[row.buffer], self._home(row.parent), row.offset * size, row.stride * size))
         round_work = 20 + sum(work(step) for block in repeat.blocks for step in block)
-        flag, poll_every = repeat.flag and self._home(repeat.flag), 1 << (POLL_WORK // round_work).bit_length()
+        flag, poll_every = self._home(repeat.flag) if repeat.flag else None, 1 << (POLL_WORK // round_work).bit_length()
         return RepeatCode(
             repeat.count, tuple(rows), self._block(repeat.test), flag, self._block(repeat.body), poll_every
         )
@@ -256,7 +256,7 @@ class Description:
     def _history(self, history: History) -> HistoryCode:
         buffers = tuple((self._home(buffer), buffer.nbytes) for buffer in history.buffers)
         stack = self._stacks.setdefault(history.stack, len(self._stacks))
-        return HistoryCode(stack, buffers, history.flag and self._home(history.flag))
+        return HistoryCode(stack, buffers, self._home(history.flag) if history.flag else None)
 
 
 def _second_name(buffer: Buffer) -> Buffer:

@@ -26,6 +26,10 @@ from nbdiff.runtime.ir import Module, Value, kind_of
 INLINE_SIZE = 64  # in a program with rounds, loops this small are written in line, so their buffers become registers
 
 
+def _size(frame: Frame, code: LoopCode) -> int:
+    return math.prod(frame.number(axis.extent) for axis in code.axes)
+
+
 def _batch_offsets(frame: Frame, flat: Any, batch: Sequence[Number], addresses: Sequence[Address]) -> list[Any]:
     """Where each array's part is, for a position in the flattened batch."""
     offsets = [frame.number(address.offset) for address in addresses]
@@ -132,11 +136,7 @@ class _ProgramWriter:
         if band.chunks == 1:
             for code, homes in band.parts:
                 pointers = [self._pointer(home) for home in homes]
-                if (
-                    self.has_rounds
-                    and isinstance(code, LoopCode)
-                    and math.prod(x.extent for x in code.axes) <= INLINE_SIZE
-                ):  # type: ignore[misc]
+                if self.has_rounds and isinstance(code, LoopCode) and _size(self.frame, code) <= INLINE_SIZE:
                     LoopWriter(self.frame, code, pointers).write()
                 else:
                     self._run_part(self.frame, code, pointers)
@@ -190,7 +190,7 @@ class _ProgramWriter:
                 self.pointers[row] = f.at(start, done * stride, "i8")
             self._block(code.body)
             counter.set(done + 1)
-            if code.rounds is None or code.rounds >= code.poll_every:  # type: ignore[operator]
+            if code.rounds is None or code.rounds >= code.poll_every:
                 with f.when(((done + 1) & code.poll_every - 1) == 0, rarely=True):
                     self._stop_if(f.call("poll", "i32") != 0, INTERRUPTED)
 

@@ -184,7 +184,9 @@ class LoopWriter:
         if kind == "within":
             return self._within(detail[0], self._number(detail[1]), lanes)
         if kind == "position":
-            return self._checked(args[0], self.code.instructions[instruction.args[0]].dtype, *detail, lanes)
+            return self._checked(
+                args[0], self.code.instructions[instruction.args[0]].dtype, detail[0], detail[1], lanes
+            )
         if kind == "require":
             with f.when(f.any(self._active(~args[1], lanes)), rarely=True):
                 self.frame.fail(detail)

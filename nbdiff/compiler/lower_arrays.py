@@ -174,7 +174,7 @@ def _apart_from(block: Block, source: Source, base: Source) -> Source:
 
 @lowering("window_update")
 def _window_update(block: Block, node: Node, base: Source, values: Source) -> Source:
-    positions = [Affine(*position) for position in ops.window.positions(base.shape, **node.params)]  # type: ignore[attr-defined]
+    positions = [Affine(*position) for position in ops.window.positions(base.shape, **node.params)]
     shape, reduction, exprs = ops.window.infer(node.inputs[0].spec, **node.params).shape, node.op.reduction, block.exprs
     if 0 in shape:
         return base

@@ -1,4 +1,4 @@
-"""Rewrites a graph into a cheaper one with the same values. Derivatives have been taken by now, and need not survive."""
+"""Rewrites a graph into a cheaper one with the same values. Derivatives have been taken by now."""
 
 from __future__ import annotations
 

@@ -107,7 +107,7 @@ class Loop(Step):
         return [write.target.buffer for write in self.statements]
 
     @cached_property
-    def fallible(self) -> bool:  # type: ignore[override]
+    def fallible(self) -> bool:
         return any(expr.kind in ("position", "require") for expr in self.exprs)
 
     @cached_property

@@ -30,7 +30,9 @@ class TracedRule:
         order = [*self.graph.inputs, None, *constants, *(var for node in self.graph.nodes for var in node.outputs)]
         place = {var: i for i, var in enumerate(order)}
         self._constants = [None, *(Tensor(var.constant, var.spec) for var in constants)]
-        self._steps = [[node, _picker([place[var] for var in node.inputs]), None] for node in self.graph.nodes]
+        self._steps: list[list[Any]] = [
+            [node, _picker([place[var] for var in node.inputs]), None] for node in self.graph.nodes
+        ]
         self._results = _picker([place[var] for var in spread(self.present, self.graph.outputs)])
 
     def __call__(self, inputs: Sequence[Any]) -> Gradients:

@@ -121,7 +121,7 @@ class Tensor:
         return self._spec.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
-        return map(self.__getitem__, range(len(self)))
+        return (self[i] for i in range(len(self)))
 
     def _shown(self) -> Any:
         tracer = current().tracer

@@ -39,7 +39,7 @@ def mean_over_ranks(channel: Any, weight: Any, forbidden: Any, values: Any, next
         out[i] = values[i]
     for i in range(flags, len(out)):
         out[i] = share * values[i] if share else 0  # the mean over an empty shard is NaN
-    _sum_everywhere(channel[0], out.ctypes.data, len(out), out.itemsize)  # type: ignore[call-arg]
+    _sum_everywhere(channel[0], out.ctypes.data, len(out), out.itemsize)
     next_channel[0], total = channel[0], out[-1]
     if total == 0:
         raise ValueError("every rank has a weight of zero, so there is nothing to average")

@@ -119,7 +119,7 @@ class Gather(Linear):
     def reads(self, plan: Plan, tracked: Mask) -> None:
         return None
 
-    def accumulate(self, total: Tensor, g: Tensor, *operands: Tensor, **params: Any) -> Tensor:  # type: ignore[override]
+    def accumulate(self, total: Tensor, g: Tensor, *operands: Tensor, **params: Any) -> Tensor:
         return consume(scatter_add, total, g, *operands[1:], **params)
 
     def vjp(self, needed: Mask, g: Tensor, out: Any, *operands: Tensor, **params: Any) -> Gradients:

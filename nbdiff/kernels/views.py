@@ -256,7 +256,7 @@ class Window(View):
     def reads(self, plan: Plan, tracked: Mask) -> Sequence[int]:
         return ()  # a loop over rows has a plan for each, too many to trace
 
-    def eager_vjp(self, plan: Plan) -> Callable[[Tensor], Gradients]:  # type: ignore[override]
+    def eager_vjp(self, plan: Plan) -> Callable[[Tensor], Gradients]:
         index, spec = numpy_index(plan.params["index"]), plan.specs[0].dense
 
         def run(g: Tensor) -> Gradients:
@@ -266,7 +266,7 @@ class Window(View):
 
         return run
 
-    def accumulate(self, total: Tensor, g: Tensor, *operands: Tensor, **params: Any) -> Tensor:  # type: ignore[override]
+    def accumulate(self, total: Tensor, g: Tensor, *operands: Tensor, **params: Any) -> Tensor:
         return consume(ops.window_add, total, g, **params)
 
     def vjp(self, needed: Mask, g: Tensor, out: Any, *operands: Tensor, **params: Any) -> Gradients:
@@ -294,14 +294,14 @@ Window("window")
 def view_strides(shape: Shape, strides: Shape, plans: Sequence[Plan]) -> Shape | None:
     """The strides after a chain of views, or None if NumPy would have had to copy on the way."""
     for plan in plans:
-        new_shape, op = plan.results[0].shape, plan.op
+        new_shape, op = plan.results[0].shape, getattr(ops, plan.op.name)
         if isinstance(op, Reshape):
             if (found := reshaped_strides(shape, strides, new_shape)) is None:
                 return None
         else:
             steps = {
                 a: step * s for (_, moves), s in zip(op.positions(shape, **plan.params), strides) for a, step in moves
-            }  # type: ignore[attr-defined]
+            }
             found = tuple(steps.get(axis, 0) for axis in range(len(new_shape)))
         shape, strides = new_shape, found
     return strides

@@ -48,7 +48,7 @@ def _leaves(term: Term) -> set[int]:
         else {*term}
         if isinstance(term, Leaf)
         else set()
-    )  # type: ignore[arg-type]
+    )
 
 
 def _as_written(term: Term, namespace: dict[str, Any]) -> str:

@@ -202,7 +202,7 @@ def _cholesky(a: Array) -> Array:
     return lower
 
 
-LOOPS = {
+LOOPS: dict[Any, Any] = {
     np.sum: _sum, sum: _sum, np.prod: _prod, np.max: _max, np.amax: _max, max: _max, np.min: _min, np.amin: _min,
     min: _min, np.mean: _mean, np.var: _var, np.std: _std, np.cumsum: _cumsum, np.diff: _diff, np.clip: _clip,
     np.dot: _dot, np.vdot: _dot, np.outer: _outer, np.trace: _trace, np.linalg.norm: _norm, np.linalg.solve: _solve,

@@ -158,7 +158,7 @@ class _Rewriter(ast.NodeTransformer):
     def _term(self, node: ast.expr, leaves: dict[Any, ast.expr]) -> Term:
         negated = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub)
         number = node.operand if negated else node  # type: ignore[attr-defined]
-        if isinstance(number, ast.Constant) and type(number.value) in (int, float) and abs(number.value) < math.inf:  # type: ignore[arg-type,operator]
+        if isinstance(number, ast.Constant) and type(number.value) in (int, float) and abs(number.value) < math.inf:  # type: ignore[arg-type]
             return Number("-" * negated + repr(number.value))
         if isinstance(node, ast.BinOp | ast.UnaryOp) and type(node.op) in _OPERATORS:
             args = [node.left, node.right] if isinstance(node, ast.BinOp) else [node.operand]

@@ -135,7 +135,7 @@ def _recorder(slots: int) -> Any:
         return types.complex128(types.int64, types.float64, inputs, numbers), generate
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        trail, value, inputs, numbers = *args[:2], *(cgutils.unpack_tuple(builder, x) for x in args[2:])
+        (trail, value), (inputs, numbers) = args[:2], (cgutils.unpack_tuple(builder, x) for x in args[2:])
         places = [builder.bitcast(builder.extract_value(x, 1), ir.IntType(64)) for x in inputs]
         place = cgutils.alloca_once_value(builder, ir.IntType(64)(0))
         with builder.if_then(cgutils.is_true(builder, reduce(builder.or_, places)) if places else cgutils.true_bit):

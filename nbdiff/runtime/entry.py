@@ -197,7 +197,13 @@ class _Method(ctypes.Structure):
 
 @native.once
 def _runtime() -> tuple[Any, _Method, Any]:
-    objects = {"Tensor": Tensor, "ndarray": np.ndarray, "float": float, "none": None, "serials": serials}
+    objects: dict[str, Any] = {
+        "Tensor": Tensor,
+        "ndarray": np.ndarray,
+        "float": float,
+        "none": None,
+        "serials": serials,
+    }
     objects |= {"recycler": buffers.handler(), "data_name": "_data"}
     native.keep_forever(objects)
     imports = {name: id(thing) for name, thing in objects.items()}

@@ -72,7 +72,7 @@ class Value:
     __floordiv__, __rfloordiv__ = _arithmetic("sdiv", 1), _arithmetic("sdiv", swapped=True)
     __mod__, __and__, __or__ = _arithmetic("srem"), _arithmetic("and"), _arithmetic("or")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("slt", "sle", "sgt", "sge"))
-    __eq__, __ne__ = map(_comparison, ("eq", "ne"))  # type: ignore[assignment]
+    __eq__, __ne__ = map(_comparison, ("eq", "ne"))
 
     def __invert__(self) -> Value:
         return self.function.binary("xor", self, -1)

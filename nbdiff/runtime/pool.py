@@ -137,7 +137,7 @@ _limit = MAX_THREADS
 
 
 def thread_count() -> int:
-    return min(numba.config.NUMBA_NUM_THREADS, _limit)  # type: ignore[attr-defined]
+    return min(numba.config.NUMBA_NUM_THREADS, _limit)
 
 
 def limit_threads(count: int) -> None:

@@ -59,7 +59,7 @@ def _same(a: object, b: object) -> bool:
 
 class Guards:
     def __init__(self, names: Sequence[Observer], before: Sequence[object], others: Sequence[Observer]) -> None:
-        """`before` is what the `names` gave before tracing. One that the function rebinds, such as a counter, is left out."""
+        """`before` is what the `names` gave before tracing. One that the function itself rebinds is left out."""
         steady = [observe for observe, value in zip(names, before) if observe() is value]
         self.expected = [(observe, observe()) for observe in (*steady, *others)]
 
