@@ -18,7 +18,8 @@ CONSTANTS = {"np": np, "nan": np.nan, "inf": np.inf, "holes": np.array([0, np.na
 
 # Expressions, separated by semicolons.
 CALLS = {
-    "products": """np.dot(c, m.T); np.dot(m, c.mT); np.dot(2, v); v.dot(v); np.inner(c, m); np.vdot(m, m); np.outer(m, v)
+    "products": """np.dot(c, m.T); np.dot(m, c.mT); np.dot(2, v); v.dot(v); np.inner(c, m); np.vdot(m, m)
+        np.outer(m, v)
         np.tensordot(c, m); np.tensordot(c, m, ([2, 1], [1, 0])); np.tensordot(v, v, 0); np.kron(v, m); np.vecdot(c, v)
         np.vecdot(m, m, axis=0); np.cross(m, m[::-1], axis=0); np.cross(m.T, v[:3]); w @ m.T; w * v""",
     "matrices": """np.diag(v, 2); np.diag(v, -1); np.diag(m, 1); np.diagonal(c, -1, 2, 1); np.diagonal(m, 9)
@@ -39,7 +40,8 @@ CALLS = {
         np.pad(m, ((1, 0), (2, 1)), constant_values=((1, 2), (3, 4))); np.pad(v, 6, 'reflect'); np.pad(m, 1, 'edge')
         np.pad(v, (5, 1), mode='symmetric'); np.pad(m, (1, 2), 'wrap'); np.take(v, [7, -9], mode='wrap')
         np.take(v, [7, -9], mode='clip'); np.copy(m, order='K'); np.zeros_like(m, None, 'C'); np.logspace(*v[:2], 3)""",
-    "elementwise": """np.acos(v / 9); np.atan2(v, w); np.pow(w, v); np.clip(v, a_min=0, a_max=None); np.clip(v, 0, 1, None)
+    "elementwise": """np.acos(v / 9); np.atan2(v, w); np.pow(w, v); np.clip(v, a_min=0, a_max=None)
+        np.clip(v, 0, 1, None)
         np.round(m, 1); np.around(99 * v, -1); v.round(); divmod(v, 0.3); np.fabs(v); np.fmax(v + holes, 0)
         np.fmin(0, v + holes); np.heaviside(v, 0.5); np.degrees(v); np.radians(v); np.float_power(w, v); v.real; v.imag
         np.conj(v); np.select([v > 0.3, v > 0], [v, -v], 2); np.nan_to_num(v + [inf, nan, -inf, 0], posinf=3, neginf=2)
@@ -51,16 +53,19 @@ CALLS = {
         np.std(m, 0, None, None, 1); np.add.reduce(m); np.maximum.reduce(m, axis=None); np.add.accumulate(m)
         np.multiply.accumulate(m, 1); np.count_nonzero(m > 0, 1); m.cumsum(); np.cumprod(v[0]); np.cumsum(v > 0)
         np.cumulative_sum(m, axis=1, include_initial=True); np.cumulative_prod(v[:0], include_initial=True)""",
-    "statistics": """np.average(m); np.average(m, 1, w, True); np.average(c, (2, 1), m.T ** 2); np.average(m, 0, None, True)
+    "statistics": """np.average(m); np.average(m, 1, w, True); np.average(c, (2, 1), m.T ** 2)
+        np.average(m, 0, None, True)
         np.median(m, 0); np.median(c, (0, 2), keepdims=True); np.median(v + holes); np.quantile(m, [0, 0.4, 1], 1)
         np.percentile(c, 30, keepdims=True); np.quantile(v[:1], 0.5); np.cov(m); np.cov(v); np.cov(v, v * v, bias=True)
         np.cov(m, rowvar=False); np.cov(m, fweights=[1, 2, 1, 3], aweights=w); np.corrcoef(m); np.nansum(m + holes, 0)
         np.nanmean(m + holes, 1); np.nanstd(m + holes, 1, ddof=1); np.nanmin(m + holes); np.bincount([3, 0, 3, 1], v)
         np.bincount(np.argsort(v), minlength=6)""",
-    "calculus": """np.diff(m, 2); np.diff(m, axis=0, prepend=0, append=m); np.diff(v > 0); np.gradient(m); np.gradient(m, 2)
+    "calculus": """np.diff(m, 2); np.diff(m, axis=0, prepend=0, append=m); np.diff(v > 0); np.gradient(m)
+        np.gradient(m, 2)
         np.gradient(m, w * w + v, axis=1, edge_order=2); np.gradient(v, v[0], edge_order=2); np.trapezoid(m, v)
         np.trapezoid(c, m[:, 0], axis=1); np.trapezoid(m, dx=v[0], axis=0); np.trapezoid(m, m * m); np.polyval(v, m)
-        np.polyval([1, 2], v); np.interp(3 * m, w, v, left=7); np.interp(9 * m, w, v, period=3.5); np.convolve(v, m[0, :2])
+        np.polyval([1, 2], v); np.interp(3 * m, w, v, left=7); np.interp(9 * m, w, v, period=3.5)
+        np.convolve(v, m[0, :2])
         np.convolve(v[:2], v, 'valid'); np.correlate(v[:2], v, 'same'); np.correlate(v, v[:2], 'same')
         np.correlate(v[:3], v, 'full')""",
     "searching": """np.sort(m, None); np.argsort(m + holes, kind='stable'); np.searchsorted(w, 3 * m); np.nonzero(m > 0)

@@ -45,4 +45,5 @@ def fmod(x: Any, y: Any) -> Any:
     if isinstance(x, (np.float32, float)):
         return np.fmod(x, y)
     traps = (y == 0) | ((y < 0) & (y == like(y, -1)))
-    return np.fmod(x, select(traps, like(y, 1), y))
+    rest = x % select(traps, like(y, 1), y)  # Numba's fmod takes integers as unsigned
+    return rest - y if rest != 0 and (x < 0) != (y < 0) else rest

@@ -18,9 +18,9 @@ def _padded(x: Tensor, before: int, after: int, value: float = 0) -> Tensor:
 
 @opaque(
     lambda x, reverse: x,
-    lambda g, out, x, reverse: cumsum(g, reverse=not reverse),
+    lambda g, out, x, reverse: ops.cumsum(g, reverse=not reverse),
     ranks=(1,),
-    jvp=lambda tangents, out, x, reverse: cumsum(tangents[0], reverse=reverse),
+    jvp=lambda tangents, out, x, reverse: ops.cumsum(tangents[0], reverse=reverse),
 )
 def cumsum(x: Any, out: Any, reverse: int) -> None:
     """Running sums, from either end. float32 is added up in float64."""
@@ -55,7 +55,7 @@ def _recurrence_shape(factors: Spec, terms: Spec, reverse: bool) -> Spec:
 @opaque(
     _recurrence_shape,
     _by_factors,
-    lambda g, out, factors, terms, reverse: recurrence(factors, g, reverse=not reverse),
+    lambda g, out, factors, terms, reverse: ops.recurrence(factors, g, reverse=not reverse),
     ranks=(1, 1),
     jvp=_recurrence_tangent,
 )
@@ -98,11 +98,11 @@ def _overlaps(signal: Spec, taps: Spec) -> Spec:
 
 @opaque(
     _overlaps,
-    lambda g, out, signal, taps: correlate(_padded(g, taps.shape[-1] - 1, taps.shape[-1] - 1), taps[..., ::-1]),
-    lambda g, out, signal, taps: correlate(signal, g),
+    lambda g, out, signal, taps: ops.correlate(_padded(g, taps.shape[-1] - 1, taps.shape[-1] - 1), taps[..., ::-1]),
+    lambda g, out, signal, taps: ops.correlate(signal, g),
     ranks=(1, 1),
     jvp=lambda tangents, out, signal, taps: total(
-        correlate(a, b) for a, b in ((tangents[0], taps), (signal, tangents[1])) if a is not None and b is not None
+        ops.correlate(a, b) for a, b in ((tangents[0], taps), (signal, tangents[1])) if a is not None and b is not None
     ),
 )
 def correlate(signal: Any, taps: Any, out: Any) -> None:

@@ -97,7 +97,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, *, de
     check_device(device)
     if stop is None and type(start) is int and step == 1 and dtype is None:
         return ops.iota(size=max(start, 0))
-    bounds = (np.asarray(x)[()] if isinstance(x, Tensor) else x for x in (start, stop, step))
+    bounds: Any = (np.asarray(x)[()] if isinstance(x, Tensor) else x for x in (start, stop, step))
     return from_array(np.arange(*bounds, dtype=dtype))
 
 

@@ -13,7 +13,7 @@ from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.tensor import Tensor, operand
 from nbdiff.kernels.families import cast
 from nbdiff.ops.arguments import functions, tensor
-from nbdiff.ops.indexing import add_at
+from nbdiff.ops.indexing import add_at, set_item
 
 Keywords = dict[str, Any]
 
@@ -44,7 +44,7 @@ _IDLE: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _in_numpy(name: str, function: Callable[..., Any], args: Any, kwargs: Keywords) -> Any:
+def _in_numpy(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call NumPy's own function on plain arrays, unless that would lose a gradient."""
 
     def plain(x: Any) -> Any:
@@ -52,8 +52,7 @@ def _in_numpy(name: str, function: Callable[..., Any], args: Any, kwargs: Keywor
 
     if any(isinstance(out, Tensor) for out in optree.tree_leaves(kwargs.get("out"))):
         raise TypeError(f"{name} cannot write into a Tensor through `out`. Assign the result with `t[...] =`.")
-    args, kwargs = optree.tree_map(plain, (args, kwargs))
-    return function(*args, **kwargs)
+    return function(*optree.tree_map(plain, args), **optree.tree_map(plain, kwargs))
 
 
 def _lacking(name: str, ours: Any, kwargs: Keywords) -> str:
@@ -114,7 +113,7 @@ def _stored(result: Any, out: Tensor | None, where: Any = True) -> Any:
         return result
     if not np.can_cast(result.dtype, out.dtype, "same_kind"):
         raise TypeError(f"cannot write a {result.dtype} result into `out`, which is {out.dtype}")
-    out[...] = result if where is True else ops.where(where, result, out)
+    set_item(out, ..., result if where is True else ops.where(where, result, out))
     return out
 
 

@@ -130,7 +130,7 @@ def rad2deg(x: Any, /) -> Tensor:
 def sinc(x: Any) -> Tensor:
     """`sin(pi x) / (pi x)`. Near 0 it is a series, so that its derivatives are accurate there too."""
     angle = inexact(x) * math.pi
-    near = abs(angle) < 0.5
+    near = ops.absolute(angle) < 0.5
     squared, series = ops.square(ops.where(near, angle, 0)), 1.0
     for n in range(16, 0, -2):
         series = 1 - series * squared * (1 / (n * (n + 1)))

@@ -66,7 +66,9 @@ def _parse(key: Any, shape: Shape) -> _Index:
         raise IndexError("an index can only have a single ellipsis ('...')")
     advanced = any(isinstance(entry, Tensor) for entry in entries)
     window: list[Any] = []
-    arrays, axes, places, axis = [], [], [], 0
+    arrays: list[Tensor] = []
+    axes: list[int] = []
+    places, axis = [], 0
     for place, entry in enumerate(entries):
         if entry is None or entry is ...:
             skipped = 0 if entry is None else len(shape) - taken

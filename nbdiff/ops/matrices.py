@@ -70,7 +70,7 @@ def triu(m: Any, k: int = 0) -> Tensor:
 
 
 @numpy_function()
-def fill_diagonal(a: Tensor, val: Any) -> None:
+def fill_diagonal(a: Any, val: Any) -> None:
     """Write to the elements whose indices are all equal. Values that are too few repeat."""
     if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
         raise ValueError(f"fill_diagonal needs a matrix, or axes of equal length, not shape {a.shape}")

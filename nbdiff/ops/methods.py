@@ -95,7 +95,7 @@ def _round(self: Tensor, ndigits: int | None = None) -> Any:
 
 
 def _sort(self: Tensor, axis: int = -1, kind: str | None = None, *, stable: bool | None = None) -> None:
-    self[...] = searching.sort(self, operator.index(axis), kind, stable=stable)
+    indexing.set_item(self, ..., searching.sort(self, operator.index(axis), kind, stable=stable))
 
 
 def _transpose(self: Tensor, *axes: Any) -> Tensor:
