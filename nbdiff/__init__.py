@@ -95,4 +95,4 @@ _launcher.abort_on_error()
 def __getattr__(name: str) -> _typing.Any:
     if name in ("distribute", "scipy"):  # they import MPI and SciPy's solvers, which take time
         return _importlib.import_module(f"nbdiff.{name}")
-    raise AttributeError(f"module 'nbdiff' has no attribute {name!r}")
+    return _namespace.missing(name)

@@ -210,7 +210,7 @@ def test_a_variable_shares_nothing_with_what_it_was_given():
     assert_array_equal([t, a, b], [X, X + 1, X + 2])
 
 
-def test_a_slice_of_a_variable_writes_through_but_keeps_the_value_that_it_read(mode):
+def test_a_slice_of_a_variable_writes_through_and_sees_later_assignments(mode):
     v = nd.Variable(X)
 
     def run():
@@ -218,8 +218,11 @@ def test_a_slice_of_a_variable_writes_through_but_keeps_the_value_that_it_read(m
         head[1] = 9.0
         return head * 1, tail * 1
 
-    assert_array_equal(mode(run)(), [[0.5, 9], [-1, 2]])
+    assert_array_equal(mode(run)(), [[0.5, 9], [9, 2]])
     assert_array_equal(v, [0.5, 9, 2])
+    last = v[2:]
+    mode(lambda: v.assign_add(1.0))()
+    assert (last.item(), str(last)) == (3, "[3.]")
 
 
 def test_a_variable_keeps_its_shape_and_dtype():

@@ -89,7 +89,7 @@ class GradientTape(Recorder):
         if output_gradients is not None:
             seeds = vectors_for(layout, output_gradients, [x._spec for x in targets], "output gradient")
         seeds = [filled(x._spec, 1) if seed is None else seed for x, seed in zip(targets, seeds)]
-        targets = [x._read() for x in targets]
+        targets = [x._read() if x._is_variable else x for x in targets]
         with self._answering(handles):
             gradients = self._backward(targets, seeds, handles, release=not self._persistent, sparse=True)
         if wants_zeros:

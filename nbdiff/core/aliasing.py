@@ -17,13 +17,14 @@ from nbdiff.core.tensor import Tensor
 class Links:
     """How a handle is tied to others."""
 
-    __slots__ = ("base", "frozen", "plan", "prune_at", "recorder", "views")
+    __slots__ = ("base", "frozen", "plan", "prune_at", "recorder", "seen", "views")
 
     def __init__(self, base: Tensor | None = None, plan: Any = None) -> None:
         self.base, self.plan = base, plan  # for a view: how it is taken from its base
         self.frozen = ""  # why it cannot be written to
         self.views: list[weakref.ref[Tensor]] = []  # for a root: the views that are up to date
         self.prune_at = 16
+        self.seen = 0  # for a view of a Variable: the serial of the value that it shows
         self.recorder = EAGER  # for a stale view: the recorders that saw the write
 
 
@@ -43,6 +44,17 @@ class _StaleView(Tensor):
         _point(self, value)
         _enlist(self)
         return getattr(self, name)
+
+
+class _VariableView(Tensor):
+    """A view of a Variable. Native code updates those without telling anyone, so the view checks at each read."""
+
+    __slots__ = ()
+
+    def _read(self) -> Tensor:
+        variable, plans = lineage(self)
+        value, links = variable._read(), self._links
+        return self._snapshot() if links and value._serial == links.seen else _take(value, plans)
 
 
 def view(op: Op, base: Tensor, **params: Any) -> Tensor:
@@ -75,7 +87,8 @@ def _enlist(handle: Tensor) -> None:
     root = handle
     while (links := root._links) is not None and links.base is not None:
         root = links.base
-    if root._is_variable:  # a view of a Variable keeps the values that it read
+    if root._is_variable:
+        handle.__class__, handle._links.seen = _VariableView, root._read()._serial  # type: ignore[union-attr]
         return
     if links is None:
         links = root._links = Links()
@@ -129,8 +142,6 @@ def write(handle: Tensor, change: Callable[[Tensor], Tensor], own_handle: bool =
         links = None if links.base is None else links.base._links
     if root._is_variable:
         root.assign(_changed(root, plans, change))
-        if handle is not root:
-            _point(handle, _take(root, plans))
         return
     if not own_handle:
         recorder.check_writable(root)

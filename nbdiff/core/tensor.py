@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbdiff.core.errors import TracingError
-from nbdiff.core.recorder import EAGER, current
+from nbdiff.core.recorder import EAGER, current, under
 from nbdiff.core.spec import BOOL, FLOAT64, INT64, DType, Shape, Spec, array_spec, make_spec, supported
 
 if TYPE_CHECKING:
@@ -124,8 +124,8 @@ class Tensor:
         return (self[i] for i in range(len(self)))
 
     def _shown(self) -> Any:
-        tracer = current().tracer
-        return (tracer.peek(self) if tracer else self)._data
+        with under(current().tracer or EAGER):  # looking is no read, as far as a tape is concerned
+            return self._read()._data
 
     def __repr__(self) -> str:
         name, data = "Tensor" if type(self).__name__.startswith("_") else type(self).__name__, self._shown()
@@ -169,10 +169,12 @@ class Tensor:
         __eq__: _Binary  # type: ignore[assignment]
         __ne__: _Binary  # type: ignore[assignment]
         __neg__: _Unary
-        __abs__: _Unary
         __invert__: _Unary
         __getitem__: _Binary
-        __setitem__: Callable[[Tensor, Any, Any], None]
+
+        def __abs__(self) -> Tensor: ...
+
+        def __setitem__(self, key: Any, value: Any) -> None: ...
 
         def __getattr__(self, name: str) -> Any: ...
 

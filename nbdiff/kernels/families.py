@@ -220,10 +220,10 @@ class Reduction(Op):
         """Adding float32 in float64 is more accurate than pairwise summation, in any order."""
         return np.dtype("f8") if self.wide and dtype.kind == "f" else dtype
 
-    def infer(self, x: Spec, *, axes: Shape, keepdims: bool) -> Spec:
-        return make_spec(
-            _kept(x.shape, axes) if keepdims else tuple(n for i, n in enumerate(x.shape) if i not in axes), x.dtype
-        )
+    def infer(self, x: Spec, *, axes: Shape, keepdims: bool, dtype: DType | None = None) -> Spec:
+        """Integers may name a wider `dtype`, which saves a converted copy."""
+        shape = _kept(x.shape, axes) if keepdims else tuple(n for i, n in enumerate(x.shape) if i not in axes)
+        return make_spec(shape, x.dtype if dtype is None else dtype)
 
     def vjp(self, needed: Mask, g: Tensor, out: Tensor, x: Tensor, *, axes: Shape, keepdims: bool) -> Gradients:  # type: ignore[override]
         kept = _kept(x.shape, axes)
@@ -234,12 +234,13 @@ class Reduction(Op):
             self.rule(tangents[0], reshape(out, _kept(x.shape, axes)), x, axes), axes=axes, keepdims=keepdims
         )
 
-    def batch(self, size: int, batched: Mask, x: Tensor, *, axes: Shape, keepdims: bool) -> Tensor:  # type: ignore[override]
-        return self(x, axes=tuple(axis + 1 for axis in axes), keepdims=keepdims)
+    def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Tensor:
+        return self(*operands, **params | {"axes": tuple(axis + 1 for axis in params["axes"])})
 
-    def simplify(self, specialised: bool, x: Tensor, *, axes: Shape, keepdims: bool) -> Tensor | None:  # type: ignore[override]
-        if specialised and all(x.shape[axis] == 1 for axis in axes):
-            return reshape(cast(x, x.dtype), self.infer(x._spec, axes=axes, keepdims=keepdims).shape)
+    def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Tensor | None:
+        (x,), out = operands, self.infer(operands[0]._spec, **params)
+        if specialised and all(x.shape[axis] == 1 for axis in params["axes"]):
+            return reshape(cast(x, out.dtype), out.shape)
         return None
 
 
