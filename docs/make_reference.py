@@ -2,7 +2,6 @@
 
 import inspect
 from pathlib import Path
-from types import SimpleNamespace
 
 import nbdiff as nd
 import nbdiff.linalg
@@ -63,20 +62,20 @@ def parameters(function):
     if hasattr(function, "rules"):
         return "x" if len(function.rules) == 1 else ", ".join(f"x{i + 1}" for i in range(len(function.rules)))
     signature = inspect.signature(function)
-    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"]
     return str(inspect.Signature(bare))[1:-1]
 
 
 def entries(members):
-    """Each function with all its names. An object such as a distribution stands for its methods."""
+    """Each function with all its names. A class, such as a distribution, stands for its methods."""
     names = {}
     for name, member in sorted(members.items()):
         if inspect.isfunction(member) or hasattr(member, "rules"):
             names.setdefault(member, []).append(name)
-        elif isinstance(member, SimpleNamespace) or type(member).__module__.startswith("nbdiff"):
+        elif inspect.isclass(member) and not name.startswith("_") and member.__module__.startswith("nbdiff"):
             for method in dir(member):
                 if not method.startswith("_") and callable(function := getattr(member, method)):
-                    yield f"{name}.{method}", [], inspect.unwrap(function), member.__doc__
+                    yield f"{name}.{method}", [], function, member.__doc__
     for function, found in names.items():
         name = function.__name__ if function.__name__ in found else found[0]
         yield name, [other for other in found if other != name], function, None
