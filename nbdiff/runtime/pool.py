@@ -15,7 +15,8 @@ from nbdiff.runtime import native
 from nbdiff.runtime.ir import Function, Module, Value
 
 MAX_THREADS = 256
-SPINS = 6000  # about 0.1 ms: bridges the gap between two kernels, and soon gives the core back
+YIELD_EVERY = 32  # spins. A pause takes 3 to 140 cycles by processor, so the system call is what keeps time.
+SPINS = 400 * YIELD_EVERY  # about 0.3 ms: bridges the gap between two kernels, and soon gives the core back
 
 # Words of the shared state. Those that different threads write are a cache line apart.
 LIMIT, THREADS, STARTED, BUSY = range(4)  # THREADS is the limit as the present job found it
@@ -46,7 +47,7 @@ def _relax(f: Function, spins: Value) -> None:
     """Wait a moment. Now and then offer the core to whoever we may be waiting for."""
     if native.target().is_x86:
         f.call("llvm.x86.sse2.pause", "void")
-    with f.when((spins & 511) == 511):
+    with f.when((spins & YIELD_EVERY - 1) == 0):
         f.call("SwitchToThread" if os.name == "nt" else "sched_yield", "i32")
 
 
