@@ -23,6 +23,7 @@ from nbdiff.debug.profile import profile
 from nbdiff.njit.op import from_numba
 from nbdiff.ops import namespace as _namespace
 from nbdiff.runtime import launcher as _launcher
+from nbdiff.transforms import fused as _fused
 from nbdiff.transforms import op_kernels as _op_kernels
 from nbdiff.transforms.control_flow import cond, recompute_grad, scan, while_loop
 from nbdiff.transforms.custom import custom_gradient, custom_jvp
@@ -82,6 +83,7 @@ __all__ = [
 globals().update(_namespace.public)
 __all__ += _namespace.public
 _tensor.hooks.update(
+    as_one_op=_fused.as_one_op,
     compile_plan=_executable.compile_plan,
     compile_rule=_executable.compile_rule,
     from_numba=from_numba,

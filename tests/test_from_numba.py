@@ -12,7 +12,7 @@ from numba import njit
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nbdiff as nd
-import njit_models
+from benchmarks import njit_models
 
 MODELS = njit_models.models()
 

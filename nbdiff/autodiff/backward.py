@@ -7,10 +7,13 @@ from itertools import compress, repeat
 from operator import is_not
 from typing import Any
 
+from nbdiff.core.aliasing import consume
 from nbdiff.core.op import Gradients, Mask, ops
 from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.rules import Pullback
 from nbdiff.core.tensor import Tensor
+
+IN_PLACE_BYTES = 128 << 10  # from here on, adding to a cotangent in place saves more than its checks cost
 
 # A recorded op: how to differentiate it, the serials of its operands and then its results, and what it saved.
 Entry = tuple[Pullback, list[int], list[Any]]
@@ -62,8 +65,14 @@ def walk(
                 recorder.note_backward(serials[len(needed)])
                 gradients = _step(pullback, needed, cotangents, serials, saved, pending, rows)
         for serial, g in zip(serials, gradients):
-            if g is not None:
-                pending[serial] = pending[serial] + g if serial in pending else g
+            if g is None:
+                continue
+            if serial not in pending:
+                pending[serial] = g
+            elif plain and g._spec.nbytes > IN_PLACE_BYTES:
+                pending[serial] = consume(ops.add, pending.pop(serial)._snapshot(), g)
+            else:
+                pending[serial] = pending[serial] + g
         if release:
             saved.clear()
     recorder.note_backward(None)

@@ -37,16 +37,18 @@ def _own(leaf: Any) -> Tensor:
 
 
 def _owned(tree: Any) -> tuple[list[Tensor], Any]:
-    leaves, structure = ([tree], LEAF) if isinstance(tree, Tensor) else flatten(tree)
+    if isinstance(tree, Tensor):
+        return [_own(tree)], LEAF
+    leaves, structure = flatten(tree)
     return [_own(leaf) for leaf in leaves], structure
 
 
 def _of_chosen(f: Function, argnums: Argnums, args: Sequence[Any], kwargs: Any) -> tuple[Function, Any]:
     """`f` as a function of one tree that holds the chosen arguments, and that tree."""
+    if argnums == 0 and args:
+        return lambda chosen: f(chosen, *args[1:], **kwargs), args[0]
     positions = [argnums] if isinstance(argnums, int) else list(argnums)
-    if not all(-len(args) <= i < len(args) for i in positions) or len({i % len(args) for i in positions}) < len(
-        positions
-    ):
+    if len({i % len(args) for i in positions if -len(args) <= i < len(args)}) < len(positions):
         raise TypeError(f"argnums={argnums} does not fit the {len(args)} positional arguments given to {name_of(f)}")
 
     def of_chosen(chosen: Any) -> Any:
@@ -92,8 +94,8 @@ def _with_zeros(
 
 
 def _gradients(f: Function, tape: GradientTape, value: Tensor, sources: Sequence[Tensor]) -> list[Tensor]:
-    with tape._answering(sources):
-        found = tape._backward([value], [filled(value._spec, 1)], sources, release=True, sparse=True)
+    tape._begin_answer(sources)
+    found = tape._backward([value], [filled(value._spec, 1)], sources, release=True, sparse=True)
     return _with_zeros(f, tape, [value], sources, found)
 
 
@@ -149,8 +151,8 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> Any:
 
     def pullback(cotangent: Any) -> Any:
         seeds = vectors_for(layout, cotangent, [x._spec for x in targets], "cotangent")
-        with tape._answering(sources):
-            return structure.unflatten(_with_zeros(f, tape, targets, sources, tape._backward(targets, seeds, sources)))
+        tape._begin_answer(sources)
+        return structure.unflatten(_with_zeros(f, tape, targets, sources, tape._backward(targets, seeds, sources)))
 
     return (result, pullback, aux) if has_aux else (result, pullback)
 

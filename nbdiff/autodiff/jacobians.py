@@ -45,8 +45,10 @@ def of_tape(tape: GradientTape, target: Tensor, sources: Any, wants_zeros: bool,
     def pull(seed: Tensor) -> Gradients:
         return tape._backward([target], [broadcast(seed, target.shape)], handles)
 
-    with tape._answering(handles):
-        rows: Sequence[Any] = over_basis(pull, target.shape[per_example:], target.dtype)
+    tape._begin_answer(handles)
+    rows: Sequence[Any] = over_basis(pull, target.shape[per_example:], target.dtype)
+    if not tape._persistent:
+        tape._release()
     blocks = []
     for row, source in zip(rows, handles):
         spec = make_spec(target.shape + source.shape[per_example:], source.dtype)

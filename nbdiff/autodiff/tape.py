@@ -90,8 +90,8 @@ class GradientTape(Recorder):
             seeds = vectors_for(layout, output_gradients, [x._spec for x in targets], "output gradient")
         seeds = [filled(x._spec, 1) if seed is None else seed for x, seed in zip(targets, seeds)]
         targets = [x._read() if x._is_variable else x for x in targets]
-        with self._answering(handles):
-            gradients = self._backward(targets, seeds, handles, release=not self._persistent, sparse=True)
+        self._begin_answer(handles)
+        gradients = self._backward(targets, seeds, handles, release=not self._persistent, sparse=True)
         if wants_zeros:
             gradients = [zeros(x._spec) if g is None else g for x, g in zip(handles, gradients)]
         return structure.unflatten(gradients)
@@ -108,8 +108,7 @@ class GradientTape(Recorder):
         """Why the gradient of `target` by `source` is None, or that it is not."""
         return explain(self, tensors_of(target, "a target")[0], *tensors_of(source, "a source")[0])
 
-    @contextmanager
-    def _answering(self, sources: Sequence[Tensor]) -> Iterator[None]:
+    def _begin_answer(self, sources: Sequence[Tensor]) -> None:
         if self._used:
             raise TapeError("this tape has already given its gradient. To ask again, make it with persistent=True.")
         tracer = current().tracer
@@ -119,12 +118,10 @@ class GradientTape(Recorder):
                     message = "was assigned after the tape read it, so its gradient is that of the earlier value"
                     warn(f"{source._label()} {message}", StaleGradientWarning)
         self._used = not self._persistent  # which also ends the recording
-        try:
-            yield
-        finally:
-            if self._used:
-                for _, _, saved in self._entries:
-                    saved.clear()
+
+    def _release(self) -> None:
+        for _, _, saved in self._entries:
+            saved.clear()
 
     def _serials(self, source: Tensor) -> Sequence[int]:
         if watched := self._watched.get(id(source)):
@@ -143,15 +140,21 @@ class GradientTape(Recorder):
         for target, seed in zip(targets, seeds):
             if seed is not None and self._followed.get(target._serial):
                 pending[target._serial] = total([pending.get(target._serial), seed])
-        serials = [list(self._serials(source)) for source in sources]
-        wanted, entries = {serial for group in serials for serial in group}, self._entries[:]
-        everything = all(wanted.issuperset(watched.serials) for watched in self._watched.values())
-        rows: Any = {serial: [] for x, group in zip(sources, serials) if sparse and x._is_variable for serial in group}
+        serials, wanted, entries = [], set(), self._entries[:]  # plain loops, as small graphs feel every call here
+        rows: dict[int, list[Any]] = {}
+        for source in sources:
+            serials.append(group := list(self._serials(source)))
+            wanted.update(group)
+            for serial in group if sparse and source._is_variable else ():
+                rows[serial] = []
+        everything = True
+        for watched in self._watched.values():
+            everything &= wanted.issuperset(watched.serials)
         found = walk(entries, pending, wanted, None if everything else reached_from(entries, wanted), release, rows)
-        gradients, plain = [], current() is EAGER
+        gradients, plain, has_rows = [], current() is EAGER, any(rows.values())
         for source, group in zip(sources, serials):
             g = found.get(group[0]) if len(group) == 1 else total(map(found.get, group))
-            if rows and (lookups := [lookup for serial in group for lookup in rows.get(serial, ())]):
+            if has_rows and (lookups := [lookup for serial in group for lookup in rows.get(serial, ())]):
                 g = gathered(lookups, g, source.shape)
             elif g is not None:  # each needs a handle of its own
                 g = Tensor(g._data, g._spec) if plain else ops.alias(g)

@@ -6,6 +6,7 @@ varies along that axis. A reduction stays in registers across the innermost axes
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from nbdiff.core.spec import DType
 from nbdiff.runtime import native
 from nbdiff.runtime.ir import Cell, Function, Value, kind_of, stored_kind
 
+SHORT_LOOP = 512  # elements; below this, more vectors in flight would only cost compile time
 LONG_CHAIN = 40  # instructions; from here on, latency bounds a loop unless more vectors are in flight
 
 
@@ -80,7 +82,8 @@ class LoopWriter:
         longest = max((len(x.detail.instructions) for x in varying if x.kind == "call"), default=0)
         length = sum(len(x.detail.instructions) if x.kind == "call" else 1 for x in varying)
         in_flight = 1 if any(x.kind == "load" and x.detail.lookups for x in varying) else 2
-        if longest > 12 and length >= LONG_CHAIN:
+        elements = math.prod(x.extent if isinstance(x.extent, int) else SHORT_LOOP for x in self.code.axes)
+        if longest > 12 and length >= LONG_CHAIN and elements >= SHORT_LOOP:
             in_flight = 4
         width, extent = native.target().vector_bytes // size * in_flight, self.code.axes[self.vector_axis].extent
         whole = isinstance(extent, int) and self.code.axes[self.vector_axis].step == 0
@@ -134,11 +137,26 @@ class LoopWriter:
         tail = axis.extent % width
         if axis.extent >= width:
             with f.count(start, f.min(stop, axis.extent - tail) if tail else stop, width) as self.position[depth]:
-                self._level(depth + 1, Lanes(width))
+                self._whole_vector(depth, Lanes(width))
         if tail:
             self.position[depth] = axis.extent - tail
             with f.when(stop == axis.extent):
                 self._level(depth + 1, Lanes(tail))
+
+    def _whole_vector(self, depth: int, lanes: Lanes) -> None:
+        """Masks are slow, so where a vector lies inside every window, a second copy of the body does without them."""
+        inside: Any = True
+        windows = [x.detail for x in self.code.instructions if x.kind == "within" and x.detail[0].strides[depth] == 1]
+        for address, extent in windows if depth == self.rank - 1 else ():
+            first = self.f.coerce(self._offset(address))
+            inside = (first >= 0) & (first + lanes.width <= extent) & inside
+        if inside is True:
+            return self._level(depth + 1, lanes)
+        with self.f.when(~inside, rarely=True) as otherwise:
+            self._level(depth + 1, lanes)
+            otherwise()
+            self._level(depth + 1, lanes._replace(inside=True))
+        return None
 
     # Values
 
@@ -209,6 +227,8 @@ class LoopWriter:
         f = self.f
         if not lanes or address.strides[self.vector_axis] != 1:
             return f.compare("ult", self._ramp(address, lanes), extent)
+        if lanes.inside:
+            return f.constant(True, "i1")
         first, lane = self._offset(address), f.vector(range(lanes.width))  # narrow lanes compare faster
         low, high = (
             f.convert("trunc", f.coerce(f.min(f.max(x, 0), lanes.width)), "i32") for x in (0 - first, extent - first)

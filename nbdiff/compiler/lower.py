@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from nbdiff.compiler.expr import Access, Affine, Buffer, Expr, Expressions, Guard, Index, along, combination, walk
@@ -16,6 +17,7 @@ from nbdiff.core.spec import DType, Shape, dense_strides, reshaped_strides
 
 MAX_INLINED_COST, MAX_INLINED_DEPTH, MAX_INLINED_INPUTS = 120, 40, 12
 TINY_AXIS = 4
+REUSE = 8  # an operand whose elements are each read so often counts as small
 
 
 class Lazy:
@@ -156,7 +158,7 @@ class Block:
             return False
         # Computing again beats a round trip through memory if it is cheap, and reads little.
         read = sum(map(distinct_elements, lazy.inputs))
-        return not (size > 1 and ((lazy.cost <= 2 and read < 1.5 * size) or (lazy.cost <= 8 and read < size / 8)))
+        return not (size > 1 and ((lazy.cost <= 2 and read < 1.5 * size) or (lazy.cost <= 8 and read < size / REUSE)))
 
     def source(self, var: Var) -> Source:
         if var not in self.sources:
@@ -210,11 +212,32 @@ class Block:
         """Add a loop over `target` that takes its values from `source`."""
         order = self.loop_order(source, target.shape) if order is None else order
         index = index_in_order(len(target.shape), order)
-        write = Write(access(target, index), self.element(source, index), **how)
-        loop = Loop(tuple(target.shape[axis] for axis in order), [write], getattr(source, "labels", None) or ["copy"])
+        shape = tuple(target.shape[axis] for axis in order)
+        write = Write(access(target, index), self._repacked(self.element(source, index), shape), **how)
+        loop = Loop(shape, [write], getattr(source, "labels", None) or ["copy"])
         if loop.size:
             self.steps.append(loop)
         return loop
+
+    def _repacked(self, value: Expr, shape: Shape) -> Expr:
+        """The expression, with small operands that the loop would gather over and over copied into its order."""
+        if not self.specialised or len(shape) < 2 or 0 in shape:
+            return value
+        changed: dict[Expr, Expr] = {}
+        for expr in walk([value]):
+            if expr.kind == "load" and not expr.args and abs(expr.detail.affine.stride(len(shape) - 1)) > 1:
+                buffer, (offset, moves), _ = expr.detail
+                view = View(
+                    buffer, tuple(shape[axis] for axis, _ in moves), tuple(stride for _, stride in moves), offset
+                )
+                if REUSE * math.prod(view.shape) <= math.prod(shape):
+                    packed = self._once("packed", view, partial(self.store, view, in_order=True))
+                    changed[expr] = self.exprs.load(access(packed, tuple(along(axis) for axis, _ in moves)))
+            elif expr.kind != "load" and not changed.keys().isdisjoint(expr.args):
+                changed[expr] = self.exprs.make(
+                    expr.kind, expr.dtype, [changed.get(x, x) for x in expr.args], expr.detail
+                )
+        return changed.get(value, value)
 
     def loop_order(self, source: Source, shape: Shape | None = None) -> list[int]:
         """The axes to loop over, outermost first: the order of the largest operand in memory."""

@@ -11,11 +11,13 @@ from typing import Any
 from nbdiff.compiler import numba_bridge
 from nbdiff.compiler.expr import Access, Affine, Expr, Guard, Index, Site, along, combination
 from nbdiff.compiler.lower import (
+    REUSE,
     TINY_AXIS,
     Block,
     Lazy,
     Source,
     access,
+    distinct_elements,
     index_in_order,
     lowering,
     merges_axes,
@@ -58,7 +60,13 @@ def _reduce(
     count, exprs = math.prod(source.shape[axis] for axis in axes), block.exprs
     if count == 0:
         return block.filled(shape, op.identity(dtype), dtype)
-    if block.specialised and count <= TINY_AXIS:
+    is_light = isinstance(source, Lazy) and REUSE * sum(map(distinct_elements, source.inputs)) <= math.prod(
+        source.shape
+    )
+    is_light = is_light and max(shape, default=0) > count and getattr(source, "cost", 0) <= TINY_AXIS
+    if block.specialised and count <= (
+        4 * TINY_AXIS if is_light else TINY_AXIS
+    ):  # the vectors then run along a longer axis
 
         def unrolled(index: Index, guard: Guard) -> Expr:
             total = None

@@ -11,6 +11,7 @@ from nbdiff.runtime.ir import Function, Value, kind_of, mangled
 class Lanes(NamedTuple):
     width: int
     count: Any = None  # how many are in use, where that is known only at run time
+    inside: bool = False  # whether all lie inside every window along their axis
 
     def mask(self, f: Function) -> Value | None:
         return (
@@ -77,6 +78,8 @@ def load_vector(f: Function, pointer: Value, stride: Any, kind: str, lanes: Lane
     if pointer.lanes:
         return f.load(pointer, kind, mask=_both(lanes.mask(f), guard))
     if isinstance(stride, int) and stride == 1 and lanes.count is None:
+        if guard is not None and not guard.lanes:  # all lanes or none: read something harmless instead
+            pointer, guard = f.select(guard, pointer, f.zeros()), None
         return f.load(pointer, kind, width, guard)
     if guard is not None or (isinstance(stride, int) and stride != 1):
         mask = _both(lanes.mask(f), guard)

@@ -36,7 +36,7 @@ class Recorder:
 
     def run_rule(self, rule: Any, inputs: Sequence[Any]) -> Any:
         """Run a traced derivative rule, when this is the innermost recorder."""
-        return rule.replay(*inputs)
+        return rule.replay(*inputs) if self.tracer or self.inspecting else rule.recorded(*inputs)
 
     def read(self, variable: Variable) -> Tensor:
         return self.parent.read(variable)
@@ -86,6 +86,7 @@ class Recorder:
         self.is_open = False
         if current() is self:
             switch_to(self.parent)
+            return
         for recorder in current().stack():  # generators can close recorders out of order
             if recorder.parent is self:
                 recorder.parent = self.parent

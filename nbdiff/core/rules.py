@@ -19,7 +19,7 @@ SMALL_TABLE = 2048  # up to this size, a dense gradient costs less than the book
 
 
 class TracedRule:
-    """A rule as a graph. It runs as one kernel, or op by op when a recorder has to see it."""
+    """A rule as a graph. It runs as a kernel, as an op that tapes can differentiate, or op by op in a trace."""
 
     def __init__(self, name: str, rule: Callable[..., Gradients], specs: Sequence[Spec]) -> None:
         self.name, self.specs = name, specs
@@ -55,11 +55,25 @@ class TracedRule:
         return self._results(values)
 
     @cached_property
+    def recorded(self) -> Callable[..., Gradients]:
+        return hooks["as_one_op"](self)
+
+    @cached_property
     def kernel(self) -> Callable[..., Gradients]:
         if not self.graph.nodes:
             constants, results = tuple(self._constants), self._results
             return lambda *inputs: results(inputs + constants)
-        return self.replay if all(node.op.aliases for node in self.graph.nodes) else hooks["compile_rule"](self)
+        if not all(node.op.aliases for node in self.graph.nodes):
+            return hooks["compile_rule"](self)
+        node = self.graph.nodes[0]
+        if (
+            len(self.graph.nodes) == len(self.present) == 1
+            and list(node.inputs) == [self.graph.inputs[0]]
+            and not node.op.multiple
+        ):
+            run = node.op.plan([Tensor(None, self.specs[0])], node.params).compile()  # one view of one vector
+            return lambda vector, *_: (run(vector),)
+        return self.replay
 
 
 def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:

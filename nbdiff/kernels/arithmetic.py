@@ -165,6 +165,8 @@ def sqrt(x: float) -> float:
 
 def small_power(x: Tensor, exponent: float | None) -> Tensor | None:
     """A floating-point power by a few multiplications, where that stays within a few ulp."""
+    if exponent == 2:
+        return square(x)
     if exponent == 0.5:
         return sqrt(x)
     if exponent == -1:

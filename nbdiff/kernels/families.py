@@ -205,7 +205,7 @@ class Reduction(Op):
     """An associative scalar kernel, folded over `axes`.
 
     `rule(vector, out, x, axes)` is `vector` times the derivative of the result by each element.
-    It gets `out` with the reduced axes kept.
+    It gets `vector` and `out` in shapes that broadcast against `x`.
     """
 
     lowering = "reduction"
@@ -227,7 +227,9 @@ class Reduction(Op):
 
     def vjp(self, needed: Mask, g: Tensor, out: Tensor, x: Tensor, *, axes: Shape, keepdims: bool) -> Gradients:  # type: ignore[override]
         kept = _kept(x.shape, axes)
-        return [broadcast(self.rule(reshape(g, kept), reshape(out, kept), x, axes), x.shape)]
+        if axes != tuple(range(len(axes))):  # leading axes broadcast as they are
+            g, out = reshape(g, kept), reshape(out, kept)
+        return [broadcast(self.rule(g, out, x, axes), x.shape)]
 
     def jvp(self, tangents: Gradients, out: Tensor, x: Tensor, *, axes: Shape, keepdims: bool) -> Tensor:  # type: ignore[override]
         return ops.sum(

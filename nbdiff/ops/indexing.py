@@ -108,7 +108,7 @@ def get_item(x: Tensor, key: Any) -> Tensor:
     shape = x._spec.shape
     if shape and type(key) in (int, slice):
         first = _position(key, 0, shape[0]) if type(key) is int else _span(key, shape[0])
-        return view(ops.window, x, index=(first, *map(range, shape[1:])))
+        return view(ops.window, x, index=(first,) if len(shape) == 1 else (first, *map(range, shape[1:])))
     index = _parse(key, shape)
     if not index.arrays:
         return view(ops.window, x, index=index.window)

@@ -40,7 +40,7 @@ def _binary(op: Op, reflected: bool = False) -> Callable[[Tensor, Any], Any]:
     plans = op.plans
 
     def method(self: Tensor, other: Any) -> Any:
-        if type(other) is float:
+        if type(other) is float or (type(other) is int and self._spec.floating):
             other = literal(other)
         operands = (other, self) if reflected else (self, other)
         if type(self) is Tensor and type(other) is Tensor and not self._spec.weak:  # the short way, for speed

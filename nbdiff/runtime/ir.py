@@ -219,6 +219,11 @@ class Function:
         self._head.append(f"{name} = alloca {type_text}" + (", align 64" if type_text.startswith("[") else ""))
         return Value(self, name, "ptr")
 
+    def zeros(self) -> Value:
+        """The address of more zero bytes than any vector has."""
+        self.module.declarations["zeros"] = "@zeros = private constant [4096 x i8] zeroinitializer, align 64"
+        return self.symbol("zeros")
+
     def cell(self, initial: Any, kind: str = "i64", lanes: int = 0) -> Cell:
         initial = self.coerce(initial, kind, lanes)
         cell = Cell(self, initial.kind, initial.lanes)
