@@ -41,3 +41,8 @@ def test_fit_ode_agrees_with_scipy_alone(monkeypatch, capsys, tmp_path):
     expected = optimize.least_squares(residuals, [0.5, 0.025, 0.8, 0.025, 30, 4], x_scale="jac", diff_step=1e-5).x
     assert_allclose(printed(capsys, 4), expected[:4], atol=1e-4)
     assert (tmp_path / "fit.png").stat().st_size
+
+
+def test_garch_recovers_the_parameters_that_it_simulated(monkeypatch, capsys, tmp_path):
+    example = run("garch.py", monkeypatch, "--plot", tmp_path / "fit.png")
+    assert_allclose(printed(capsys, 3), example["TRUE"], atol=0.03)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import nbdiff as nd
+from nbdiff.compiler.numba_bridge import scalar_code
 from processes import finish, run_script, start_script, written
 
 rng = np.random.default_rng(0)
@@ -86,3 +87,20 @@ def test_a_second_process_and_a_new_eager_shape_compile_nothing(tmp_path):
 def test_repeated_indices_into_an_axis_of_extent_one_add_up(mode, count):
     slope = mode(nd.grad(lambda x, i: (x[:, i] * nd.arange(count)).sum()))(np.ones((2, 1)), np.zeros(count, int))
     assert slope.numpy().tolist() == [[sum(range(count))]] * 2
+
+
+def test_a_chain_of_layers_reuses_each_products_memory(peak_bytes):
+    x, w = nd.asarray(rng.normal(size=(2000, 256))), nd.asarray(rng.normal(size=(256, 256)) / 16)
+    gradient = nd.jit(nd.grad(lambda w: nd.sum(nd.tanh(nd.tanh(x @ w) @ w))))
+    first = np.tanh(x.numpy() @ w.numpy())
+    late = 1 - np.tanh(first @ w.numpy()) ** 2
+    expected = first.T @ late + x.numpy().T @ (late @ w.numpy().T * (1 - first**2))
+    np.testing.assert_allclose(gradient(w), expected, atol=1e-9)
+    assert peak_bytes(lambda: gradient(w)) < 3.5 * first.nbytes
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("name", "add divide chain sqrt floor absolute exp log tanh sigmoid sin maximum erf".split())
+def test_common_kernels_vectorise(name, dtype):
+    op, dtype = nd.registry[name], np.dtype(dtype)
+    assert not scalar_code(op.forward, (dtype,) * len(op.rules), dtype).imports  # one called lane by lane has some

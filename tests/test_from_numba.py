@@ -80,6 +80,7 @@ def test_it_is_an_op_like_any_other():
     gradient = tape.gradient(y, variable)
     assert (gradient.item(), gradient.dtype) == (24, np.float32)
     assert_allclose(nd.jit(cube)(x), x**3)
+    nd.check_gradients(cube, (2.0,), order=1)
     assert_allclose(nd.vmap(nd.grad(cube))(x), 3 * x**2)
     assert_allclose(nd.jacobian(cube)(x), np.diag(3 * x**2))
     assert_allclose(nd.grad(nd.jit(cube))(2.0), 12)
@@ -111,6 +112,8 @@ def test_a_result_that_would_land_in_an_ndarray_raises():
     assert_allclose(nd.grad(lambda x: total(x, nd.zeros(2)))(np.array([1.0, 2.0])), [2, 4])
     with pytest.raises(TypeError, match=r"nd\.zeros"):
         nd.grad(total)(np.ones(2), np.zeros(2))
+    with pytest.raises(ValueError, match="shares memory"):
+        nd.grad(lambda x: total(x, x))(np.ones(2))
 
 
 @njit
@@ -134,7 +137,7 @@ def statements(x, order, pair, scale=2.0):
     work[0, ::2] = x[::2] / (1 + abs(a))
     while total < 5 and count:
         total += 2 + np.tanh(b) % 0.3
-    return total + work.sum() + max(a, b, 0.1) + float(int(x[2] * 3)) * x[2] + power(x[3], 3) + np.floor(x[0])
+    return sum(x, total) + work.sum() + max(a, b, 0.1) + float(int(x[2] * 3)) * x[2] + power(x[3], 3) + np.floor(x[0])
 
 
 @njit

@@ -132,7 +132,7 @@ def foreign_array_kernel(kernel: Any, argument_types: tuple[Any, ...]) -> int:
         kernel.compile(argument_types)
     except NumbaError as error:
         raise TypeError(
-            f"a kernel given to register_op does not compile, or returns the wrong rank:\n{error}"
+            f"Numba cannot compile a user's kernel or its derivative for these arguments:\n{error}"
         ) from None
     result = kernel.overloads[argument_types]
     return result.library.get_pointer_to_function(result.fndesc.llvm_func_name)

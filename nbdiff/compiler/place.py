@@ -1,4 +1,4 @@
-"""Decides what is written in place: updates over their base, and results over their destination."""
+"""Decides what is written in place: updates over their base, results over their destination, and temporaries."""
 
 from __future__ import annotations
 
@@ -7,10 +7,19 @@ from collections.abc import Mapping, Sequence
 from nbdiff.compiler.expr import Access, Affine, Buffer, Expressions, along
 from nbdiff.compiler.steps import Loop, Step, Write
 
+REUSED_SIZE = 8192
+
 
 def _copy(exprs: Expressions, target: Buffer, source: Buffer) -> Loop:
     shape, position = ((source.size,), along(0)) if source.size > 1 else ((), Affine())
     return Loop(shape, [Write(Access(target, position), exprs.load(Access(source, position)))], ["copy"])
+
+
+def _replaces(loop: Loop, write: Write, old: Buffer) -> bool:
+    """Whether a loop reads `old` only at the element that `write` is about to store, and stores them all."""
+    new, reads = write.target.buffer, {load.detail for load in loop.loads if load.detail.buffer is old}
+    is_whole = loop.size == new.size == old.size and new.dtype == old.dtype and not write.reduction
+    return is_whole and reads == {write.target._replace(buffer=old)}
 
 
 def place(
@@ -50,8 +59,7 @@ def place(
         if not isinstance(step, Loop) or step.starts_from:
             return False
         write = next(write for write in step.statements if write.target.buffer.storage is result)
-        reads = {load.detail for load in step.loads if load.detail.buffer is destination}
-        return not write.reduction and step.size == result.size and reads == {write.target._replace(buffer=destination)}
+        return _replaces(step, write, destination)
 
     copies = []
     for result, destination in results.items():
@@ -59,6 +67,15 @@ def place(
             result.merged_into = destination
         else:
             copies.append(_copy(exprs, destination, result))
+    kept = {*results, *results.values()}
+    for position, step in enumerate(steps):  # a large temporary takes over the memory of one that dies as it is made
+        if isinstance(step, Loop) and not step.starts_from and step.size >= REUSED_SIZE:
+            dying = sorted(
+                (x for x in step.reads if x in first_write and last_use[x] == position), key=lambda x: x.number
+            )
+            for write in (write for write in step.statements if write.target.buffer.storage not in kept):
+                if old := next((x for x in dying if x.merged_into is None and _replaces(step, write, x)), None):
+                    old.merged_into = write.target.buffer
     placed: list[Step] = []
     for step in steps:
         placed += [_copy(exprs, new, old) for new, old in step.starts_from.items() if new.storage is not old.storage]

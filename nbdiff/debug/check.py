@@ -12,7 +12,7 @@ import optree
 from nbdiff.autodiff.functional import jvp, vjp
 from nbdiff.autodiff.trees import is_array
 from nbdiff.core.errors import name_of
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.tensor import Tensor, as_function
 from nbdiff.core.variable import Variable
 from nbdiff.ops.creation import asarray
 from nbdiff.transforms.custom_op import Substitution
@@ -100,7 +100,9 @@ def check_gradients(
         given = dict(zip(chosen, values))
         variables = [(leaves[i], given.pop(i)) for i in chosen if isinstance(leaves[i], Variable)]
         with Substitution(variables) if variables else nullcontext():
-            results = optree.tree_leaves(f(*structure.unflatten([given.get(i, x) for i, x in enumerate(leaves)])))
+            results = optree.tree_leaves(
+                as_function(f)(*structure.unflatten([given.get(i, x) for i, x in enumerate(leaves)]))
+            )
             return [asarray(result) for result in results if _is_floating(result)]
 
     point = [asarray(leaves[i]) for i in chosen]

@@ -38,6 +38,12 @@ def _sum_along(a: Array, axis: int) -> Array:
     return result
 
 
+def _fold(items: Any, total: Any = 0.0) -> Any:
+    for item in items:
+        total = total + item
+    return total
+
+
 def _prod(a: Array) -> Any:
     product = 1.0
     for element in a.flat:
@@ -203,7 +209,7 @@ def _cholesky(a: Array) -> Array:
 
 
 LOOPS: dict[Any, Any] = {
-    np.sum: _sum, sum: _sum, np.prod: _prod, np.max: _max, np.amax: _max, max: _max, np.min: _min, np.amin: _min,
+    np.sum: _sum, sum: _fold, np.prod: _prod, np.max: _max, np.amax: _max, max: _max, np.min: _min, np.amin: _min,
     min: _min, np.mean: _mean, np.var: _var, np.std: _std, np.cumsum: _cumsum, np.diff: _diff, np.clip: _clip,
     np.dot: _dot, np.vdot: _dot, np.outer: _outer, np.trace: _trace, np.linalg.norm: _norm, np.linalg.solve: _solve,
     np.linalg.inv: _inv, np.linalg.det: _det, np.linalg.slogdet: _slogdet, np.linalg.cholesky: _cholesky,

@@ -15,7 +15,7 @@ import optree
 from numba import types
 from numba.extending import is_jitted
 
-from nbdiff.core.aliasing import write
+from nbdiff.core.aliasing import lineage, write
 from nbdiff.core.errors import TracingError
 from nbdiff.core.op import MAX_PLANS, Gradients, Mask, Plan, ops
 from nbdiff.core.recorder import current
@@ -34,6 +34,12 @@ def _sum(*lists: Gradients) -> Gradients:
 
 def _any(vectors: Gradients) -> bool:
     return any(mask_of(vectors))
+
+
+def _overlap(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return lineage(a)[0] is lineage(b)[0]
+    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.shares_memory(a, b)
 
 
 class Call:
@@ -201,6 +207,9 @@ class _FromNumba:
         leaves, structure = optree.tree_flatten(args, is_leaf=lambda x: isinstance(x, list))
         operands = [operand(leaf, borrow=True) for leaf in leaves]
         call = self._call_for(structure, operands)
+        for i in call.typed.written:
+            if any(j != i and _overlap(leaves[i], other) for j, other in enumerate(leaves)):
+                raise ValueError(f"{self._function.__name__} writes to an argument that shares memory with another")
         results, count = call.op("value", ())(*operands), len(call.typed.parts)
         for position, value in zip(call.typed.written, results[count:]):
             self._write_back(leaves[position], value, is_only_result=not count)

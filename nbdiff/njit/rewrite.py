@@ -130,7 +130,7 @@ class _Rewriter(ast.NodeTransformer):
         """An expression of which only the value counts."""
         if isinstance(node, ast.BoolOp):
             return ast.copy_location(ast.BoolOp(node.op, list(map(self._value, node.values))), node)
-        is_plain = isinstance(node, ast.Constant | ast.Compare | ast.Tuple) or getattr(node, "attr", "") == "ndim"
+        is_plain = isinstance(node, ast.Constant | ast.Compare) or getattr(node, "attr", "") == "ndim"
         return self.visit(node) if is_plain else self._call(values.value, self.visit(node))
 
     def _index(self, node: Any) -> Any:

@@ -13,7 +13,7 @@ from scipy.optimize import BFGS, Bounds, NonlinearConstraint, OptimizeResult
 from nbdiff.autodiff.functional import hessian, jacobian
 from nbdiff.autodiff.trees import ravel_tree
 from nbdiff.core.errors import TracingError, name_of
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.tensor import Tensor, as_function
 from nbdiff.ops.creation import asarray
 from nbdiff.scipy.parameters import Parameters
 from nbdiff.transforms.jit import jit
@@ -26,7 +26,7 @@ def bind(f: Function, args: Any, kwargs: Any = None) -> Function:
         raise TypeError(f"expected a function, not {type(f).__name__}")
 
     def bound(*leading: Any) -> Any:
-        return f(*leading, *args, **(kwargs or {}))
+        return as_function(f)(*leading, *args, **(kwargs or {}))
 
     bound.__name__ = name_of(f)
     return bound
