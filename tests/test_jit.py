@@ -227,3 +227,20 @@ def test_random_draws_advance_as_in_eager_code():
     first, second = draw(), draw()
     assert_allclose([first, second], [eager.normal(size=2), eager.normal(size=2)])
     assert nd.all(first != second)
+
+
+def test_a_tensor_passed_twice_is_one_tensor(mode):
+    @mode
+    def slope(a, b):
+        with nd.GradientTape() as tape:
+            tape.watch(a)
+            product = a * b
+        return tape.gradient(product, a)
+
+    x, y = nd.asarray(3.0), nd.asarray(3.0)
+    assert [slope(*pair).item() for pair in [(x, y), (x, x), (x, y)]] == [3, 6, 3]
+
+
+def test_a_shared_eager_kernel_names_no_earlier_line():
+    with pytest.raises(ZeroDivisionError, match=r"zero$"):
+        nd.asarray([1, 2]) // 0

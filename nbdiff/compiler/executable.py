@@ -134,17 +134,10 @@ def _fail(sites: Sequence[Site], refusal: Callable[[], Exception], status: int, 
     raise refusal() if status == entry.BAD_ARGUMENT else failure(sites, status, detail)
 
 
-def _without_sources(graph: Graph) -> Graph:
-    """An eager kernel serves many lines, and its errors come with a traceback anyway."""
-    for node in graph.nodes:
-        node.source = None
-    return graph
-
-
 def compile_plan(plan: Plan) -> Callable[..., Any]:
     """The eager kernel of one op."""
     op = plan.op
-    graph = _without_sources(trace(lambda *operands: plan.unpack(op(*operands, **plan.params)), plan.specs))
+    graph = trace(lambda *operands: plan.unpack(op(*operands, **plan.params)), plan.specs)
     program = Program(graph, plan.specs, updates=int(plan.in_place), specialised=op.specialised)
     run = program.function(range(len(plan.results)) if op.multiple else 0)
     return (lambda *operands: Tensor(run(*operands)._data, plan.results[0])) if plan.in_place else run
@@ -152,5 +145,5 @@ def compile_plan(plan: Plan) -> Callable[..., Any]:
 
 def compile_rule(rule: TracedRule) -> Callable[..., Any]:
     specialised = any(node.op.specialised for node in rule.graph.nodes)
-    program = Program(_without_sources(rule.graph), rule.specs, specialised=specialised, hands_on=True)
+    program = Program(rule.graph, rule.specs, specialised=specialised, hands_on=True)
     return program.function(spread(rule.present, range(len(rule.graph.outputs))))

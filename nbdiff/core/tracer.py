@@ -32,7 +32,8 @@ class VariableState:
 class Tracer(Recorder):
     """Hides the recorders outside it. What it meets of the world outside becomes a hidden input of the graph."""
 
-    def __init__(self, created_are_local: bool = True) -> None:
+    def __init__(self, created_are_local: bool = True, of_user: bool = False) -> None:
+        self.of_user = of_user  # other graphs are shared by many of the user's lines, so they note none
         self.token = [True]  # emptied when the trace ends; Vars hold this and not the tracer
         self.start = next(serials)
         self.captured: dict[int, tuple[Tensor, Var]] = {}
@@ -78,7 +79,7 @@ class Tracer(Recorder):
         self.size += 1
         if self.size > MAX_NODES:
             raise TracingError(f"a trace holds at most {MAX_NODES:,} ops. Write long loops with nd.scan.")
-        source = (self.source or user_line()) if plan.op.fallible else None
+        source = self.source or (user_line() if self.of_user and plan.op.fallible else None)
         node = Node(plan.op, plan.params, [self.var(x) for x in operands], source)
         node.outputs = [Var(spec, self, node) for spec in plan.results]
         return plan.pack([Tensor(var, var.spec) for var in node.outputs])

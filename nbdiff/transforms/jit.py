@@ -6,6 +6,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Sequence
+from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,12 +58,24 @@ class _Arguments:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.leaves, self.structure = optree.tree_flatten((args, kwargs))
-        self.is_live = [_is_live(leaf) for leaf in self.leaves]
-        self.live = [operand(leaf, borrow=True) for leaf, live in zip(self.leaves, self.is_live) if live]
-        self.specs = [x._spec if x._spec.weak or x._spec.contiguous else x._spec.dense for x in self.live]
-        specs = iter(self.specs)
-        parts = [next(specs) if live else self._static(leaf) for leaf, live in zip(self.leaves, self.is_live)]
-        is_flat = not kwargs and len(self.live) == len(args) and all(x is y for x, y in zip(self.leaves, args))
+        self.live: list[Tensor] = []
+        self.places: list[int | None] = []  # of each leaf among the live values
+        seen: dict[int, int] = {}  # a Tensor that is passed twice is one tensor inside too, as a tape can tell
+        parts: list[Any] = []
+        for leaf in self.leaves:
+            if not _is_live(leaf):
+                self.places.append(None)
+                parts.append(self._static(leaf))
+                continue
+            place = seen.setdefault(id(leaf), len(self.live)) if isinstance(leaf, Tensor) else len(self.live)
+            self.places.append(place)
+            if place < len(self.live):
+                parts.append(place)
+            else:
+                self.live.append(value := operand(leaf, borrow=True))
+                parts.append(value._spec if value._spec.weak or value._spec.contiguous else value._spec.dense)
+        self.specs = [part for part in parts if isinstance(part, Spec)]
+        is_flat = not kwargs and len(self.live) == len(args) == len(parts) and all(map(is_, self.leaves, args))
         self.key = tuple(parts) if is_flat else (*parts, self.structure)
 
     @staticmethod
@@ -76,9 +89,9 @@ class _Arguments:
         return type(leaf), leaf
 
     def apply(self, f: Callable[..., Any], live: Sequence[Tensor]) -> Any:
-        given = (freeze(x._snapshot(), "it is an argument of a jit function; write to a copy") for x in live)
+        given = [freeze(x._snapshot(), "it is an argument of a jit function; write to a copy") for x in live]
         args, kwargs = self.structure.unflatten(
-            [next(given) if live else x for x, live in zip(self.leaves, self.is_live)]
+            [x if i is None else given[i] for x, i in zip(self.leaves, self.places)]
         )
         return f(*args, **kwargs)
 
@@ -171,10 +184,12 @@ class Jitted(Wrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not kwargs and current() is EAGER:  # the short way, for plain arrays and a known trace
             key: list[Spec | None] = []
+            passed: list[int] = []
             for x in args:
                 kind = type(x)
                 if kind is Tensor:
-                    key.append(x._spec)
+                    key.append(None if x._serial in passed else x._spec)
+                    passed.append(x._serial)
                 elif kind is np.ndarray:
                     key.append(array_spec(x.shape, x.dtype, x.strides))
                 else:

@@ -23,7 +23,7 @@ class Staged:
 
     def __init__(self, functions: Sequence[FlatFunction], specs: Sequence[Spec], created_are_local: bool) -> None:
         results, finals = [], []
-        with Tracer(created_are_local) as tracer:
+        with Tracer(created_are_local, of_user=True) as tracer:
             arguments = [tracer.new_input(spec)._data for spec in specs]
             for function in functions:
                 outs = function(*(Tensor(var, var.spec) for var in arguments))
