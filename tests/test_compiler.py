@@ -104,3 +104,24 @@ def test_a_chain_of_layers_reuses_each_products_memory(peak_bytes):
 def test_common_kernels_vectorise(name, dtype):
     op, dtype = nd.registry[name], np.dtype(dtype)
     assert not scalar_code(op.forward, (dtype,) * len(op.rules), dtype).imports  # one called lane by lane has some
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 64], ids=["NEON", "AVX-512"])
+def test_other_vector_widths(vector_bytes, tmp_path):
+    """LLVM splits or joins the vectors to fit this machine, so the loops for other processors can run here."""
+    script = f"""
+        from nbdiff.runtime.native import Target
+        Target.vector_bytes, Target.vector_registers = {vector_bytes}, 32
+        rng = np.random.default_rng(0)
+        for m, k, n in (7, 300, 131), (50, 9, 32), (13, 70, 17):
+            a, b = rng.normal(size=(m, k)).astype("f4"), rng.normal(size=(n, k)).astype("f4")
+            for right in b.T, b.T.copy():
+                np.testing.assert_allclose(nd.matmul(a, right), a @ right, atol=1e-3)
+        steps = lambda x: np.sum(np.tanh(x[:, 1:] - x[:, :-1]) ** 2, axis=1)
+        x = rng.normal(size=(5, 203))
+        slope = 2 * np.tanh(np.diff(x)) / np.cosh(np.diff(x)) ** 2
+        for wrap in nd.jit, lambda f: f:
+            gradient = wrap(nd.grad(lambda x: np.sum(steps(x))))(x)
+            np.testing.assert_allclose(gradient, -np.diff(slope, prepend=0, append=0), atol=1e-12)
+    """
+    run_script(script, NBDIFF_CACHE_DIR=tmp_path)
