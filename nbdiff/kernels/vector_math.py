@@ -14,7 +14,7 @@ _LN2 = math.log(2)
 # Just outside the range where exp is finite and nonzero. At the lower end, n is -151 or -1076.
 _EXP_DOMAIN = {32: (-104.5, 89.0), 64: (-745.8, 710.0)}
 
-# Past this, the parts of pi no longer give accurate results near the zeros of sin and cos.
+# Past this, the parts of pi do not give accurate results near the zeros of sin and cos.
 _LARGEST_REDUCED_ANGLE = {32: 1e4, 64: 1e6}
 
 # fmt: off
