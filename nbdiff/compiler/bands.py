@@ -166,10 +166,7 @@ def form_bands(block: Sequence[Step], specialised: bool, exprs: Expressions) -> 
         rows = _Rows(step)
         if not (specialised and parts and isinstance(parts[-1], _Run) and parts[-1].add(rows)):
             parts.append(_Run(rows))
-    steps = [
-        step for part in parts for step in (_bands(part, specialised, exprs) if isinstance(part, _Run) else [part])
-    ]
-    return steps
+    return [step for part in parts for step in (_bands(part, specialised, exprs) if isinstance(part, _Run) else [part])]
 
 
 def _bands(run: _Run, specialised: bool, exprs: Expressions) -> list[Step]:

@@ -17,83 +17,27 @@ from types import FunctionType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numba
 import numpy as np
 from numba.extending import is_jitted
 
-from nbdiff.core.op import registry
 from nbdiff.njit import library, values
 from nbdiff.njit.expressions import Apply, Leaf, Number, Term, expression
 from nbdiff.njit.values import by_type, constant_only, define, is_traced, unsupported
+from nbdiff.njit.vocabulary import (
+    COPIES,
+    FLOAT_TYPES,
+    METHODS,
+    OF_THE_VALUE,
+    OPERATORS,
+    REFUSED,
+    STAND_INS,
+    VIEWS,
+    is_complex,
+    scalar_op,
+)
 
 TRAIL, ITSELF = "nbdiff_trail_", "nbdiff_itself_"
 _UNKNOWN = object()
-_OPERATORS = {
-    ast.Add: ("add", "{} + {}"), ast.Sub: ("subtract", "{} - {}"), ast.Mult: ("multiply", "{} * {}"),
-    ast.Div: ("divide", "{} / {}"), ast.Pow: ("power", "{} ** {}"), ast.Mod: ("remainder", "{} % {}"),
-    ast.FloorDiv: ("floor_divide", "{} // {}"), ast.USub: ("negative", "-{}"), ast.UAdd: ("positive", "+{}"),
-}  # fmt: skip
-_OTHER_NAMES = {
-    "fabs": "absolute", "abs": "absolute", "pow": "power", "max": "maximum", "min": "minimum", "lgamma": "gammaln",
-    "asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arctan2", "asinh": "arcsinh", "acosh": "arccosh",
-    "atanh": "arctanh",
-}  # fmt: skip
-_OF_THE_VALUE = {  # piecewise constant, or not numbers
-    int, bool, round, print, math.floor, math.ceil, math.trunc, math.isnan, math.isinf, math.isfinite, np.floor,
-    np.ceil, np.trunc, np.rint, np.round, np.sign, np.isnan, np.isinf, np.isfinite, np.argmax, np.argmin, np.argsort,
-    np.searchsorted, np.any, np.all, np.nonzero, np.count_nonzero, np.allclose, np.isclose, np.int32, np.int64, np.intp,
-}  # fmt: skip
-_VIEWS = {
-    len,
-    enumerate,
-    zip,
-    np.shape,
-    np.size,
-    np.asarray,
-    np.ascontiguousarray,
-    np.reshape,
-    np.ravel,
-    np.transpose,
-    np.flip,
-    np.ndenumerate,
-}
-_COPIES = {
-    np.zeros, np.ones, np.full, np.zeros_like, np.ones_like, np.full_like, np.array, np.copy, np.concatenate, np.stack,
-    np.vstack, np.hstack, np.column_stack, np.append, np.diag, np.roll, np.repeat, np.take, np.tril, np.triu, np.eye,
-}  # fmt: skip
-_STAND_INS = {numba.prange: range, np.empty: np.zeros, np.empty_like: np.zeros_like}  # garbage would name places
-_FLOAT_TYPES = (float, np.float64, np.float32, numba.float64, numba.float32)
-_METHODS = {
-    name: getattr(np, name) for name in "sum prod mean var std max min dot cumsum clip argmax argmin any all".split()
-}
-_REFUSED = {
-    ast.Try: "`try`", ast.With: "`with`", ast.Lambda: "a lambda", ast.FunctionDef: "a nested function",
-    ast.Yield: "a generator", ast.YieldFrom: "a generator", ast.Global: "`global`", ast.Nonlocal: "`nonlocal`",
-    ast.Dict: "a dict", ast.DictComp: "a dict", ast.Set: "a set", ast.SetComp: "a set", ast.Match: "`match`",
-    ast.Import: "`import`", ast.ImportFrom: "`import`", ast.ClassDef: "a class",
-}  # fmt: skip
-
-
-def _scalar_op(function: Any, count: int) -> str | None:
-    """The elementwise op that a function of NumPy, `math` or the builtins computes."""
-    name = getattr(function, "__name__", "")
-    if function is np.where or (function in (min, max) and count > 1):
-        return _OTHER_NAMES.get(name, name) if function is not np.where or count == 3 else None
-    if function in (min, max, math.remainder) or not any(
-        getattr(home, name, None) is function for home in (np, math, builtins)
-    ):
-        return None
-    op: Any = registry.get(_OTHER_NAMES.get(name, name))
-    is_smooth = op is not None and op.lowering == "elementwise" and len(op.rules) == count and any(op.rules)
-    return op.name if is_smooth and function not in _OF_THE_VALUE else None
-
-
-def _is_complex(thing: Any) -> bool:
-    if isinstance(thing, type):
-        return issubclass(thing, complex | np.complexfloating)
-    return getattr(thing, "__module__", "") in ("cmath", "numpy.fft") or (
-        isinstance(thing, complex | np.ndarray) and np.iscomplexobj(thing)
-    )
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -144,11 +88,11 @@ class _Rewriter(ast.NodeTransformer):
         return self.visit(node) if isinstance(node, ast.expr) else node
 
     def visit(self, node: Any) -> Any:
-        if type(node) in _REFUSED:
-            raise unsupported(_REFUSED[type(node)], self._place(node))
+        if type(node) in REFUSED:
+            raise unsupported(REFUSED[type(node)], self._place(node))
         if isinstance(node, ast.Constant | ast.Name | ast.Attribute):
             found = node.value if isinstance(node, ast.Constant) else self._resolve(node)
-            if _is_complex(found):
+            if is_complex(found):
                 raise unsupported("complex numbers", self._place(node))
         result = super().visit(node)
         return ast.copy_location(result, node) if hasattr(node, "lineno") else result
@@ -160,9 +104,9 @@ class _Rewriter(ast.NodeTransformer):
         number = node.operand if negated else node  # type: ignore[attr-defined]
         if isinstance(number, ast.Constant) and type(number.value) in (int, float) and abs(number.value) < math.inf:  # type: ignore[arg-type]
             return Number("-" * negated + repr(number.value))
-        if isinstance(node, ast.BinOp | ast.UnaryOp) and type(node.op) in _OPERATORS:
+        if isinstance(node, ast.BinOp | ast.UnaryOp) and type(node.op) in OPERATORS:
             args = [node.left, node.right] if isinstance(node, ast.BinOp) else [node.operand]
-            return Apply(*_OPERATORS[type(node.op)], tuple(self._term(arg, leaves) for arg in args))
+            return Apply(*OPERATORS[type(node.op)], tuple(self._term(arg, leaves) for arg in args))
         if op := self._op_of(node):
             return Apply(op, self._resolve(node.func), tuple(self._term(arg, leaves) for arg in node.args))  # type: ignore[attr-defined]
         key = node if any(isinstance(part, ast.Call) for part in ast.walk(node)) else ast.dump(node)
@@ -172,7 +116,7 @@ class _Rewriter(ast.NodeTransformer):
     def _op_of(self, node: ast.expr) -> str | None:
         if not isinstance(node, ast.Call) or node.keywords or any(isinstance(arg, ast.Starred) for arg in node.args):
             return None
-        return _scalar_op(self._resolve(node.func), len(node.args))
+        return scalar_op(self._resolve(node.func), len(node.args))
 
     def _expression(self, node: ast.expr) -> ast.expr:
         leaves: dict[Any, ast.expr] = {}
@@ -182,12 +126,10 @@ class _Rewriter(ast.NodeTransformer):
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         if isinstance(node.op, ast.MatMult):
             return self._with_trail(_from_library(np.dot, 2, self.order), self.visit(node.left), self.visit(node.right))
-        return self._expression(node) if type(node.op) in _OPERATORS else self.generic_visit(node)  # type: ignore[return-value]
+        return self._expression(node) if type(node.op) in OPERATORS else self.generic_visit(node)  # type: ignore[return-value]
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
-        return (
-            self._expression(node) if type(node.op) in _OPERATORS else ast.UnaryOp(node.op, self._value(node.operand))
-        )
+        return self._expression(node) if type(node.op) in OPERATORS else ast.UnaryOp(node.op, self._value(node.operand))
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.stmt:
         if any(isinstance(part, ast.Call) and is_jitted(self._resolve(part.func)) for part in ast.walk(node.target)):
@@ -246,20 +188,20 @@ class _Rewriter(ast.NodeTransformer):
             return self._expression(node)
         function, args, keywords = self._resolve(node.func), node.args, node.keywords
         if function is _UNKNOWN and isinstance(node.func, ast.Attribute):
-            if node.func.attr not in _METHODS:
+            if node.func.attr not in METHODS:
                 return self._method(node, node.func)
-            function, args = _METHODS[node.func.attr], [node.func.value, *args]
-        function, own = _STAND_INS.get(function, function), self.function.__module__ == library.__name__
+            function, args = METHODS[node.func.attr], [node.func.value, *args]
+        function, own = STAND_INS.get(function, function), self.function.__module__ == library.__name__
         if function is range:
             return self._call(range, *map(self._index, args))
-        if function in _OF_THE_VALUE or (own and function is np.real):
+        if function in OF_THE_VALUE or (own and function is np.real):
             given = list(map(self._value, args))
             return (
                 given[0]
                 if function is np.real
                 else self._call(values.writable, self._call(function, *given, keywords=self._keywords(keywords)))
             )
-        if function in _FLOAT_TYPES and len(args) == 1:
+        if function in FLOAT_TYPES and len(args) == 1:
             return self._call(values.as_float, self.visit(args[0]))
         if is_jitted(function) or (own and getattr(function, "__module__", "") == library.__name__):
             given, callee = list(map(self.visit, args)), getattr(function, "py_func", function)
@@ -273,11 +215,11 @@ class _Rewriter(ast.NodeTransformer):
         if function in library.LOOPS and _fits(library.LOOPS[function], args, keywords):
             given = [*args, *(keyword.value for keyword in keywords)]
             return self._with_trail(_from_library(function, len(given), self.order), *map(self.visit, given))
-        if function in _VIEWS or (isinstance(function, type) and issubclass(function, tuple)):
+        if function in VIEWS or (isinstance(function, type) and issubclass(function, tuple)):
             return self._call(
                 function, *map(self.visit, self._without_float_type(args)), keywords=self._keywords(keywords, True)
             )
-        if function in _COPIES:
+        if function in COPIES:
             return self._copy(function, node)
         what = (
             f"`{ast.unparse(node.func)}` of a value that depends on the arguments, or of an array made in the function"
@@ -291,7 +233,7 @@ class _Rewriter(ast.NodeTransformer):
         return self._call(values.writable, call)
 
     def _is_float_type(self, node: ast.expr) -> bool:
-        return any(self._resolve(node) is kind for kind in _FLOAT_TYPES)
+        return any(self._resolve(node) is kind for kind in FLOAT_TYPES)
 
     def _without_float_type(self, args: Sequence[ast.expr]) -> list[ast.expr]:
         return [arg for arg in args if not self._is_float_type(arg)]

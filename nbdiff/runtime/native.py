@@ -89,13 +89,6 @@ def run_passes(module: Any, names: Sequence[str]) -> None:
     manager.run(module, llvm.create_pass_builder(_machine(), llvm.create_pipeline_tuning_options()))
 
 
-def optimise_fully(module: Any) -> None:
-    options = llvm.create_pipeline_tuning_options(speed_level=3)
-    options.loop_vectorization = options.slp_vectorization = True
-    builder = llvm.create_pass_builder(_machine(), options)
-    builder.getModulePassManager().run(module, builder)
-
-
 def object_code(module: Any) -> bytes:
     return _machine().emit_object(module)
 
