@@ -37,8 +37,8 @@ def plot(path, returns, variances):
     days, band = np.arange(len(returns))[-1000:], 2 * np.sqrt(variances[-1000:])
     axes.plot(days, returns[-1000:], color="0.3", linewidth=0.5, label="simulated return")
     axes.fill_between(days, -band, band, alpha=0.3, label="fitted: two standard deviations")
-    axes.set(xlabel="day", ylabel="return", title="GARCH(1, 1)")
-    axes.legend(ncols=2, loc="upper left")
+    axes.set(xlabel="day", ylabel="return", title="GARCH(1, 1): the last 1,000 days")
+    figure.legend(ncols=2, loc="outside lower center", frameon=False)
     figure.savefig(path, dpi=120)
 
 
@@ -50,10 +50,12 @@ def main():
     returns, variances = simulate(*TRUE, days=5000), np.empty(5000)
     bounds = [(1e-6, None), (0, 1), (0, 1)]
     fit = nd.scipy.minimize(negative_log_likelihood, [0.2, 0.2, 0.5], args=(returns, variances), bounds=bounds)
-    errors = np.sqrt(np.diag(np.linalg.inv(nd.hessian(negative_log_likelihood)(fit.x, returns, variances))))
+    information = nd.hessian(negative_log_likelihood)(fit.x, returns, variances)
+    errors = np.sqrt(np.diag(np.linalg.inv(information)))
     for name, estimate, error, true in zip(["omega", "alpha", "beta"], fit.x, errors, TRUE):
         print(f"{name:>5} = {estimate:.3f} +- {error:.3f} (true {true})")
     if arguments.plot:
+        negative_log_likelihood(fit.x, returns, variances)  # fills in the variances of the fitted model
         plot(arguments.plot, returns, variances)
 
 

@@ -46,9 +46,9 @@ def predict(new, x, y, amplitude, length, noise):
 def plot(path, x, heights, seen, mean, deviation):
     figure = Figure(figsize=(10, 4), layout="constrained")
     axes = figure.subplots()
-    axes.fill_between(x, mean - 2 * deviation, mean + 2 * deviation, alpha=0.25, label="two standard deviations")
+    axes.fill_between(x, mean - 2 * deviation, mean + 2 * deviation, alpha=0.25, label="mean ± 2 standard deviations")
     axes.plot(x, mean, label="posterior mean")
-    axes.plot(x[seen], heights[seen], "k.", markersize=5, label="fitted")
+    axes.plot(x[seen], heights[seen], "k.", markersize=5, label="used for the fit")
     axes.plot(x[~seen], heights[~seen], ".", color="C3", markersize=2, label="held out")
     axes.set(xlabel="distance (km)", ylabel="height (m)", title="A transect of the Jacksboro fault")
     axes.legend()

@@ -66,12 +66,14 @@ def plot(mu, tau, theta, path):
     import matplotlib.pyplot as plt
 
     figure, (joint, schools) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
-    joint.hexbin(mu, tau, gridsize=40, extent=(-8, 17, 0, 15), cmap="Blues")
+    *_, image = joint.hist2d(mu, tau, bins=30, range=[(-8, 17), (0, 15)], density=True, cmap="Blues")
+    figure.colorbar(image)
     joint.set(xlabel="mean effect, mu", ylabel="spread between schools, tau", title="Posterior density")
     low, middle, high = np.percentile(theta, [16, 50, 84], axis=0)
     places = np.arange(len(EFFECTS))
     schools.errorbar(places - 0.12, EFFECTS, ERRORS, fmt="s", color="gray", label="measured, with standard error")
     schools.errorbar(places + 0.12, middle, [middle - low, high - middle], fmt="o", label="posterior, central 68%")
+    schools.axhline(mu.mean(), color="C0", linestyle=":", label="mean effect, mu")
     schools.set_xticks(places, "ABCDEFGH")
     schools.set(xlabel="school", ylabel="effect of coaching (points)", title="Effects shrink towards the mean")
     schools.legend()

@@ -1,4 +1,4 @@
-"""The examples that train on the digits."""
+"""The examples that train networks."""
 
 import re
 import runpy
@@ -31,3 +31,8 @@ def test_both_methods_learn_from_noisy_labels(percentages, tmp_path):
     found = percentages("sam_digits.py", "--epochs=5", "--seeds=1", f"--plot={tmp_path / 'curves.png'}")
     assert min(found["SGD held-out accuracy"], found["SAM held-out accuracy"]) > 80
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_data_parallel_example_runs_as_one_rank(capsys):
+    runpy.run_path(str(EXAMPLES / "data_parallel.py"), run_name="__main__")
+    assert float(re.findall(r"accuracy ([\d.]+)% on 1 rank", capsys.readouterr().out)[0]) > 90
