@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from nbdiff.core.errors import TracingError
 from nbdiff.core.op import ops
+from nbdiff.core.recorder import current
 from nbdiff.core.spec import FLOAT32, FLOAT64, INT64, DType, Shape, broadcast_shapes, supported
 from nbdiff.core.tensor import Tensor, holds_tensor, operand
 from nbdiff.core.variable import Variable
@@ -16,6 +18,7 @@ from nbdiff.kernels.random import UINT64
 from nbdiff.ops.arguments import as_shape, one_axis
 
 __all__ = ["Generator", "default_rng"]
+__dir__ = __all__.copy
 
 
 class Generator:
@@ -25,8 +28,13 @@ class Generator:
     """
 
     def __init__(self, seed: Any = None) -> None:
-        if isinstance(seed, np.random.Generator):
-            seed = seed.integers(2**63, size=2)
+        if seed is None and (tracer := current().tracer) and tracer.created_are_local:
+            raise TracingError(
+                "a generator without a seed is made in traced code, so every call would draw the same numbers. "
+                "Make it once, outside."
+            )
+        if isinstance(seed, np.random.Generator | np.random.BitGenerator):
+            seed = np.random.default_rng(seed).integers(2**63, size=2)
         sequence = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(_entropy(seed))
         self._key = Variable(sequence.generate_state(1, np.uint64)[0], trainable=False)
         self._counter = Variable(0, trainable=False)

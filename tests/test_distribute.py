@@ -53,7 +53,8 @@ def test_compiled_code_keeps_every_exchange(found):
 def test_shard_broadcast_and_average(found):
     assert [results["shard"]["x"].tolist() for results in found] == [[0, 1, 2], [3, 4]]
     assert [results["shard"]["y"].tolist() for results in found] == [[5, 6, 7], [8, 9]]
-    for results in found:
+    for rank, results in enumerate(found):
+        assert (results["order"], results["draw"]) == ([0, 1], nd.random.default_rng(rank).random().item())
         assert_array_equal(results["kernel"], nd.nn.Dense(2, 2, rng=nd.random.default_rng(0)).kernel)
         assert results["average"]["count"] == 0.5
         assert_array_equal(results["average"]["single"].numpy(), np.full(2, 0.5, "f4"), strict=True)

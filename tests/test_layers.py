@@ -2,6 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nbdiff as nd
@@ -82,6 +83,14 @@ def test_layers_are_float32_and_cast_their_inputs(rng):
         assert {x.dtype for x in (expected, *layer.variables)} == {np.dtype("f4")}
         for held in x.tolist(), np.asfortranarray(x, ">f8"):
             assert_array_equal(layer(held), expected, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["i8", "u1"])
+def test_cross_entropy_takes_integer_logits(dtype):
+    logits, probabilities = np.array([[1, 2, 3]], dtype), np.array([[0.2, 0.3, 0.5]])
+    surprise = -scipy.special.log_softmax([1.0, 2.0, 3.0])
+    assert_allclose(nn.cross_entropy(logits, [0]), surprise[0], rtol=1e-6)
+    assert_allclose(nn.cross_entropy(logits, probabilities), probabilities[0] @ surprise, rtol=1e-6)
 
 
 def test_batch_axes_may_be_absent_empty_or_mapped(rng):
@@ -183,6 +192,9 @@ def test_an_lstm_starts_orthogonal_with_its_forget_gate_open(rng):
         (lambda rng: nn.Conv1D(1, 4, 3, rng)(np.ones((2, 1))), ValueError, "does not fit"),
         (lambda rng: nn.MaxPool2D(2, padding=2), ValueError, "nothing to pool"),
         (lambda rng: nn.Dropout(1.5, rng), ValueError, "rate"),
+        (lambda rng: nn.Dropout(rng, 0.5), TypeError, "rate must be a number"),
+        (lambda rng: nn.Dense(2, 2, rng, kernel_initializer=np.eye(2)), ValueError, "must be a function"),
+        (lambda rng: nn.LSTM(1, 3, rng)(np.ones((2, 4, 1)), np.ones((2, 3))), TypeError, "pair"),
         (lambda rng: nn.Embedding(3, 2, rng)([0.5]), TypeError, "integer"),
         (lambda rng: nn.Embedding(3, 2, rng)([3]), IndexError, "out of range"),
         (lambda rng: nn.Embedding(3, 2, rng)([-1]), IndexError, "out of range"),

@@ -1,5 +1,10 @@
 import copy
 import pickle
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -29,6 +34,47 @@ def test_variables_are_found_once_under_their_first_path():
     assert [v.name for v in model.trainable_variables] == ["kernel", "bias", "gamma"]
     assert not model.eval().blocks[1]["norm"][0].training
     assert model.train().blocks[2].training
+
+
+@dataclass
+class Record:
+    part: object
+
+
+@dataclass(slots=True)
+class Slotted(nn.Module):
+    part: object
+
+
+@pytest.mark.parametrize(
+    ("hold", "path"),
+    [
+        (nd.jit, ""),
+        (lambda layer: nd.jit(nd.recompute_grad(layer)), ""),
+        (lambda layer: nd.vmap(layer.call), ""),
+        (partial, ""),
+        (lambda layer: partial(print, layer), "0."),
+        (lambda layer: deque([layer]), "0."),
+        (lambda layer: SimpleNamespace(part=layer), "part."),
+        (Record, "part."),
+        (Slotted, "part."),
+    ],
+)
+def test_a_layer_is_found_however_it_is_held(hold, path):
+    model, layer = nn.Module(), nn.Dense(2, 2, default_rng(0))
+    model.held = hold(layer)
+    assert list(model._named_variables()) == [f"held.{path}kernel", f"held.{path}bias"]
+    model.eval()
+    assert not layer.training
+
+
+def test_freezing_a_variable_reaches_a_traced_step(mode):
+    model, optimizer = nn.Module(), nd.optim.SGD(1.0)
+    model.a, model.b = nd.Variable(0.0), nd.Variable(0.0)
+    step = mode(lambda: optimizer.minimize(lambda: model.a + model.b, model.trainable_variables))
+    for model.a.trainable in True, False, False, True:
+        step()
+    assert (model.a.item(), model.b.item()) == (-2, -4)
 
 
 def test_two_variables_cannot_share_a_path():
@@ -99,3 +145,9 @@ def test_a_copy_has_the_same_state_and_is_independent(clone):
     assert scale(1.0) == 1
     twin.train()
     assert scale(1.0) == 2
+
+
+@pytest.mark.parametrize("name", ["nn", "nn.initializers", "optim", "optim.schedules", "random", "scipy", "distribute"])
+def test_a_namespace_lists_only_what_it_exports(name):
+    namespace = import_module(f"nbdiff.{name}")
+    assert dir(namespace) == sorted(namespace.__all__)

@@ -58,6 +58,29 @@ def test_a_new_optimizer_is_one_rule(mode):
     assert (w.item(), w.dtype) == (-1 - 4 / 2, np.float32)
 
 
+def optimizer_with(rule, *slots):
+    return type("Custom", (nd.optim.Optimizer,), {"rule": rule, "slots": slots})(0.5)
+
+
+def test_a_rule_without_slots_may_return_the_bare_amount(mode):
+    optimizer = optimizer_with(staticmethod(lambda g, *, learning_rate: learning_rate * g))
+    stepper(mode, optimizer, w := nd.Variable([0.0, 0.0]))(np.array([2.0, 4.0]))
+    assert w.tolist() == [-1, -2]
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        (staticmethod(lambda g, mean, *, learning_rate: g), r"slots \['mean'\]"),
+        (staticmethod(lambda g, mean, *, learning_rate: (g, nd.sum(g))), r"shape \(2,\)"),
+        (lambda self, g, mean, *, learning_rate: (g, mean), "static method"),
+    ],
+)
+def test_a_faulty_rule_is_named(mode, rule, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        stepper(mode, optimizer_with(rule, "mean"), nd.Variable([0.0, 0.0]))(np.ones(2))
+
+
 def test_minimize_returns_the_loss_and_decay_stays_out_of_the_gradients(mode):
     a, b, optimizer = nd.Variable(2.0), nd.Variable(3.0, trainable=False), SGD(0.25, weight_decay=2)
     assert mode(lambda: optimizer.minimize(lambda: a * b, {"a": a, "b": b}))().item() == 6
@@ -241,6 +264,8 @@ def test_all_pairs_are_checked_first(pair, error, message):
         (lambda: SGD().apply_gradients([(None, nd.Variable(1.0))]), "every gradient is None"),
         (lambda: SGD().apply_gradients([]), "no variables"),
         (lambda: SGD().minimize(nd.asarray(1.0), []), "takes a function"),
+        (lambda: SGD().minimize(lambda: (w, 2 * w), w := nd.Variable(1.0)), "one Tensor, not a tuple"),
+        (lambda: SGD().minimize(lambda: 0, nd.nn.Flatten()), "trainable_variables"),
         (lambda: SGD(-1), "learning_rate must be"),
         (lambda: SGD(np.float32("nan")), "learning_rate must be"),
         (lambda: SGD([0.1]), "must be a number"),

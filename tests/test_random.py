@@ -1,3 +1,4 @@
+import functools
 import itertools
 import os
 import pickle
@@ -113,6 +114,18 @@ def test_seeds():
     firsts = [default_rng(seed).random().item() for seed in (0, 1, 2**70, [1, 2], None, None, np.random.default_rng(0))]
     assert len(set(firsts)) == len(firsts)
     assert default_rng(np.int32(1)).random() == default_rng(np.random.SeedSequence(1)).random() == firsts[1]
+
+
+def test_a_bit_generator_is_a_seed():
+    assert default_rng(np.random.PCG64(0)).random() == default_rng(np.random.default_rng(0)).random()
+
+
+def test_fresh_entropy_is_never_frozen_into_a_trace():
+    with pytest.raises(nd.TracingError, match="same numbers"):
+        nd.jit(lambda: default_rng().random())()
+    made_once = functools.cache(default_rng)
+    draw = nd.jit(lambda: made_once().random())
+    assert len({draw().item() for _ in range(3)}) == 3
 
 
 def test_a_pickled_generator_carries_on():

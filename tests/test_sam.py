@@ -98,3 +98,11 @@ def test_batch_norm_advances_as_under_the_base_alone(mode):
         return [x.tolist() for x in model.variables if not x.trainable]
 
     assert trained(SAM(SGD(0.1), rho=0.5)) == trained(SGD(0.1))
+
+
+def test_a_setting_of_the_base_is_never_ignored():
+    sam = SAM(nd.optim.RMSprop())
+    with pytest.raises(AttributeError, match="base"):
+        sam.weight_decay = 0.1
+    sam.rho = 0.5
+    assert (sam.rho, sam.base.rho) == (0.5, 0.99)

@@ -119,6 +119,18 @@ def test_bounds_in_the_structure_of_the_parameters():
         nd.scipy.minimize(squared_misfit, x0, bounds={"w": (0, 1)})
 
 
+def test_one_pair_bounds_a_lone_leaf():
+    loss = lambda x: nd.sum((x - np.array([-2.0, 2.0])) ** 2)
+    for x0 in np.zeros(2), nd.Variable(np.zeros(2)):
+        assert_allclose(nd.scipy.minimize(loss, x0, bounds=(None, 1), jit=False).x, [-2, 1], rtol=1e-5)
+    assert_allclose(nd.scipy.minimize(loss, np.zeros(2), bounds=[(-1, 0), (0, 3)], jit=False).x, [-1, 2], rtol=1e-5)
+
+
+def test_residuals_that_were_never_returned_are_no_perfect_fit():
+    with pytest.raises(ValueError, match="not None"):
+        nd.scipy.least_squares(lambda x: None, START)
+
+
 @eager_and_compiled
 @pytest.mark.parametrize("method", ["BFGS", "trust-ncg", "trust-exact"])
 def test_variables_end_up_holding_the_solution(jit, method):
@@ -256,6 +268,7 @@ def test_a_tracing_error_offers_the_eager_way(solve):
         (rosenbrock, nd.Variable([1, 2], name="n"), {}, TypeError, "Variable 'n' of dtype int64"),
         (3, START, {}, TypeError, "expected a function"),
         (rosenbrock, START, {"constraints": {"fun": abs}}, ValueError, "'eq' or 'ineq'"),
+        (rosenbrock, START, {"constraints": {"fun": lambda x: None, "type": "eq"}}, ValueError, "not None"),
         (rosenbrock, START, {"method": "guess"}, ValueError, "Unknown solver"),
     ],
 )

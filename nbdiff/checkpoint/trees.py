@@ -17,8 +17,10 @@ from nbdiff.core.recorder import current
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import from_array
 from nbdiff.core.variable import Variable
-from nbdiff.nn.module import _members
+from nbdiff.nn.module import Module, members
 from nbdiff.optim.base import Optimizer
+from nbdiff.optim.wrapper import innermost
+from nbdiff.random import Generator
 
 VERSION = 1
 VERSION_KEY, STEPPED_KEY = "nbdiff.version", "nbdiff.stepped"
@@ -41,28 +43,24 @@ def _once(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _unwrapped(leaf: Any) -> Any:
-    """A wrapper such as SAM has no state but that of its base."""
-    while not isinstance(leaf, Optimizer) and hasattr(leaf, "minimize") and hasattr(leaf, "base"):
-        leaf = leaf.base
-    return leaf
-
-
 class _Tree:
+    """The Variables and the optimizers of a tree, by the names of their entries."""
+
     def __init__(self, tree: Any) -> None:
         if current().tracer:
             raise TracingError("save and restore use files, so they must be called outside of jit")
         variables: list[tuple[str, Variable]] = []
         optimizers: list[tuple[str, Optimizer]] = []
-        for accessor, leaf in zip(*optree.tree_flatten_with_accessor(tree)[:2]):
-            path, leaf = _joined(*(getattr(entry, "field", entry.entry) for entry in accessor)), _unwrapped(leaf)
+        accessors, leaves, _ = optree.tree_flatten_with_accessor(tree)
+        for accessor, leaf in zip(accessors, map(innermost, leaves)):
+            path = _joined(*(getattr(entry, "field", entry.entry) for entry in accessor))
             if isinstance(leaf, Variable):
                 variables.append((path or "value", leaf))
             elif isinstance(leaf, Optimizer):
                 optimizers.append((path, leaf))
-            elif hasattr(leaf, "_named_variables"):
+            elif isinstance(leaf, Module | Generator):
                 variables += [(_joined(path, name), x) for name, x in leaf._named_variables().items()]
-                held = ((_joined(path, *keys), _unwrapped(x)) for keys, x in _members(leaf, (), {}))
+                held = ((_joined(path, *keys), innermost(x)) for keys, x in members(leaf))
                 optimizers += [(name, x) for name, x in held if isinstance(x, Optimizer)]
             else:
                 raise TypeError(
@@ -80,13 +78,19 @@ class _Tree:
         names, found = {id(x): name for name, x in self.variables.items()}, []
         for variable, record in self.optimizers[path]._known():
             if id(variable) in names:
-                found += [names[id(variable)]] if record.state or record.settings else []
+                if record.state or record.settings:  # and not just excluded from weight decay
+                    found.append(names[id(variable)])
             elif record.state:
                 raise ValueError(
                     f"the optimizer {path!r} has state for {variable._label()} of shape {variable.shape}, "
                     "which is not in the tree. Put an optimizer in one tree with all the variables that it updates."
                 )
         return sorted(found)
+
+    def state(self) -> list[Variable]:
+        """All the state that the optimizers have now."""
+        records = [record for optimizer in self.optimizers.values() for _, record in optimizer._known()]
+        return [x for record in records for x in record.state.values()]
 
     def specs(self, stepped: Mapping[str, list[str]]) -> dict[str, Spec]:
         """The entries of a file, given which variables have optimizer state. This makes no state."""
@@ -114,8 +118,10 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     """
     named = _Tree(tree)
     arrays = {name: variable.numpy() for name, variable in named.entries(named.stepped).items()}
-    if not arrays or "__metadata__" in arrays:
-        raise ValueError("safetensors reserves the name '__metadata__'" if arrays else "the tree holds no Variables")
+    if not arrays:
+        raise ValueError("the tree holds no Variables")
+    if "__metadata__" in arrays:
+        raise ValueError("safetensors reserves the name '__metadata__'")
     files.write(Path(path), arrays, {VERSION_KEY: str(VERSION), STEPPED_KEY: json.dumps(named.stepped)})
 
 
@@ -132,8 +138,8 @@ def restore(path: str | os.PathLike[str], tree: Any) -> None:
         arrays = {name: _converted(path, name, file.read(name), spec) for name, spec in specs.items()}
     entries = named.entries(stepped)
     restored = set(map(id, entries.values()))
-    for optimizer in named.optimizers.values():  # state that is newer than the file starts again
-        for state in (x for _, record in optimizer._known() for x in record.state.values() if id(x) not in restored):
+    for state in named.state():
+        if id(state) not in restored:  # it is newer than the file, so it starts again
             state.assign(np.zeros(state.shape, state.dtype))
     for name, variable in entries.items():
         variable.assign(from_array(arrays.pop(name)))

@@ -4,3 +4,4 @@ from nbdiff.distribute.collectives import average, broadcast, rank, set_weight, 
 from nbdiff.distribute.optimizer import data_parallel
 
 __all__ = ["average", "broadcast", "data_parallel", "rank", "set_weight", "shard", "size"]
+__dir__ = __all__.copy

@@ -19,7 +19,9 @@ from nbdiff.core.variable import Variable
 from nbdiff.distribute.job import join
 from nbdiff.kernels.collective import mean_over_ranks
 from nbdiff.kernels.families import cast, reshape
+from nbdiff.nn.module import Module, members
 from nbdiff.ops.creation import asarray
+from nbdiff.random import Generator
 
 _job = join()
 with under(EAGER):  # the first use of nd.distribute may be inside a trace
@@ -99,8 +101,10 @@ def average(tree: Any) -> Any:
 def _variables_in(leaf: Any) -> list[Variable]:
     if isinstance(leaf, Variable):
         return [leaf]
-    if hasattr(leaf, "trainable_variables"):  # its generators are left alone, so that ranks can draw different masks
-        return [x for x in leaf.variables if x._spec.floating]
+    if isinstance(leaf, Module):  # its generators are left alone, so that ranks can draw different masks
+        generators = [x for _, x in members(leaf) if isinstance(x, Generator)]
+        streams = {id(x) for generator in generators for x in generator._named_variables().values()}
+        return [x for x in leaf.variables if id(x) not in streams]
     raise TypeError(f"expected Variables and modules to broadcast, not a {type(leaf).__name__}")
 
 

@@ -17,6 +17,8 @@ from nbdiff.distribute.collectives import broadcast, exchange, size
 from nbdiff.kernels.families import cast, zeros
 from nbdiff.ops.creation import asarray
 from nbdiff.optim import SAM, Optimizer
+from nbdiff.optim.gradients import as_loss_function, as_variables
+from nbdiff.optim.wrapper import OptimizerWrapper
 
 
 def _dense_and_rows(gradient: Any, variable: Variable) -> tuple[Tensor, Tensor]:
@@ -43,8 +45,13 @@ def _sparse(dense: Tensor, marks: Tensor) -> IndexedSlices:
     return IndexedSlices(dense, ops.where(is_marked, np.arange(len(marks)), is_marked.argmax()), dense.shape)
 
 
-def _averaged(gradients: Sequence[Any], variables: Sequence[Variable], *extras: Tensor) -> tuple[list[Any], Any]:
-    """A mean is dense if any rank's gradient is, or else sparse if any is, or else None."""
+def _averaged(
+    gradients: Sequence[Any], variables: Sequence[Variable], *extras: Tensor
+) -> tuple[list[Any], list[Tensor]]:
+    """The means of the gradients and of the extras.
+
+    A gradient's mean is dense if any rank's gradient is, or else sparse if any is, or else None.
+    """
     is_sparse = np.array([isinstance(g, IndexedSlices) for g in gradients], bool)
     is_dense = np.array([g is not None for g in gradients], bool) & ~is_sparse
     arrays = [x for pair in zip(gradients, variables) for x in _dense_and_rows(*pair)]
@@ -55,24 +62,18 @@ def _averaged(gradients: Sequence[Any], variables: Sequence[Variable], *extras: 
     means, counts = exchange([*arrays, *extras], dtype, [*is_dense, *is_sparse], [*forbidden])
     if not is_traced:
         is_dense, is_sparse = counts.numpy().reshape(2, -1) > 0
-    kinds = zip(is_dense, is_sparse, means[::2], means[1::2])
-    return [g if dense else _sparse(g, rows) if sparse else None for dense, sparse, g, rows in kinds], means[
-        len(arrays) :
+    averaged = [
+        mean if dense else _sparse(mean, marks) if sparse else None
+        for dense, sparse, mean, marks in zip(is_dense, is_sparse, means[::2], means[1::2])
     ]
+    return averaged, means[len(arrays) :]
 
 
-def _identities(gradients: Iterable[Any]) -> list[int | None]:
-    return [getattr(g.values if isinstance(g, IndexedSlices) else g, "_serial", None) for g in gradients]
-
-
-class DataParallel:
+class DataParallel(OptimizerWrapper):
     """Averages gradients for `base`, to which it passes every other attribute."""
 
-    base: Any
-    _pending: list[int | None] | None  # the gradients just handed out, which need no second averaging
-
     def __init__(self, base: Optimizer) -> None:
-        vars(self).update(base=base, _pending=None)
+        self.base = base
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -80,29 +81,32 @@ class DataParallel:
         return getattr(self.base, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self):
-            vars(self)[name] = value
+        if name == "base":
+            super().__setattr__(name, value)
         else:
             setattr(self.base, name, value)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return DataParallel, (self.base,)
+    def __dir__(self) -> list[str]:
+        return ["base", *dir(self.base)]
 
-    minimize = Optimizer.minimize
+    def minimize(self, loss_fn: Callable[[], Tensor], variables: Iterable[Variable]) -> Tensor:
+        """Take one step down the mean of every rank's gradient, and return the mean loss before the step."""
+        variables = as_variables(variables)
+        loss, gradients = self._value_and_gradients(as_loss_function(loss_fn), variables)
+        self.base.apply_gradients(zip(gradients, variables))
+        return loss
 
     def _value_and_gradients(self, loss_fn: Callable[[], Tensor], variables: Sequence[Variable]) -> tuple[Tensor, Any]:
         loss, gradients = self.base._value_and_gradients(loss_fn, variables)
         if size() > 1:
             gradients, (loss,) = _averaged(gradients, variables, loss)
-            self._pending = _identities(gradients)
         return loss, gradients
 
     def apply_gradients(self, pairs: Iterable[tuple[Any, Variable]]) -> None:
         """Take one step with the mean of every rank's gradients. All ranks list the same variables, in one order."""
         pairs = list(pairs)
         gradients, variables = [g for g, _ in pairs], [x for _, x in pairs]
-        pending, self._pending = self._pending, None
-        if size() > 1 and _identities(gradients) != pending:
+        if size() > 1:
             gradients, _ = _averaged(gradients, variables)
         self.base.apply_gradients(zip(gradients, variables))
 

@@ -39,3 +39,4 @@ __all__ = [
     "softmax",
     "softplus",
 ]
+__dir__ = __all__.copy

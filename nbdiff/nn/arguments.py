@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,8 @@ def positive(name: str, value: Any) -> int:
 
 
 def between(name: str, value: float, low: float, high: float) -> float:
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, not {value!r}")
     if not low <= value <= high:
         raise ValueError(f"{name} must be between {low} and {high}, not {value}")
     return float(value)
@@ -39,10 +42,10 @@ def generator(rng: Any) -> Generator:
     return default_rng(rng)
 
 
-def _chosen(kind: str, choice: Any, module: Any) -> Any:
+def _chosen(kind: str, choice: Any, module: ModuleType) -> Any:
     if callable(choice):
         return choice
-    if choice not in module.__all__:
+    if not isinstance(choice, str) or choice not in module.__all__:
         raise ValueError(f"{kind} must be a function or one of {', '.join(module.__all__)}, not {choice!r}")
     return getattr(module, choice)
 
@@ -51,9 +54,14 @@ def activation_function(activation: Activation) -> Callable[[Tensor], Tensor] | 
     return None if activation is None else _chosen("an activation", activation, activations)
 
 
-def weight(name: str, initializer: Initializer, rng: Any, shape: Shape, dtype: Any) -> Variable:
+def layer_dtype(dtype: Any) -> DType:
     if (dtype := supported(dtype)).kind != "f":
         raise TypeError(f"a layer's dtype must be float32 or float64, not {dtype}")
+    return dtype
+
+
+def weight(name: str, initializer: Initializer, rng: Generator, shape: Shape, dtype: Any) -> Variable:
+    dtype = layer_dtype(dtype)
     value = asarray(_chosen("an initializer", initializer, initializers)(rng, shape, dtype), dtype)
     if value.shape != shape:
         raise ValueError(f"the initializer of {name} gave shape {value.shape}, not {shape}")
@@ -69,7 +77,7 @@ def features(layer: object, x: Any, size: int, dtype: DType, ndim: int = 1) -> T
     return cast(x, dtype)
 
 
-def real(x: Any) -> Tensor:
+def float_input(x: Any) -> Tensor:
     """The input of a layer without weights. Floats keep their precision."""
     x = asarray(x)
     return x if x._spec.floating else cast(x, FLOAT32)

@@ -11,7 +11,7 @@ from nbdiff.core.spec import Shape, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.families import filled, move_axis, reshape
 from nbdiff.kernels.patches import Slide, patches
-from nbdiff.nn.arguments import features, positive, real
+from nbdiff.nn.arguments import features, float_input, positive
 from nbdiff.nn.layers import Affine, project
 from nbdiff.nn.module import Module
 from nbdiff.ops import reductions
@@ -25,7 +25,7 @@ _WINDOW = -3, -2  # the axes of one window among the patches
 def _per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
     values = tuple(value) if np.iterable(value) else (value,) * rank
     if len(values) != rank:
-        raise ValueError(f"{name} needs one entry or {rank}, not {value!r}")
+        raise ValueError(f"{name} must be one number, or a sequence of length {rank}, not {value!r}")
     return values
 
 
@@ -61,10 +61,9 @@ def _slides(shape: Shape, sizes: Shape, strides: Any, dilations: Any, padding: A
     if len(shape) <= rank:
         raise ValueError(f"the input needs {rank} spatial axes and then its channels, but has shape {shape}")
     padding = _padding(padding, rank)
-    steps = _sizes("strides", strides, rank), _sizes("dilation_rate", dilations, rank)
-    return list(
-        map(_slide, shape[-rank - 1 : -1], sizes, *steps, [padding] * rank if type(padding) is str else padding)
-    )
+    paddings = [padding] * rank if isinstance(padding, str) else padding
+    strides, dilations = _sizes("strides", strides, rank), _sizes("dilation_rate", dilations, rank)
+    return list(map(_slide, shape[-rank - 1 : -1], sizes, strides, dilations, paddings))
 
 
 def _windows(x: Tensor, slides: list[Slide]) -> Tensor:
@@ -76,7 +75,7 @@ def _windows(x: Tensor, slides: list[Slide]) -> Tensor:
 
 
 class _Convolution(Affine):
-    rank: int
+    _rank: int  # the number of spatial axes
 
     def __init__(
         self,
@@ -91,33 +90,36 @@ class _Convolution(Affine):
         groups: int = 1,
         **options: Any,
     ) -> None:
-        self.strides, self.padding = _sizes("strides", strides, self.rank), _padding(padding, self.rank)
-        self.dilation_rate, self.groups = _sizes("dilation_rate", dilation_rate, self.rank), positive("groups", groups)
+        self.strides = _sizes("strides", strides, self._rank)
+        self.padding = _padding(padding, self._rank)
+        self.dilation_rate = _sizes("dilation_rate", dilation_rate, self._rank)
+        self.groups = positive("groups", groups)
         channels, filters = positive("input_size", input_size), positive("filters", filters)
         if channels % self.groups or filters % self.groups:
             raise ValueError(f"{groups} groups must divide both {channels} input channels and {filters} filters")
-        window = _sizes("kernel_size", kernel_size, self.rank)
+        window = _sizes("kernel_size", kernel_size, self._rank)
         super().__init__((*window, channels // self.groups, filters), rng, **options)
 
     def call(self, x: Any) -> Tensor:
         kernel, groups = self.kernel, self.groups
         *window, channels, filters = kernel.shape
-        x = features(self, x, channels * groups, kernel.dtype, self.rank + 1)
+        x = features(self, x, channels * groups, kernel.dtype, self._rank + 1)
         windows = _windows(x, _slides(x.shape, tuple(window), self.strides, self.dilation_rate, self.padding))
         positions, area = windows.shape[:-3], math.prod(window)
         count, depth = math.prod(positions), area * channels
         if groups == 1:
             y = project(reshape(windows, (count, depth)), reshape(kernel, (depth, filters)))
         else:
-            rows = reshape(move_axis(reshape(windows, (count, area, groups, channels)), 2, 0), (groups, count, depth))
-            y = move_axis(rows @ move_axis(reshape(kernel, (depth, groups, filters // groups)), 1, 0), 0, 1)
+            grouped = move_axis(reshape(windows, (count, area, groups, channels)), 2, 0)
+            kernels = move_axis(reshape(kernel, (depth, groups, filters // groups)), 1, 0)
+            y = move_axis(reshape(grouped, (groups, count, depth)) @ kernels, 0, 1)
         return self._finish(reshape(y, (*positions, filters)))
 
 
 class Conv1D(_Convolution):
     """Cross-correlation over (..., length, channels). As `Conv2D`, and `padding` may also be "causal"."""
 
-    rank = 1
+    _rank = 1
 
 
 class Conv2D(_Convolution):
@@ -126,26 +128,26 @@ class Conv2D(_Convolution):
     `padding` is "valid", "same", a number, or for each axis a number or a pair. The other options are those of `Dense`.
     """
 
-    rank = 2
+    _rank = 2
 
 
 class _Pooling(Module):
-    rank: int
+    _rank: int  # the number of spatial axes
 
     def __init__(self, pool_size: Sizes = 2, strides: Sizes | None = None, padding: Padding = "valid") -> None:
-        self.pool_size, self.padding = _sizes("pool_size", pool_size, self.rank), _padding(padding, self.rank)
-        self.strides = self.pool_size if strides is None else _sizes("strides", strides, self.rank)
+        self.pool_size, self.padding = _sizes("pool_size", pool_size, self._rank), _padding(padding, self._rank)
+        self.strides = self.pool_size if strides is None else _sizes("strides", strides, self._rank)
         if type(self.padding) is not str and any(max(pair) >= n for pair, n in zip(self.padding, self.pool_size)):
             raise ValueError(f"padding {padding} would leave a window of size {pool_size} with nothing to pool")
 
     def call(self, x: Any) -> Tensor:
-        x = real(x)
-        slides = _slides(x.shape, _sizes("pool_size", self.pool_size, self.rank), self.strides, 1, self.padding)
-        leading, channels = x.shape[: -self.rank - 1], x.shape[-1]
+        x = float_input(x)
+        slides = _slides(x.shape, _sizes("pool_size", self.pool_size, self._rank), self.strides, 1, self.padding)
+        leading, channels = x.shape[: -self._rank - 1], x.shape[-1]
         if all(s.size == s.stride and s.count * s.size == s.extent and not s.padding for s in slides):
             # The windows tile the input, so nothing is copied.
             tiles = reshape(x, (*leading, *(n for s in slides for n in (s.count, s.size)), channels))
-            return self._reduce(tiles, (-4, -2)[-self.rank :], None)
+            return self._reduce(tiles, (-4, -2)[-self._rank :], None)
         if all(not s.padding and (s.count - 1) * s.stride + s.size <= s.extent for s in slides):
             return self._reduce(_windows(x, slides), _WINDOW, None)
         present = _windows(filled(make_spec((*(s.extent for s in slides), 1), x.dtype), 1), slides)
@@ -171,22 +173,22 @@ class _AveragePooling(_Pooling):
 class MaxPool1D(_MaxPooling):
     """The maximum of each window of (..., length, channels). Ties share the gradient equally."""
 
-    rank = 1
+    _rank = 1
 
 
 class MaxPool2D(_MaxPooling):
     """The maximum of each window of (..., height, width, channels). Ties share the gradient equally."""
 
-    rank = 2
+    _rank = 2
 
 
 class AvgPool1D(_AveragePooling):
     """The mean of each window of (..., length, channels). Padding does not count."""
 
-    rank = 1
+    _rank = 1
 
 
 class AvgPool2D(_AveragePooling):
     """The mean of each window of (..., height, width, channels). Padding does not count."""
 
-    rank = 2
+    _rank = 2

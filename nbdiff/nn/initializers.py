@@ -26,6 +26,7 @@ __all__ = [
     "random_uniform",
     "zeros",
 ]
+__dir__ = __all__.copy
 
 
 def zeros(rng: Generator, shape: Shape, dtype: Any = np.float32) -> Tensor:

@@ -15,9 +15,9 @@ from nbdiff.nn.arguments import (
     activation_function,
     between,
     features,
+    float_input,
     generator,
     positive,
-    real,
     weight,
 )
 from nbdiff.nn.module import Module
@@ -99,7 +99,7 @@ class Dropout(Module):
         self.rate, self.rng = between("rate", rate, 0, 1), generator(rng)
 
     def call(self, x: Any) -> Tensor:
-        x, rate = real(x), self.rate
+        x, rate = float_input(x), self.rate
         if not self.training or not rate:
             return x
         return ops.where(self.rng.random(x.shape, FLOAT32) < rate, 0, x * (1 / (1 - rate) if rate < 1 else 0.0))
@@ -109,5 +109,5 @@ class Flatten(Module):
     """Merges all axes but the first."""
 
     def call(self, x: Any) -> Tensor:
-        x = real(x)
+        x = float_input(x)
         return reshape(x, (len(x), math.prod(x.shape[1:])))

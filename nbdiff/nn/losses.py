@@ -7,20 +7,23 @@ from nbdiff.core.tensor import Tensor, operand
 from nbdiff.nn.activations import softplus
 from nbdiff.ops import reductions
 from nbdiff.ops.indexing import take_along_axis
+from nbdiff.special.elementwise import real
 
 
 def cross_entropy(logits: Any, labels: Any) -> Tensor:
     """The mean softmax cross-entropy over the last axis, for integer labels or for a probability per class."""
-    logits, labels = operand(logits, borrow=True), operand(labels)
+    logits, labels = real(operand(logits, borrow=True)), operand(labels)
     if labels.shape != (logits.shape if labels._spec.floating else logits.shape[:-1]) or not logits.ndim:
-        raise ValueError(f"{labels.dtype} labels of shape {labels.shape} do not fit logits of shape {logits.shape}")
+        raise ValueError(
+            f"{labels.dtype} labels of shape {labels.shape} do not fit logits of shape {logits.shape}. "
+            "Give one integer for each row of logits, or one float for each logit."
+        )
     shifted = logits - reductions.max(ops.stop_gradient(logits), -1, keepdims=True)
     normaliser = ops.log(reductions.sum(ops.exp(shifted), -1, keepdims=True))
     if labels._spec.floating:
         return reductions.mean(reductions.sum(ops.chain(labels.astype(shifted.dtype), normaliser - shifted), -1))
-    return reductions.mean(
-        normaliser - take_along_axis(shifted, ops.checked_label(labels, logits.shape[-1])[..., None], -1)
-    )
+    classes = ops.checked_label(labels, logits.shape[-1])
+    return reductions.mean(normaliser - take_along_axis(shifted, classes[..., None], -1))
 
 
 def binary_cross_entropy_with_logits(logits: Any, labels: Any) -> Tensor:

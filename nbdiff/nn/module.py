@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import is_dataclass
+from functools import partial
+from types import FunctionType, MethodType, NoneType, SimpleNamespace
 from typing import Any, Self, SupportsIndex
 
+from nbdiff.autodiff.wrappers import Wrapper
 from nbdiff.core.recorder import current
 from nbdiff.core.tracer import Tracer
 from nbdiff.core.variable import Variable
 from nbdiff.random import Generator
 
+Path = tuple[str, ...]
+_PLAIN = {bool, int, float, str, NoneType}
 _lookup = object.__getattribute__
 
 
@@ -63,11 +70,13 @@ class Module:
     @property
     def trainable_variables(self) -> list[Variable]:
         """The `variables` that an optimizer should update."""
-        return [variable for variable in self.variables if variable.trainable]
+        variables = self.variables
+        current().depend_on(lambda: tuple([variable.trainable for variable in variables]))
+        return [variable for variable in variables if variable.trainable]
 
     def train(self, mode: bool = True) -> Self:
         """Put this module, and those it holds, in train mode."""
-        for _, member in _members(self, (), {}):
+        for _, member in members(self):
             if isinstance(member, Module):
                 member.training = mode
         return self
@@ -78,7 +87,7 @@ class Module:
 
     def _named_variables(self) -> dict[str, Variable]:
         named: dict[str, Variable] = {}
-        for path, member in _members(self, (), {}):
+        for path, member in members(self):
             if isinstance(member, Variable) and named.setdefault(name := ".".join(path), member) is not member:
                 raise ValueError(f"two Variables of {type(self).__name__} have the path {name!r}: rename a key")
         return named
@@ -107,32 +116,57 @@ class Module:
         return super().__reduce_ex__(2)  # older protocols would skip `__new__`
 
 
-def _members(value: Any, path: tuple[str, ...], seen: dict[int, Any]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Everything that `value` holds, depth first, each under the first path that reaches it."""
-    if id(value) in seen:
-        return
-    seen[id(value)] = value
-    yield path, value
-    children: Any = ()
-    if isinstance(value, Module):
-        children = vars(value).items()
-    elif isinstance(value, Generator):
-        children = value._named_variables().items()
-    elif isinstance(value, Mapping):
-        children = value.items()
-    elif isinstance(value, list | tuple):
-        children = enumerate(value)
-    for key, child in children:
-        yield from _members(child, (*path, str(key)), seen)
+def _attributes(holder: object) -> dict[str, Any]:
+    """Those in slots too."""
+    state: Any = object.__getstate__(holder)
+    ordinary, slots = state if isinstance(state, tuple) else (state, {})
+    return {**(ordinary or {}), **slots}
+
+
+def _children(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, Module | SimpleNamespace) or is_dataclass(type(value)):
+        return _attributes(value).items()
+    if isinstance(value, Generator):
+        return value._named_variables().items()
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, partial):
+        return [*enumerate(value.args), *value.keywords.items()]
+    return enumerate(value) if isinstance(value, list | tuple | deque) else ()
+
+
+def _behind(value: Any) -> Any:
+    """What a function stands for, if anything: the module in `jit(module)`, or in `module.method`."""
+    if isinstance(value, MethodType):
+        return value.__self__
+    if isinstance(value, partial):
+        return value.func
+    return getattr(value, "__wrapped__", None) if isinstance(value, Wrapper | FunctionType) else None
+
+
+def members(root: Any) -> list[tuple[Path, Any]]:
+    """Everything that `root` holds, depth first, each under the first path that reaches it."""
+    found: dict[int, tuple[Path, Any]] = {}
+    pending: list[tuple[Path, Any]] = [((), root)]
+    while pending:
+        path, value = pending.pop()
+        if id(value) in found:
+            continue
+        found[id(value)] = path, value
+        if not isinstance(value, Variable):
+            held = [((*path, str(key)), child) for key, child in _children(value) if type(child) not in _PLAIN]
+            pending += reversed(held)
+            if (behind := _behind(value)) is not None:
+                pending.append((path, behind))  # so that wrapping a layer renames nothing in a checkpoint
+    return list(found.values())
 
 
 class Sequential(Module):
     """Modules and plain functions, applied in turn. Give them as one list, or as separate arguments."""
 
     def __init__(self, *layers: Any) -> None:
-        self.layers: tuple[Callable[[Any], Any], ...] = (
-            tuple(layers[0]) if len(layers) == 1 and not callable(layers[0]) else layers
-        )
+        is_one_list = len(layers) == 1 and not callable(layers[0])
+        self.layers: tuple[Callable[[Any], Any], ...] = tuple(layers[0]) if is_one_list else layers
         for position, layer in enumerate(self.layers):
             if not callable(layer) or isinstance(layer, type):
                 raise TypeError(f"layer {position} of a Sequential must be a module or a function, not {layer!r}")

@@ -9,7 +9,7 @@ from nbdiff.core.op import ops
 from nbdiff.core.spec import Shape
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.variable import Variable
-from nbdiff.nn.arguments import between, features, positive, weight
+from nbdiff.nn.arguments import between, features, layer_dtype, positive
 from nbdiff.nn.module import Module
 from nbdiff.ops.reductions import mean
 
@@ -30,10 +30,9 @@ class _Normalization(Module):
         dtype: Any = np.float32,
     ) -> None:
         self.input_size, self.epsilon = positive("input_size", input_size), between("epsilon", epsilon, 0, math.inf)
-        gamma, beta = (
-            weight(*role, None, (self.input_size,), dtype) for role in [("gamma", "ones"), ("beta", "zeros")]
-        )
-        self.gamma, self.beta, self.dtype = gamma if scale else None, beta if center else None, gamma.dtype
+        self.dtype = layer_dtype(dtype)
+        self.gamma = Variable(np.ones(input_size, self.dtype), name="gamma") if scale else None
+        self.beta = Variable(np.zeros(input_size, self.dtype), name="beta") if center else None
 
     def _normalize(self, x: Tensor, average: Tensor, variance: Tensor) -> Tensor:
         y = (x - average) * (1 / ops.sqrt(variance + self.epsilon))

@@ -51,10 +51,11 @@ class LSTM(Module):
         kernel, recurrent = self.kernel, self.recurrent_kernel.read_value()
         x, units = features(self, x, kernel.shape[0], kernel.dtype, ndim=2), recurrent.shape[0]
         blank = zeros(make_spec((*x.shape[:-2], units), x.dtype))
-        hidden, cell = (
-            broadcast(features(self, part, units, x.dtype), blank.shape)
-            for part in ((blank, blank) if initial_state is None else initial_state)
-        )
+        if initial_state is None:
+            initial_state = blank, blank
+        if not isinstance(initial_state, tuple | list) or len(initial_state) != 2:  # an array would unpack into rows
+            raise TypeError("an LSTM's initial_state is the pair (hidden, cell)")
+        hidden, cell = (broadcast(features(self, part, units, x.dtype), blank.shape) for part in initial_state)
 
         def step(state: State, drive: Tensor) -> tuple[State, Tensor | None]:
             gates = drive + project(state[0], recurrent)

@@ -42,6 +42,8 @@ class _Record:
 
 @functools.cache
 def _keywords(rule: Callable[..., Any]) -> list[str]:
+    if inspect.ismethod(rule):  # what it read from `self` would be frozen in its kernel
+        raise TypeError("an optimizer's `rule` must be a static method. It gets attributes as keyword-only parameters.")
     return [x.name for x in inspect.signature(rule).parameters.values() if x.kind is x.KEYWORD_ONLY]
 
 
@@ -72,8 +74,8 @@ class Optimizer:
         self._excluded_names: list[re.Pattern[str]] = []
         self._iterations = Variable(0, trainable=False, name="iterations")
         self._skipped = Variable(0, trainable=False, name="skipped_steps")
-        self._rate: Any = None
-        self._exclusions = 0
+        self._rate: Any = None  # a Variable or a schedule
+        self._exclusions = 0  # how often they have changed
         self.learning_rate, self.weight_decay, self.skip_nonfinite = learning_rate, weight_decay, skip_nonfinite
         self.clipvalue, self.clipnorm, self.global_clipnorm = clipvalue, clipnorm, global_clipnorm
 
@@ -137,14 +139,19 @@ class Optimizer:
         with GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(variables)
             loss = loss_fn()
+            if not isinstance(loss, Tensor):  # the tape would add up a structure such as (loss, accuracy)
+                raise TypeError(f"the loss function must return one Tensor, not a {type(loss).__name__}")
             loss = loss.read_value() if isinstance(loss, Variable) else loss
         return loss, tape.gradient(loss, variables)
 
     def apply_gradients(self, pairs: Iterable[tuple[Any, Variable]]) -> None:
         """Take one step, given `(gradient, variable)` pairs. A gradient may be IndexedSlices, or None to skip it."""
         present, recipe, rate = checked(pairs), self._recipe(), operand(self.learning_rate)
-        settings, records, dense, sparse = self._settings, self._records, [], []
-        sums = squares([elements(g) for g, _ in present] if self.global_clipnorm or self.skip_nonfinite else ())
+        needs_total = self.global_clipnorm or self.skip_nonfinite
+        sums = squares([elements(gradient) for gradient, _ in present] if needs_total else ())
+
+        settings, records = self._settings, self._records
+        dense, sparse = [], []
         for (gradient, variable), measure in zip(present, self._measures(present, sums)):
             record = records.get(id(variable))
             if record is None or record.settings is not settings:
@@ -153,6 +160,7 @@ class Optimizer:
                 sparse.append((gradient, (variable, *record.ordered), (record.decay, *measure)))
             else:
                 dense.append(((variable, *record.ordered), (gradient, record.decay, *measure)))
+
         (is_finite,) = advance((self._iterations, self._skipped), sums if self.skip_nonfinite else squares(()))
         if not recipe.skips and self.skip_nonfinite and not is_finite:
             return
@@ -222,8 +230,9 @@ class Optimizer:
         return {**vars(self), "_records": {}}, [(x, record.state, record.excluded) for x, record in self._known()]
 
     def __setstate__(self, pickled: tuple[Any, ...]) -> None:
-        vars(self).update(pickled[0], _records={})
-        for variable, state, excluded in pickled[1]:
+        attributes, known = pickled
+        vars(self).update(attributes, _records={})
+        for variable, state, excluded in known:
             record = self._record(variable)
             record.state, record.excluded = state, excluded
 

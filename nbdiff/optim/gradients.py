@@ -53,12 +53,15 @@ def as_loss_function(loss_fn: Any) -> Callable[[], Tensor]:
 
 def as_variables(variables: Any) -> list[Variable]:
     """One Variable, or an iterable or a mapping of them, as a list."""
-    if isinstance(variables, Tensor):
+    if isinstance(variables, Tensor) or not isinstance(variables, Iterable):
         variables = [variables]
     found = list(variables.values() if isinstance(variables, Mapping) else variables)
     for variable in found:
         if not isinstance(variable, Variable):
-            raise TypeError(f"an optimizer updates Variables, not a {type(variable).__name__}")
+            raise TypeError(
+                f"an optimizer updates Variables, such as a module's `trainable_variables`, "
+                f"not a {type(variable).__name__}"
+            )
     return found
 
 

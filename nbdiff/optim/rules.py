@@ -85,9 +85,16 @@ class AdamW(Adam):
     """Adam with weight decay by default (Loshchilov and Hutter, 2019)."""
 
     def __init__(
-        self, learning_rate: LearningRate = 1e-3, weight_decay: float = 1e-2, *arguments: Any, **options: Any
+        self,
+        learning_rate: LearningRate = 1e-3,
+        weight_decay: float = 1e-2,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-8,
+        amsgrad: bool = False,
+        **options: Any,
     ) -> None:
-        super().__init__(learning_rate, *arguments, weight_decay=weight_decay, **options)
+        super().__init__(learning_rate, beta_1, beta_2, epsilon, amsgrad, weight_decay=weight_decay, **options)
 
 
 class Adamax(_Checked):

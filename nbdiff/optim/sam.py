@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from nbdiff.core.op import ops
 from nbdiff.core.recorder import Recorder, current
@@ -13,7 +13,7 @@ from nbdiff.core.spec import FLOAT64
 from nbdiff.core.tensor import Tensor, literal
 from nbdiff.core.variable import Variable
 from nbdiff.kernels.families import cast
-from nbdiff.optim.base import LearningRate
+from nbdiff.optim.base import LearningRate, Optimizer
 from nbdiff.optim.gradients import (
     Pair,
     Rows,
@@ -26,6 +26,7 @@ from nbdiff.optim.gradients import (
     squares,
 )
 from nbdiff.optim.settings import number
+from nbdiff.optim.wrapper import OptimizerWrapper, innermost
 from nbdiff.transforms.update import InPlace
 
 
@@ -46,6 +47,22 @@ class _Statistics(Recorder):
         return self.parent.write(variable, value)
 
 
+class _Place(NamedTuple):
+    """What a gradient moves: a whole variable, or the rows that a sparse one names."""
+
+    variable: Variable
+    rows: Rows | None
+
+    def read(self) -> Tensor:
+        return self.rows.read(self.variable) if self.rows else self.variable._read()
+
+    def write(self, value: Tensor) -> None:
+        if self.rows:
+            self.rows.write(self.variable, value)
+        else:
+            self.variable.assign(value)
+
+
 @InPlace
 def _step_size(rho: Tensor, ordinary: Tensor, huge: Tensor) -> Sequence[Tensor]:
     return [ops.where(ordinary + huge == 0, 0, over_norm(rho, ordinary, huge))]
@@ -58,20 +75,27 @@ def _weighted(weight: Tensor, gradient: Tensor) -> Sequence[Tensor]:
 
 @InPlace
 def _moved(weight: Tensor, gradient: Tensor, size: Tensor, *, adaptive: bool) -> Sequence[Tensor]:
-    move = cast(cast(weight, FLOAT64) * gradient * size, weight.dtype) * weight if adaptive else scaled(gradient, size)
-    return [weight + cast(move, weight.dtype)]
+    if adaptive:
+        return [weight + cast(cast(weight, FLOAT64) * gradient * size, weight.dtype) * weight]
+    return [weight + cast(scaled(gradient, size), weight.dtype)]
 
 
-class SAM:
+class SAM(OptimizerWrapper):
     """Steps with the gradient taken a distance `rho` uphill (Foret et al., 2021), which favours flat minima.
 
     With `adaptive`, distance is measured relative to the size of each weight (Kwon et al., 2021).
     """
 
     def __init__(self, base: Any, rho: float = 0.05, adaptive: bool = False) -> None:
-        if isinstance(base, type) or not hasattr(base, "_value_and_gradients"):
+        if isinstance(base, SAM) or not isinstance(innermost(base), Optimizer):
             raise TypeError(f"SAM wraps an optimizer, such as SGD(0.1), not {base!r}")
-        self.base, self.rho, self.adaptive = base, number("rho", rho), bool(adaptive)
+        self.base, self.rho, self.adaptive = base, rho, bool(adaptive)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        settings_of_base = vars(innermost(self)) if hasattr(self, "base") else {}
+        if name in settings_of_base and name not in ("base", "rho", "adaptive"):
+            raise AttributeError(f"SAM would ignore {name}: set it on the optimizer's `base`")
+        super().__setattr__(name, number(name, value) if name == "rho" else value)
 
     @property
     def iterations(self) -> Variable:
@@ -102,7 +126,7 @@ class SAM:
         with self._uphill(checked(zip(gradients, variables)), second):
             del gradients
             _, gradients = self.base._value_and_gradients(partial(second.run, loss_fn), variables)
-        self.base.apply_gradients(zip(gradients, variables))
+        innermost(self).apply_gradients(zip(gradients, variables))
         return loss
 
     def apply_gradients(self, pairs: Any) -> NoReturn:
@@ -112,29 +136,23 @@ class SAM:
     @contextmanager
     def _uphill(self, pairs: list[Pair], statistics: _Statistics) -> Iterator[None]:
         """Move the variables for a block. Afterwards they, and any running statistics, are exactly as before it."""
-        old = [
-            (g if isinstance(g, Rows) else None, x, g.read(x) if isinstance(g, Rows) else x._read()) for g, x in pairs
-        ]
+        places = [_Place(variable, g if isinstance(g, Rows) else None) for g, variable in pairs]
+        weights = [place.read() for place in places]
         try:
-            for (rows, variable, _), value in zip(old, self._destinations(pairs, [value for *_, value in old])):
-                _write(rows, variable, value)
+            for place, value in zip(places, self._destinations(pairs, weights)):
+                place.write(value)
             pairs.clear()  # the second pass has no use for the first gradients
             yield
         finally:
-            for entry in [*((None, *noted) for noted in statistics.before.values()), *old]:
-                _write(*entry)
+            for variable, value in statistics.before.values():
+                variable.assign(value)
+            for place, value in zip(places, weights):
+                place.write(value)
 
     def _destinations(self, pairs: Sequence[Pair], weights: Sequence[Tensor]) -> list[Tensor]:
         measured: Iterable[Tensor] = (elements(g) for g, _ in pairs)
         if self.adaptive:
             measured = (_weighted((), pair)[0] for pair in zip(weights, measured))
-        size = _step_size((), (literal(number("rho", self.rho)), *squares(measured)))
+        size = _step_size((), (literal(self.rho), *squares(measured)))
         moves = [((), (weight, g.values() if isinstance(g, Rows) else g)) for weight, (g, _) in zip(weights, pairs)]
         return [value for (value,) in _moved.each(moves, size, adaptive=bool(self.adaptive))]
-
-
-def _write(rows: Rows | None, variable: Variable, value: Tensor) -> None:
-    if rows:
-        rows.write(variable, value)
-    else:
-        variable.assign(value)

@@ -12,6 +12,7 @@ from nbdiff.ops.creation import asarray
 from nbdiff.optim.settings import POSITIVE, number
 
 __all__ = ["Constant", "CosineDecay", "ExponentialDecay", "PiecewiseConstantDecay"]
+__dir__ = __all__.copy
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,9 @@ class ExponentialDecay:
 
     def __call__(self, step: Any) -> Tensor:
         periods = asarray(step, float) / self.decay_steps
-        return (
-            ops.power(self.decay_rate, ops.floor(periods) if self.staircase else periods) * self.initial_learning_rate
-        )
+        if self.staircase:
+            periods = ops.floor(periods)
+        return ops.power(self.decay_rate, periods) * self.initial_learning_rate
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from nbdiff.core.op import ops
-from nbdiff.core.spec import FLOAT64
+from nbdiff.core.spec import FLOAT64, DType
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.variable import Variable
 from nbdiff.kernels.families import cast
@@ -27,27 +27,45 @@ class Recipe(NamedTuple):
     skips: bool  # whether the kernel keeps the old values in a step that is not finite, as a trace cannot return early
 
 
+def _clipped(gradient: Tensor, dtype: DType, clips: str, limit: Tensor, sums: Sequence[Tensor]) -> Tensor:
+    """The gradient as the rule gets it, in the weight's dtype."""
+    if clips == "norm":
+        gradient = scaled(cast(gradient, FLOAT64), ops.minimum(over_norm(limit, *sums), 1))
+    gradient = cast(gradient, dtype)
+    return ops.minimum(ops.maximum(gradient, -limit), limit) if clips == "value" else gradient
+
+
+def _run_rule(rule: Callable[..., Any], gradient: Tensor, slots: dict[str, Tensor], keywords: dict[str, Any]) -> Any:
+    """The amount to subtract, and then the new slots."""
+    results = rule(gradient, *slots.values(), **keywords)
+    results = [results] if isinstance(results, Tensor) else results  # unpacking a tensor would give its rows
+    if len(results) != 1 + len(slots) or any(x.shape != gradient.shape for x in results[1:]):
+        raise ValueError(
+            f"an optimizer's `rule` must return the amount to subtract, and then the slots {list(slots)}, "
+            f"each of the gradient's shape {gradient.shape}"
+        )
+    return results
+
+
 @InPlace
 def update(weight: Tensor, *rest: Tensor, recipe: Recipe) -> Sequence[Tensor]:
     """Takes `weight, *state, gradient, decay, *squares, limit, is_finite, learning_rate, *numbers`."""
     given = iter(rest)
     state = {name: next(given) for name in recipe.state}
-    old = weight, *state.values()
     gradient, decay = next(given), next(given)
     sums = [next(given), next(given)] if recipe.clips == "norm" else []
     limit, is_finite, rate = next(given), next(given), ops.weaken(cast(next(given), FLOAT64))
-    if sums:
-        gradient = scaled(cast(gradient, FLOAT64), ops.minimum(over_norm(limit, *sums), 1))
-    gradient = cast(gradient, weight.dtype)
-    if recipe.clips == "value":
-        gradient = ops.minimum(ops.maximum(gradient, -limit), limit)
     keywords = dict(zip(recipe.numbers, given), **dict(recipe.flags), learning_rate=rate)
+
+    old = weight, *state.values()
     count = [state.pop(STEP) + 1] if STEP in state else []
     if count:
         keywords[STEP] = ops.weaken(count[0])
-    move, *slots = recipe.rule(gradient, *state.values(), **keywords)
-    new = [cast(x, y.dtype) for x, y in zip((weight * (1 - rate * decay) - move, *slots, *count), old, strict=True)]
-    return [ops.where(is_finite, x, y) for x, y in zip(new, old)] if recipe.skips else new
+    gradient = _clipped(gradient, weight.dtype, recipe.clips, limit, sums)
+    move, *slots = _run_rule(recipe.rule, gradient, state, keywords)
+    moved = weight * (1 - rate * decay) - move
+    new = [cast(after, before.dtype) for after, before in zip((moved, *slots, *count), old)]
+    return [ops.where(is_finite, after, before) for after, before in zip(new, old)] if recipe.skips else new
 
 
 def update_rows(rows: Rows, variables: Sequence[Variable], inputs: Sequence[Tensor], recipe: Recipe) -> None:

@@ -3,3 +3,4 @@
 from nbdiff.scipy.solvers import least_squares, minimize
 
 __all__ = ["least_squares", "minimize"]
+__dir__ = __all__.copy

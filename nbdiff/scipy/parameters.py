@@ -56,6 +56,8 @@ def _contents(leaf: Any) -> Sequence[Any]:
 
 
 class _Block(NamedTuple):
+    """Where one array or Variable lies in the vector."""
+
     leaf: int
     place: slice
     shape: Shape
@@ -74,7 +76,8 @@ class Parameters:
             is_variable = isinstance(x, Variable)
             if x.dtype.kind not in ("f" if is_variable else "fiub"):
                 raise TypeError(f"cannot optimize {x._label() if is_variable else 'parameters'} of dtype {x.dtype}")
-            self.blocks.append(_Block(i, slice(size, size := size + x.size), x.shape, x if is_variable else None))
+            self.blocks.append(_Block(i, slice(size, size + x.size), x.shape, x if is_variable else None))
+            size += x.size
         if not size:
             raise ValueError("x0 holds nothing to optimize")
         self.initial = np.concatenate([np.asarray(x, float).ravel() for _, x in found.values()])

@@ -36,7 +36,14 @@ def _plain(result: Tensor) -> Any:
     return np.array(result.numpy(), float) if result.ndim else float(result.item())  # SciPy writes to what it is given
 
 
+def _is_one_pair(bounds: Any) -> bool:
+    """Whether this is one `(low, high)`, where SciPy takes one for each element."""
+    return isinstance(bounds, tuple | list) and len(bounds) == 2 and all(x is None or np.isscalar(x) for x in bounds)
+
+
 class Problem(Parameters):
+    """Parameters, with the functions and settings that refer to them translated for SciPy."""
+
     def __init__(self, x0: Any, compiled: bool) -> None:
         super().__init__(x0)
         self.compiled = compiled
@@ -57,7 +64,13 @@ class Problem(Parameters):
     def vector(self, f: Function) -> Function:
         """`f` from the vector to all its results in a row."""
         flat = self.flat(f)
-        return lambda vector: asarray(ravel_tree(flat(vector))[0], float)
+
+        def in_a_row(vector: Any) -> Tensor:
+            if (results := flat(vector)) is None:  # as an empty structure, it would count as satisfied
+                raise ValueError(f"{name_of(f)} must return arrays or numbers, not None")
+            return asarray(ravel_tree(results)[0], float)
+
+        return in_a_row
 
     def for_scipy(self, f: Function) -> Function:
         """A function of tensors as one of plain arrays. Nothing compiles unless SciPy calls it."""
@@ -83,7 +96,7 @@ class Problem(Parameters):
 
     def bounds(self, bounds: Any) -> Any:
         """The bounds of `minimize`, where a structure has one `(low, high)` for each leaf."""
-        if bounds is None or isinstance(bounds, Bounds) or self.structure.is_leaf():
+        if bounds is None or isinstance(bounds, Bounds) or (self.structure.is_leaf() and not _is_one_pair(bounds)):
             return bounds
         pairs = [(None, None) if pair is None else pair for pair in self.entries(bounds, "bounds")]
         lows = [-np.inf if low is None else low for low, _ in pairs]
@@ -92,7 +105,8 @@ class Problem(Parameters):
     def constraint(self, given: Any, second_order: bool) -> Any:
         """A constraint on the vector, with the derivatives that it lacked."""
         if isinstance(given, dict):
-            if (upper := {"eq": 0, "ineq": np.inf}.get(str(given.get("type")).lower())) is None or "fun" not in given:
+            upper = {"eq": 0, "ineq": np.inf}.get(str(given.get("type")).lower())
+            if upper is None or "fun" not in given:
                 raise ValueError(f"a constraint needs a 'fun', and a 'type' of 'eq' or 'ineq', but got {given}")
             args = given.get("args", ())
             jac = bind(given["jac"], args) if given.get("jac") else "2-point"

@@ -66,11 +66,9 @@ def minimize(
     constraints = [problem.constraint(given, name == "trust-constr") for given in constraints or ()]
     fun, jac = _first_order(problem, fun, jac, args, name)
     bounds, callback = problem.bounds(bounds), problem.callback(callback)
-    return problem.result(
-        optimize.minimize(
-            fun, problem.initial, (), method, jac, hess, hessp, bounds, constraints, tol, callback, options
-        )
-    )
+    start = problem.initial
+    found = optimize.minimize(fun, start, (), method, jac, hess, hessp, bounds, constraints, tol, callback, options)
+    return problem.result(found)
 
 
 def least_squares(
@@ -98,6 +96,5 @@ def least_squares(
         options["x_scale"] = problem.per_element(options["x_scale"], "x_scale")
     if "callback" in options:
         options["callback"] = problem.callback(options["callback"])
-    return problem.result(
-        optimize.least_squares(problem.for_scipy(residuals), problem.initial, jac, bounds, method, *settings, **options)
-    )
+    fun = problem.for_scipy(residuals)
+    return problem.result(optimize.least_squares(fun, problem.initial, jac, bounds, method, *settings, **options))
