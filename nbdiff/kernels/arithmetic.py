@@ -9,8 +9,17 @@ from nbdiff.core.op import ops
 from nbdiff.core.spec import DType, Spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import constant_of, made_by
-from nbdiff.kernels.families import HEAVY, Check, Elementwise, cast, copy, elementwise, flat, floating
+from nbdiff.kernels.families import HEAVY, Check, Elementwise, copy, elementwise, flat, floating
 from nbdiff.kernels.scalar import kernel, like, select
+
+LIBM = 8 * HEAVY  # the cost of a function that is called lane by lane
+
+
+def _divisor_check(is_nonzero: Any) -> Check:
+    return Check(is_nonzero, "iu", ZeroDivisionError, "integer division by zero")
+
+
+NONZERO_DIVISOR = _divisor_check(lambda x, y: y != 0)
 
 
 def _same(g: Tensor, *_: Tensor) -> Tensor:
@@ -148,12 +157,7 @@ def square(x: Any) -> Any:
     return x * x
 
 
-@elementwise(
-    np.reciprocal,
-    lambda g, out, x: -chain(g, out * out),
-    cost=3,
-    check=Check(lambda x: x != 0, "iu", ZeroDivisionError, "integer division by zero"),
-)
+@elementwise(np.reciprocal, lambda g, out, x: -chain(g, out * out), cost=3, check=_divisor_check(lambda x: x != 0))
 def reciprocal(x: Any) -> Any:
     return like(x, 1) / x
 
@@ -161,43 +165,6 @@ def reciprocal(x: Any) -> Any:
 @elementwise(np.sqrt, lambda g, out, x: chain_divide(g, out + out), cost=4)
 def sqrt(x: float) -> float:
     return math.sqrt(x)
-
-
-def small_power(x: Tensor, exponent: float | None) -> Tensor | None:
-    """A floating-point power by a few multiplications, where that stays within a few ulp."""
-    if exponent == 2:
-        return square(x)
-    if exponent == 0.5:
-        return sqrt(x)
-    if exponent == -1:
-        return reciprocal(x)
-    if exponent not in range(2, 9):
-        return None
-    assert exponent is not None
-    half = x if exponent < 4 else small_power(x, exponent // 2)
-    return square(half) * x if exponent % 2 else square(half)
-
-
-def _rewrite_power(x: Tensor, y: Tensor) -> Any:
-    exponent, dtype = constant_of(y), power.infer(x._spec, y._spec).dtype
-    if dtype.kind != "f" or exponent is None:
-        return None
-    return 1 if exponent == 0 else x if exponent == 1 else small_power(cast(x, dtype), exponent)
-
-
-@elementwise(
-    np.power,
-    lambda g, out, x, y: chain(g, chain(y, power(x, y - 1))),
-    lambda g, out, x, y: chain(g, chain(out, ops.log(x))),
-    cost=8 * HEAVY,
-    rewrite=_rewrite_power,
-    check=Check(lambda x, y: y >= 0, "i", ValueError, "integers to negative integer powers are not allowed"),
-)
-def power(x: Any, y: Any) -> Any:
-    return np.power(x, y)
-
-
-_NONZERO_DIVISOR = Check(lambda x, y: y != 0, "iu", ZeroDivisionError, "integer division by zero")
 
 
 @kernel
@@ -214,14 +181,12 @@ def _divmod(x: Any, y: Any) -> tuple[Any, Any]:
     return like(x, select(negates, like(x, -x), like(x, quotient))), like(x, rest)
 
 
-@elementwise(np.floor_divide, flat, flat, cost=8 * HEAVY, check=_NONZERO_DIVISOR)
+@elementwise(np.floor_divide, flat, flat, cost=LIBM, check=NONZERO_DIVISOR)
 def floor_divide(x: Any, y: Any) -> Any:
     return _divmod(x, y)[0]
 
 
-@elementwise(
-    np.remainder, _same, lambda g, out, x, y: -chain(g, floor_divide(x, y)), cost=8 * HEAVY, check=_NONZERO_DIVISOR
-)
+@elementwise(np.remainder, _same, lambda g, out, x, y: -chain(g, floor_divide(x, y)), cost=LIBM, check=NONZERO_DIVISOR)
 def remainder(x: Any, y: Any) -> Any:
     return _divmod(x, y)[1]
 

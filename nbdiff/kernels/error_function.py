@@ -57,8 +57,7 @@ def _erfcx(x: Real) -> Real:
 @formula
 def _lost_in_squaring(x: Real) -> Real:
     """The exact square less the rounded one. The upper half of x has an exact square, even without FMA."""
-    dropped = x.info.nmant // 2 + 1
-    upper = ((x.bits >> dropped) << dropped).as_real()
+    upper = x.leading((x.info.nmant + 1) // 2)
     return (x - upper).muladd(x + upper, upper * upper - x * x)
 
 

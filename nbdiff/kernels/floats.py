@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from nbdiff.kernels.arithmetic import chain, chain_divide, rint, sign, square
-from nbdiff.kernels.families import Check, elementwise, flat
+from nbdiff.kernels.arithmetic import LIBM, NONZERO_DIVISOR, chain, chain_divide, rint, sign, square
+from nbdiff.kernels.families import elementwise, flat
 from nbdiff.kernels.scalar import like, select
-from nbdiff.kernels.transcendental import LIBM
 
 
 @elementwise(np.copysign, lambda g, out, x, y: chain(g, sign(x) * sign(out)), flat)
@@ -39,7 +38,7 @@ def cbrt(x: float) -> float:
     lambda g, out, x, y: g,
     lambda g, out, x, y: -chain(g, rint((x - out) / y)),
     cost=LIBM,
-    check=Check(lambda x, y: y != 0, "iu", ZeroDivisionError, "integer division by zero"),
+    check=NONZERO_DIVISOR,
 )
 def fmod(x: Any, y: Any) -> Any:
     if isinstance(x, (np.float32, float)):

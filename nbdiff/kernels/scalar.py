@@ -6,6 +6,7 @@ avoid that with `like`, `select` and `muladd`. Long formulas are easier to read,
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -50,19 +51,23 @@ def muladd(typing_context: Any, a: Any, b: Any, c: Any) -> Definition:
     return a(a, a, a), lambda context, builder, signature, args: _call(builder, "llvm.fmuladd", *args)
 
 
-def formula(function: Callable[[Real], Real]) -> Callable[[float], float]:
-    """Turn a function of a `Real` into an intrinsic, which kernels can call on a float32 or a float64.
+def formula(function: Callable[..., Real]) -> Callable[..., float]:
+    """Turn a function of `Real`s into an intrinsic, which kernels can call on floats. All take the type of the first.
 
     The function runs as ordinary Python while its caller compiles, so its loops and helpers cost nothing.
     """
 
-    def define(typing_context: Any, x: Any) -> Definition:
-        if not isinstance(x, types.Float):
-            return None
-        return x(x), lambda context, builder, signature, args: function(Real(builder, args[0], x.bitwidth)).value
+    def generate(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> Any:
+        return function(*(Real(builder, arg, signature.return_type.bitwidth) for arg in args)).value
 
-    define.__name__ = function.__name__
-    return cast("Callable[[float], float]", intrinsic(define))
+    def define(typing_context: Any, x: Any, *others: Any) -> Definition:
+        return (x(x, *(x for _ in others)), generate) if isinstance(x, types.Float) else None
+
+    # Numba would pack `*others` into a tuple.
+    names = "typing_context", *inspect.signature(function).parameters
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+    define.__name__, define.__dict__["__signature__"] = function.__name__, inspect.Signature(parameters)
+    return cast("Callable[..., float]", intrinsic(define))
 
 
 def _binary(instruction: str, *, reflected: bool = False) -> Callable[[_Operand, Any], _Operand]:
@@ -93,11 +98,20 @@ class Real:
         return Real(self.builder, self.builder.fneg(self.value), self.width)
 
     def __abs__(self) -> Real:
-        return Real(self.builder, _call(self.builder, "llvm.fabs", self.value), self.width)
+        return self._apply("llvm.fabs")
 
     @property
     def info(self) -> np.finfo[Any]:
         return np.finfo(f"float{self.width}")
+
+    @property
+    def bias(self) -> int:
+        return self.info.maxexp - 1
+
+    @property
+    def rounder(self) -> float:
+        """Adding this drops the fraction of a small number, and leaves the nearest integer in the lowest bits."""
+        return 1.5 * 2.0**self.info.nmant
 
     @property
     def bits(self) -> Bits:
@@ -107,13 +121,33 @@ class Real:
         return other if isinstance(other, Real) else Real(self.builder, self.value.type(float(other)), self.width)
 
     def muladd(self, factor: Real | float, term: Real | float) -> Real:
-        operands = self.value, self.like(factor).value, self.like(term).value
-        return Real(self.builder, _call(self.builder, "llvm.fmuladd", *operands), self.width)
+        return self._apply("llvm.fmuladd", factor, term)
+
+    def sqrt(self) -> Real:
+        return self._apply("llvm.sqrt")
+
+    def with_sign_of(self, other: Real) -> Real:
+        return self._apply("llvm.copysign", other)
+
+    def leading(self, count: int) -> Real:
+        """The value, cut off after its first `count` significant bits."""
+        return (self.bits & -(1 << (self.info.nmant + 1 - count))).as_real()
+
+    def minus_multiple(self, n: Real, parts: Sequence[Real | float]) -> Real:
+        """`self - n * sum(parts)`, one part at a time, so that cancellation exposes the digits of the later ones."""
+        rest = self
+        for part in parts:
+            rest = n.muladd(-part, rest)
+        return rest
 
     def clamp(self, low: float, high: float) -> Real:
         """Limit the value to [low, high]. NaN passes through."""
         raised = (self < low).select(low, self)
         return (raised > high).select(high, raised)
+
+    def _apply(self, name: str, *others: Real | float) -> Real:
+        operands = (self.like(x).value for x in (self, *others))
+        return Real(self.builder, _call(self.builder, name, *operands), self.width)
 
 
 @dataclass(frozen=True)
@@ -127,6 +161,14 @@ class Bits:
     __add__, __sub__, __lshift__, __rshift__ = _binary("add"), _binary("sub"), _binary("shl"), _binary("lshr")
     __and__, __or__, __xor__ = _binary("and_"), _binary("or_"), _binary("xor")
 
+    @property
+    def is_signed(self) -> Condition:
+        return Condition(self.builder.icmp_signed("<", self.value, self.like(0).value), self.as_real())
+
+    @property
+    def is_odd(self) -> Condition:
+        return (self << (self.width - 1)).is_signed
+
     def like(self, other: Bits | int) -> Bits:
         return other if isinstance(other, Bits) else Bits(self.builder, self.value.type(int(other)), self.width)
 
@@ -137,7 +179,7 @@ class Bits:
 
 @dataclass(frozen=True)
 class Condition:
-    """The outcome of comparing `subject` with something. It is false if either is NaN."""
+    """The outcome of a test on `subject`. A comparison with NaN is false."""
 
     value: Any
     subject: Real

@@ -1,4 +1,4 @@
-"""Exponentials, logarithms and trigonometry. The common ones are our own vector code; the others call libm."""
+"""Exponentials, logarithms and trigonometry as ops. Their formulas are in `vector_math`."""
 
 import math
 
@@ -8,36 +8,64 @@ from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels import vector_math
 from nbdiff.kernels.arithmetic import chain, chain_divide, sqrt, square
-from nbdiff.kernels.families import HEAVY, Elementwise, elementwise, floating
+from nbdiff.kernels.families import HEAVY, elementwise, floating
 from nbdiff.kernels.scalar import like, select
 
-LIBM = 8 * HEAVY
 
-exp = Elementwise(vector_math.exp, np.exp, lambda g, out, x: chain(g, out), cost=HEAVY)
-expm1 = Elementwise(vector_math.expm1, np.expm1, lambda g, out, x: chain(g, exp(x)), cost=HEAVY)
-log = Elementwise(vector_math.log, np.log, lambda g, out, x: chain_divide(g, x), cost=HEAVY + 8)
-log1p = Elementwise(vector_math.log1p, np.log1p, lambda g, out, x: chain_divide(g, x + 1), cost=HEAVY + 8)
-sin = Elementwise(vector_math.sin, np.sin, lambda g, out, x: chain(g, cos(x)), cost=HEAVY + 4)
-cos = Elementwise(vector_math.cos, np.cos, lambda g, out, x: -chain(g, sin(x)), cost=HEAVY + 4)
-tanh = Elementwise(vector_math.tanh, np.tanh, lambda g, out, x: chain(g, 1 - square(out)), cost=HEAVY)
+@elementwise(np.exp, lambda g, out, x: chain(g, out), cost=HEAVY)
+def exp(x: float) -> float:
+    return vector_math.exp(x)
+
+
+@elementwise(np.expm1, lambda g, out, x: chain(g, exp(x)), cost=HEAVY)
+def expm1(x: float) -> float:
+    return vector_math.expm1(x)
+
+
+@elementwise(np.log, lambda g, out, x: chain_divide(g, x), cost=HEAVY + 8)
+def log(x: float) -> float:
+    return vector_math.log(x)
+
+
+@elementwise(np.log1p, lambda g, out, x: chain_divide(g, x + 1), cost=HEAVY + 8)
+def log1p(x: float) -> float:
+    return vector_math.log1p(x)
+
+
+@elementwise(np.sin, lambda g, out, x: chain(g, cos(x)), cost=HEAVY + 4)
+def sin(x: float) -> float:
+    return vector_math.sin(x)
+
+
+@elementwise(np.cos, lambda g, out, x: -chain(g, sin(x)), cost=HEAVY + 4)
+def cos(x: float) -> float:
+    return vector_math.cos(x)
+
+
+@elementwise(np.tanh, lambda g, out, x: chain(g, 1 - square(out)), cost=HEAVY)
+def tanh(x: float) -> float:
+    return vector_math.tanh(x)
+
 
 # `out * (1 - out)` would lose the upper tail.
-sigmoid = Elementwise(vector_math.sigmoid, floating, lambda g, out, x: chain(g, out * sigmoid(-x)), cost=HEAVY)
+@elementwise(floating, lambda g, out, x: chain(g, out * sigmoid(-x)), cost=HEAVY)
+def sigmoid(x: float) -> float:
+    return vector_math.sigmoid(x)
 
 
-@elementwise(np.log2, lambda g, out, x: chain_divide(g, x * math.log(2)), cost=LIBM)
+@elementwise(np.log2, lambda g, out, x: chain_divide(g, x * math.log(2)), cost=HEAVY + 8)
 def log2(x: float) -> float:
-    return np.log2(x)
+    return vector_math.log2(x)
 
 
-@elementwise(np.log10, lambda g, out, x: chain_divide(g, x * math.log(10)), cost=LIBM)
+@elementwise(np.log10, lambda g, out, x: chain_divide(g, x * math.log(10)), cost=HEAVY + 8)
 def log10(x: float) -> float:
-    return np.log10(x)
+    return vector_math.log10(x)
 
 
-@elementwise(np.exp2, lambda g, out, x: chain(g, out * math.log(2)), cost=LIBM)
+@elementwise(np.exp2, lambda g, out, x: chain(g, out * math.log(2)), cost=HEAVY)
 def exp2(x: float) -> float:
-    return np.exp2(x)
+    return vector_math.exp2(x)
 
 
 def _logaddexp_rule(g: Tensor, x: Tensor, y: Tensor) -> Tensor:
@@ -55,66 +83,66 @@ def logaddexp(x: float, y: float) -> float:
     return select(x > y, x, y) + vector_math.log1p(vector_math.exp(-distance))
 
 
-@elementwise(np.tan, lambda g, out, x: chain(g, 1 + square(out)), cost=LIBM)
+@elementwise(np.tan, lambda g, out, x: chain(g, 1 + square(out)), cost=HEAVY + 8)
 def tan(x: float) -> float:
-    return np.tan(x)
+    return vector_math.tan(x)
 
 
-@elementwise(np.arcsin, lambda g, out, x: chain_divide(g, sqrt((1 - x) * (1 + x))), cost=LIBM)
+@elementwise(np.arcsin, lambda g, out, x: chain_divide(g, sqrt((1 - x) * (1 + x))), cost=HEAVY + 8)
 def arcsin(x: float) -> float:
-    return np.arcsin(x)
+    return vector_math.arcsin(x)
 
 
-@elementwise(np.arccos, lambda g, out, x: -chain_divide(g, sqrt((1 - x) * (1 + x))), cost=LIBM)
+@elementwise(np.arccos, lambda g, out, x: -chain_divide(g, sqrt((1 - x) * (1 + x))), cost=HEAVY + 8)
 def arccos(x: float) -> float:
-    return np.arccos(x)
+    return vector_math.arccos(x)
 
 
-@elementwise(np.arctan, lambda g, out, x: chain_divide(g, 1 + square(x)), cost=LIBM)
+@elementwise(np.arctan, lambda g, out, x: chain_divide(g, 1 + square(x)), cost=2 * HEAVY)
 def arctan(x: float) -> float:
-    return np.arctan(x)
+    return vector_math.arctan(x)
 
 
 @elementwise(
     np.arctan2,
     lambda g, out, y, x: chain(g, chain_divide(chain_divide(x, hypot(x, y)), hypot(x, y))),
     lambda g, out, y, x: -chain(g, chain_divide(chain_divide(y, hypot(x, y)), hypot(x, y))),
-    cost=LIBM,
+    cost=2 * HEAVY,
 )
 def arctan2(y: float, x: float) -> float:
-    return np.arctan2(y, x)
+    return vector_math.arctan2(y, x)
 
 
 @elementwise(
     np.hypot,
     lambda g, out, x, y: chain(g, chain_divide(x, out)),
     lambda g, out, x, y: chain(g, chain_divide(y, out)),
-    cost=LIBM,
+    cost=HEAVY + 4,
 )
 def hypot(x: float, y: float) -> float:
-    return np.hypot(x, y)
+    return vector_math.hypot(x, y)
 
 
-@elementwise(np.sinh, lambda g, out, x: chain(g, cosh(x)), cost=LIBM)
+@elementwise(np.sinh, lambda g, out, x: chain(g, cosh(x)), cost=HEAVY + 8)
 def sinh(x: float) -> float:
-    return np.sinh(x)
+    return vector_math.sinh(x)
 
 
-@elementwise(np.cosh, lambda g, out, x: chain(g, sinh(x)), cost=LIBM)
+@elementwise(np.cosh, lambda g, out, x: chain(g, sinh(x)), cost=HEAVY + 8)
 def cosh(x: float) -> float:
-    return np.cosh(x)
+    return vector_math.cosh(x)
 
 
-@elementwise(np.arcsinh, lambda g, out, x: chain_divide(g, hypot(x, 1)), cost=LIBM)
+@elementwise(np.arcsinh, lambda g, out, x: chain_divide(g, hypot(x, 1)), cost=3 * HEAVY)
 def arcsinh(x: float) -> float:
-    return np.arcsinh(x)
+    return vector_math.arcsinh(x)
 
 
-@elementwise(np.arccosh, lambda g, out, x: chain_divide(g, sqrt(x - 1) * sqrt(x + 1)), cost=LIBM)
+@elementwise(np.arccosh, lambda g, out, x: chain_divide(g, sqrt(x - 1) * sqrt(x + 1)), cost=3 * HEAVY)
 def arccosh(x: float) -> float:
-    return np.arccosh(x)
+    return vector_math.arccosh(x)
 
 
-@elementwise(np.arctanh, lambda g, out, x: chain_divide(g, (1 - x) * (1 + x)), cost=LIBM)
+@elementwise(np.arctanh, lambda g, out, x: chain_divide(g, (1 - x) * (1 + x)), cost=3 * HEAVY)
 def arctanh(x: float) -> float:
-    return np.arctanh(x)
+    return vector_math.arctanh(x)

@@ -9,8 +9,8 @@ import numpy as np
 from nbdiff.core.op import ops, registry
 from nbdiff.core.spec import FLOAT64
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.arithmetic import small_power
 from nbdiff.kernels.families import cast, common_dtype, floating
+from nbdiff.kernels.powers import small_power
 from nbdiff.ops.arguments import functions, inexact, numpy_function, tensor
 from nbdiff.ops.creation import asarray, zeros_like
 from nbdiff.ops.searching import nonzero
@@ -29,7 +29,11 @@ def _real(x: Any) -> Tensor:
 
 @numpy_function("pow")
 def power(x: Any, y: Any, /) -> Tensor:
-    """`x` to the power `y`. Small Python exponents become multiplications."""
+    """`x` to the power `y`.
+
+    A Python exponent that is a multiple of 0.5 between -16 and 16 becomes a few multiplications.
+    Those are within `abs(y) + 3` ulp wherever the result is a normal number.
+    """
     if type(y) in (int, float) and isinstance(x, Tensor) and x._spec.floating:
         if (result := small_power(x, y)) is not None:
             return result

@@ -20,6 +20,10 @@ from records import (
 COMPARISONS = "equal not_equal less less_equal greater greater_equal logical_and logical_or logical_xor".split()
 INTEGERS = [np.array([7, -7, 0, -(2**63), 5]), np.array([2, 2, -3, -1, -1])]
 SHIFTS = [np.array([1, -8, 3, -3, 5], "i1"), np.array([2, 1, 9, 70, -1], "i1")]
+POWER_SLOPES = [
+    ([[0.0, 0.0, 0.0, 0.0, -2.0, INF], [1.0, 0.0, 2.0, 0.3, 3.0, 0.3]], [1, 0, 0, INF, 12, 0]),
+    ([[1e-200, 1e-160, 1e200], [2.0, 2.0, 2.0]], [2e-200, 2e-160, 2e200]),  # the power itself is out of range
+]
 
 
 def zero_wins(function, x, y, zero):
@@ -41,7 +45,7 @@ RECORDS = [
     ufunc("hypot", arity=2, slopes=[([[0.0, 3.0], [0.0, 4.0]], [0, 0.6])]),
     ufunc("logaddexp", arity=2, slopes=[([[0.0, 1000.0, -INF], [0.0, 0.0, 1.0]], [0.5, 1, 0])]),
     ufunc("divide", positive, 2),
-    ufunc("power", positive, 2, slopes=[([[0.0, 0.0, 0.0, -2.0], [1.0, 0.0, 2.0, 3.0]], [1, 0, 0, 12])]),
+    ufunc("power", positive, 2, slopes=POWER_SLOPES, covers=["lower_power"]),
     ufunc("maximum", arity=2, slopes=[([[0.0, 1.0, -INF], [0.0, 0.0, 0.0]], [0.5, 1, 0])]),
     ufunc("minimum", arity=2, slopes=[([[0.0, 1.0, -INF], [0.0, 0.0, 0.0]], [0.5, 0, 1])]),
     ufunc("floor_divide", positive, 2, points=[INTEGERS, [[1.0, -1.0, 0.0, 5.5], [0.0, INF, 2.0, -2.0]]]),
@@ -59,7 +63,7 @@ RECORDS = [
         slopes=[([[NAN, 1.0], [False, True], [0.0, 0.0]], [0, 1])],
     ),
     Record("clip", lambda xp, x: xp.clip(x, -0.5, 0.7), UNARY, points=[[AWKWARD]], slopes=[([[0.7, 9.0]], [0.5, 0])]),
-    Record("small powers", lambda xp, x: x**2 + x**3 + x**7 + x**0.5 + x**-1 + x**0, UNARY, positive),
+    Record("constant_power", lambda xp, x: x**2 + x**7 + x**0.5 + x**-1 + x**0 + x**1 + x**-1.5, UNARY, positive),
     Record("astype", lambda xp, x: (x.astype("f8"), (3 * x).astype("i2"), x.astype(bool)), UNARY),
     Record(
         "sigmoid",

@@ -1,0 +1,101 @@
+"""Powers: a few multiplications for a small constant exponent, and a logarithm and an exponential for any other."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nbdiff.core.op import Gradients, ops
+from nbdiff.core.tensor import Tensor
+from nbdiff.core.tracer import constant_of
+from nbdiff.kernels import vector_math
+from nbdiff.kernels.arithmetic import chain, reciprocal, sqrt, square
+from nbdiff.kernels.families import HEAVY, Check, Elementwise, cast, elementwise, floating
+from nbdiff.kernels.scalar import like
+
+_SMALL_EXPONENTS = frozenset(halves / 2 for halves in range(-32, 33))
+_OWN_OPS: dict[float, Elementwise] = {2: square, 0.5: sqrt, -1: reciprocal}  # NumPy takes these short cuts too
+
+
+def small_power(x: Tensor, exponent: float | None) -> Tensor | None:
+    """A floating-point power as one cheap op, if the exponent is a multiple of 1 / 2 between -16 and 16."""
+    if exponent not in _SMALL_EXPONENTS:
+        return None
+    return _OWN_OPS[exponent](x) if exponent in _OWN_OPS else constant_power(x, exponent=exponent)
+
+
+def _rewrite_power(x: Tensor, y: Tensor) -> Tensor | None:
+    dtype = power.infer(x._spec, y._spec).dtype
+    return small_power(cast(x, dtype), constant_of(y)) if dtype.kind == "f" else None
+
+
+@elementwise(
+    np.power,
+    lambda g, out, x, y: chain(g, chain(y, lower_power(x, y, out))),
+    lambda g, out, x, y: chain(g, chain(out, ops.log(x))),
+    cost=6 * HEAVY,
+    rewrite=_rewrite_power,
+    check=Check(lambda x, y: y >= 0, "i", ValueError, "integers to negative integer powers are not allowed"),
+)
+def power(x: Any, y: Any) -> Any:
+    if isinstance(x, (np.float32, float)):
+        return vector_math.power(x, y)
+    return np.power(x, y)
+
+
+def _rewrite_lower_power(x: Tensor, y: Tensor, known: Tensor) -> Tensor | None:
+    exponent = constant_of(y)
+    return constant_power(x, exponent=exponent - 1) if exponent in _SMALL_EXPONENTS else None
+
+
+@elementwise(
+    floating,
+    lambda g, out, x, y, known: chain(g, chain(y - 1, lower_power(x, y - 1, out))),
+    lambda g, out, x, y, known: chain(g, chain(out, ops.log(x))),
+    None,
+    cost=HEAVY,
+    rewrite=_rewrite_lower_power,
+)
+def lower_power(x: float, y: float, known: float) -> float:
+    """`x**(y - 1)`, given `known = x**y`. That takes only a division, unless `known` has left the normal range."""
+    if y == 1:
+        return like(x, 1)
+    if (x == 0) & (y > 1):
+        return like(x, 0)
+    if (abs(known) < np.finfo(known).tiny) | (abs(known) == math.inf):
+        return like(x, np.float64(x) ** (np.float64(y) - 1))
+    return known / x
+
+
+def _multiplied_out(x: Tensor, *, exponent: float) -> Any:
+    """A power whose exponent is a multiple of 1 / 2. Every product lies between 1 and the result, or its inverse."""
+    if exponent < 0:
+        return reciprocal(_multiplied_out(x, exponent=-exponent))
+    if exponent in (0, 1):
+        return x if exponent else 1
+    if exponent % 1:  # unlike a square root, such a power is positive at -0.0 and at -inf
+        root = ops.where(x == -math.inf, x, sqrt(x))
+        return abs(root * _multiplied_out(x, exponent=exponent // 1))
+    even = square(_multiplied_out(x, exponent=exponent // 2))
+    return even * x if exponent % 2 else even
+
+
+class _Parametrised(Elementwise):
+    """An elementwise op of one floating-point operand, whose rule takes the op's static parameters."""
+
+    def _partials(self, vectors: Gradients, out: Tensor, inputs: Sequence[Tensor], params: Any) -> Gradients:
+        (g,), (rule,) = vectors, self.rules
+        return [None if g is None or rule is None else rule(cast(g, out.dtype), out, *inputs, **params)]
+
+
+# One op to a tape, and multiplications to the compiler. It is within `abs(exponent) + 3` ulp, except that a negative
+# power which would be subnormal may come out as zero.
+constant_power: Elementwise = _Parametrised(
+    power.forward,
+    lambda x, exponent: floating(x),
+    lambda g, out, x, exponent: chain(g, chain(exponent, constant_power(x, exponent=exponent - 1))),
+    name="constant_power",
+    cost=4,
+    rewrite=_multiplied_out,
+)
