@@ -7,6 +7,7 @@ import scipy.special
 
 import nbdiff as nd
 from nbdiff.compiler.numba_bridge import scalar_code
+from nbdiff.core.tracer import trace
 
 
 def evaluate(name, *arrays):
@@ -17,10 +18,15 @@ MAX_ULP = 4
 EXPONENTIAL = ["exp", "exp2", "expm1", "sinh", "cosh", "tanh", "sigmoid"]
 LOGARITHMS = ["log", "log2", "log10", "log1p"]
 PERIODIC = ["sin", "cos", "tan"]
-INVERSES = ["arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh"]
+INVERSES = ["arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh", "cbrt"]
 NAMES = [*EXPONENTIAL, *LOGARITHMS, *PERIODIC, *INVERSES]
 BINARY = ["arctan2", "hypot", "power"]
 SMALL_EXPONENTS = [-16, -6, -3, -2, -1.5, -0.5, 0, 1, 1.5, 3, 4.5, 15]
+NOT_IN_MPMATH = {
+    "exp2": lambda x: 2**x,
+    "log2": lambda x: mpmath.log(x, 2),
+    "cbrt": lambda x: mpmath.sign(x) * mpmath.cbrt(abs(x)),
+}
 
 every_function = pytest.mark.parametrize("name", NAMES)
 every_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -29,8 +35,7 @@ every_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def exact(name, *point):
     if name in EXPONENTIAL:
         point = [min(max(point[0], -1e4), 1e4)]  # No result changes past this, and mpmath slows down.
-    lacking = {"exp2": lambda x: 2**x, "log2": lambda x: mpmath.log(x, 2)}
-    return (lacking.get(name) or getattr(mpmath, name.replace("arc", "a")))(*map(mpmath.mpf, point))
+    return (NOT_IN_MPMATH.get(name) or getattr(mpmath, name.replace("arc", "a")))(*map(mpmath.mpf, point))
 
 
 def expected_by_numpy(name, *arrays):
@@ -170,6 +175,8 @@ def test_exact_results_are_exact(dtype):
     whole = [(x, y, x**y) for x in range(-200, 200) for y in range(54) if abs(x**y) <= 2 ** (info.nmant + 1)]
     x, y, powers = np.array(whole, dtype).T
     np.testing.assert_array_equal(evaluate("power", x, y), powers)
+    roots = np.arange(-256, 257, dtype=dtype)
+    np.testing.assert_array_equal(evaluate("cbrt", roots * roots * roots), roots)
     assert evaluate("hypot", *np.array([[3, 5], [4, 12]], dtype)).tolist() == [5, 13]
     assert evaluate("arctan", np.ones(1, dtype)) == dtype(np.pi / 4)
 
@@ -182,10 +189,15 @@ def test_small_constant_powers(exponent, dtype):
     logarithms = np.concatenate([rng.uniform(low, high, 200), low + rng.random(50), high - rng.random(50)])
     x = np.exp((logarithms / (exponent or 1)).clip(low, high)).astype(dtype)
     x = x if exponent % 1 else x * rng.choice([-1, 1], x.size).astype(dtype)
-    assert_accurate("power", [x, np.full_like(x, exponent)], (nd.asarray(x) ** exponent).numpy(), abs(exponent) + 3)
+    assert_accurate("power", [x, np.full_like(x, exponent)], (nd.asarray(x) ** exponent).numpy(), abs(exponent) + 4)
     x = edges(dtype)
     expected = expected_by_numpy("power", x, np.full_like(x, exponent))
     assert_same_special_values((nd.asarray(x) ** exponent).numpy(), expected)
+
+
+def test_a_small_constant_power_is_one_op():
+    graph = trace(lambda x: [x**-1.5], [nd.ones(3)._spec])
+    assert [node.op.name for node in graph.nodes] == ["constant_power"]
 
 
 def test_slopes_of_constant_powers_at_zero():

@@ -108,26 +108,22 @@ def multiply(x: Any, y: Any) -> Any:
     return x * y
 
 
+def _is_ordinary(x: Tensor) -> bool:
+    """Whether x is a constant that is far from zero and from infinity, even in float32."""
+    return (value := constant_of(x)) is not None and 1e-30 < abs(value) < 1e30
+
+
 def _rewrite_divide(x: Tensor, y: Tensor) -> Tensor | None:
+    """The inverse of a power of two is exact."""
+    if not (x._spec.floating and y._spec.weak and _is_ordinary(y)):
+        return None
     divisor = constant_of(y)
-    if (
-        divisor
-        and x._spec.floating
-        and y._spec.weak
-        and abs(math.frexp(divisor)[0]) == 0.5
-        and 1e-30 < abs(divisor) < 1e30
-    ):
-        return x * (1 / divisor)  # exact, for a power of two
-    return None
+    return x * (1 / divisor) if abs(math.frexp(divisor)[0]) == 0.5 else None
 
 
 @elementwise(np.divide, *_QUOTIENT_RULES, cost=3, rewrite=_rewrite_divide)
 def divide(x: Any, y: Any) -> Any:
     return x / y
-
-
-def _is_ordinary(x: Tensor) -> bool:
-    return (value := constant_of(x)) is not None and 1e-30 < abs(value) < 1e30
 
 
 def _rewrite_chain(x: Tensor, y: Tensor) -> Any:

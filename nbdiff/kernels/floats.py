@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from nbdiff.kernels import vector_math
 from nbdiff.kernels.arithmetic import LIBM, NONZERO_DIVISOR, chain, chain_divide, rint, sign, square
-from nbdiff.kernels.families import elementwise, flat
+from nbdiff.kernels.families import HEAVY, elementwise, flat
 from nbdiff.kernels.scalar import like, select
 
 
@@ -26,11 +27,12 @@ def nextafter(x: float, y: float) -> float:
     return np.nextafter(x, y)
 
 
-@elementwise(np.cbrt, lambda g, out, x: chain_divide(g, 3 * square(out)), cost=LIBM)
+@elementwise(np.cbrt, lambda g, out, x: chain_divide(g, 3 * square(out)), cost=4 * HEAVY)
 def cbrt(x: float) -> float:
-    root = np.float64(abs(x)) ** (1 / 3)
-    polished = root - (root - abs(x) / (root * root)) / 3  # a Newton step, as 1 / 3 is rounded
-    return np.copysign(like(x, select(polished == polished, polished, root)), x)
+    third = like(x, 1 / 3)
+    root = vector_math.exp(third * vector_math.log(abs(x)))
+    polished = root - third * (root - abs(x) / (root * root))  # a Newton step restores the digits that log drops
+    return np.copysign(select(polished == polished, polished, root), x)
 
 
 @elementwise(

@@ -89,7 +89,7 @@ class _Parametrised(Elementwise):
         return [None if g is None or rule is None else rule(cast(g, out.dtype), out, *inputs, **params)]
 
 
-# One op to a tape, and multiplications to the compiler. It is within `abs(exponent) + 3` ulp, except that a negative
+# One op to a tape, and multiplications to the compiler. It is within `abs(exponent) + 4` ulp, except that a negative
 # power which would be subnormal may come out as zero.
 constant_power: Elementwise = _Parametrised(
     power.forward,

@@ -32,7 +32,7 @@ def power(x: Any, y: Any, /) -> Tensor:
     """`x` to the power `y`.
 
     A Python exponent that is a multiple of 0.5 between -16 and 16 becomes a few multiplications.
-    Those are within `abs(y) + 3` ulp wherever the result is a normal number.
+    Those are within `abs(y) + 4` ulp wherever the result is a normal number.
     """
     if type(y) in (int, float) and isinstance(x, Tensor) and x._spec.floating:
         if (result := small_power(x, y)) is not None:
