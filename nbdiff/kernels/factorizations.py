@@ -4,19 +4,20 @@ A kernel that raises does not free its arrays, so those that need a workspace do
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from nbdiff.core.op import ops
+from nbdiff.core.op import Gradients, ops
 from nbdiff.core.spec import Spec, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels import lapack
 from nbdiff.kernels.arithmetic import chain, chain_divide
-from nbdiff.kernels.families import opaque, reshape, total, zeros
+from nbdiff.kernels.families import flipped, opaque, reshape, total, zeros
 from nbdiff.kernels.lapack import ASK, helper
-from nbdiff.kernels.solvers import flipped, height, triangular_solve
+from nbdiff.kernels.solvers import height, triangular_solve
 
 
 def _row(x: Tensor) -> Tensor:
@@ -64,7 +65,7 @@ def cholesky(a: Any, factor: Any) -> None:
         raise LinAlgError("Matrix is not positive definite")
 
 
-def _eigh_rule(g: Any, out: Any, a: Tensor) -> Tensor:
+def _eigh_rule(g: Gradients, out: Sequence[Tensor], a: Tensor) -> Tensor:
     (of_values, of_vectors), (values, vectors) = g, out
     scaled = None if of_values is None else vectors * _row(of_values)
     turned = None if of_vectors is None else vectors @ _over_gaps(flipped(vectors) @ of_vectors, values)
@@ -112,7 +113,7 @@ def _one_side_rule(g: Tensor | None, u: Tensor, s: Tensor, vh: Tensor, a: Tensor
     return total([total([scaled, outside]) @ vh, _undefined(spare, a)])  # type: ignore[operator]
 
 
-def _svd_rule(g: Any, out: Any, a: Tensor, *, full: bool) -> Tensor | None:
+def _svd_rule(g: Gradients, out: Sequence[Tensor], a: Tensor, *, full: bool) -> Tensor | None:
     (of_u, of_s, of_vh), (u, s, vh) = g, out
     u, vh = u[..., : s.shape[-1]], vh[..., : s.shape[-1], :]
     right = None if of_vh is None else _one_side_rule(flipped(of_vh), flipped(vh), s, flipped(u), flipped(a))
@@ -162,7 +163,7 @@ def _qr_shapes(a: Spec, *, full: bool) -> tuple[Spec, Spec]:
     return make_spec((m, inner), a.dtype), make_spec((inner, n), a.dtype)
 
 
-def _qr_rule(g: Any, out: Any, a: Tensor, *, full: bool) -> Tensor | None:
+def _qr_rule(g: Gradients, out: Sequence[Tensor], a: Tensor, *, full: bool) -> Tensor | None:
     of_q, of_r = (zeros(y._spec) if part is None else part for part, y in zip(g, out))
     k = min(a.shape[-2:])
     q, r, spare = out[0][..., :k], out[1][..., :k, :k], of_q[..., k:]
@@ -171,10 +172,11 @@ def _qr_rule(g: Any, out: Any, a: Tensor, *, full: bool) -> Tensor | None:
     if is_wide:
         of_q = of_q + a[..., k:] @ flipped(of_r[..., k:])
     half = _lower_half(r @ flipped(of_r[..., :k]) - flipped(of_q) @ q)
-    of_a = flipped(
-        triangular_solve(r, flipped(of_q + q @ (half + flipped(half))), lower=False, transposed=False, unit=False)
-    )
-    return ops.concatenate(of_a, q @ of_r[..., k:], axis=a.ndim - 1) if is_wide else total([of_a, _undefined(spare, a)])
+    times_r = flipped(of_q + q @ (half + flipped(half)))
+    of_a = flipped(triangular_solve(r, times_r, lower=False, transposed=False, unit=False))
+    if is_wide:
+        return ops.concatenate(of_a, q @ of_r[..., k:], axis=a.ndim - 1)
+    return total([of_a, _undefined(spare, a)])
 
 
 @opaque(_qr_shapes, _qr_rule, ranks=(2,), multiple=True)

@@ -47,6 +47,10 @@ def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
     return x if axes == sorted(axes) else ops.transpose(x, axes=tuple(axes))
 
 
+def flipped(x: Tensor) -> Tensor:
+    return move_axis(x, -1, -2)
+
+
 def conform(x: Tensor, spec: Spec) -> Tensor:
     return broadcast(cast(x, spec.dtype), spec.shape)
 

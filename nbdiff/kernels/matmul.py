@@ -11,13 +11,9 @@ from nbdiff.core.op import Gradients, Mask, Op, ops
 from nbdiff.core.spec import Spec, broadcast_shapes, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import made_by
-from nbdiff.kernels.families import aligned, cast, move_axis, reshape, total, unbroadcast
+from nbdiff.kernels.families import aligned, cast, flipped, reshape, total, unbroadcast
 
 SHALLOW = 4  # with so few terms per element, plain loops win, as they fuse with their neighbours
-
-
-def _flipped(x: Tensor) -> Tensor:
-    return move_axis(x, -1, -2)
 
 
 def _as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,10 +40,10 @@ class Matmul(Op):
     def vjp(self, needed: Mask, g: Tensor, out: Tensor, *operands: Tensor, **params: Any) -> Gradients:
         a, b = _as_matrices(*operands)
         g = reshape(g, self.infer(a._spec, b._spec).shape)
-        of_a = unbroadcast(self(g, _flipped(b)), a._spec) if needed[0] else None
+        of_a = unbroadcast(self(g, flipped(b)), a._spec) if needed[0] else None
         if b.ndim == 2:  # shared by the batch: one deep product, and no sum
             a, g = _folded(a), _folded(g)
-        of_b = unbroadcast(self(_flipped(a), g), b._spec) if needed[1] else None
+        of_b = unbroadcast(self(flipped(a), g), b._spec) if needed[1] else None
         return [None if part is None else reshape(part, x.shape) for part, x in zip((of_a, of_b), operands)]
 
     def jvp(self, tangents: Gradients, out: Tensor, *operands: Tensor, **params: Any) -> Tensor | None:
@@ -60,7 +56,7 @@ class Matmul(Op):
             *(make_spec(x.shape[is_batched:], x.dtype) for x, is_batched in zip(operands, batched))
         ).shape
         if batched == (False, True) and b.ndim == 2 and a.ndim <= 2:  # many vectors are one matrix
-            return self(b, _flipped(a) if a.ndim == 2 else a)
+            return self(b, flipped(a) if a.ndim == 2 else a)
         a = reshape(a, (*a.shape[:-1], 1, a.shape[-1])) if a.ndim - batched[0] == 1 else a
         b = reshape(b, (*b.shape, 1)) if b.ndim - batched[1] == 1 else b
         ndim = max(a.ndim - batched[0], b.ndim - batched[1])
@@ -85,8 +81,8 @@ class Matmul(Op):
         first, second = made_by(x, self), made_by(y, self)
         if not first or not second or any(operand.ndim < 2 for operand in (*first[0], *second[0])):
             return None
-        mirrored = all(_flipped(a)._data is b._data for a, b in zip(first[0], reversed(second[0])))
-        return x + _flipped(x) if mirrored else None
+        mirrored = all(flipped(a)._data is b._data for a, b in zip(first[0], reversed(second[0])))
+        return x + flipped(x) if mirrored else None
 
 
 Matmul("matmul")

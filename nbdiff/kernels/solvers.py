@@ -10,17 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from nbdiff.core.op import ops
+from nbdiff.core.op import Gradients, ops
 from nbdiff.core.spec import Spec, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels import lapack
 from nbdiff.kernels.arithmetic import chain
-from nbdiff.kernels.families import cast, move_axis, opaque, reshape, total
+from nbdiff.kernels.families import cast, flipped, opaque, reshape, total
 from nbdiff.kernels.lapack import helper, substitute
-
-
-def flipped(x: Tensor) -> Tensor:
-    return move_axis(x, -1, -2)
 
 
 def height(x: Tensor) -> Tensor:
@@ -29,7 +25,7 @@ def height(x: Tensor) -> Tensor:
     return ops.iota(size=columns) - reshape(ops.iota(size=rows), (rows, 1))
 
 
-def per_matrix(x: Tensor) -> Tensor:
+def _per_matrix(x: Tensor) -> Tensor:
     return reshape(x, (*x.shape, 1, 1))
 
 
@@ -59,9 +55,8 @@ def _triangular_rule_b(g: Tensor, x: Tensor, a: Tensor, b: Tensor, lower: bool, 
 
 def _triangular_rule_a(g: Tensor, x: Tensor, a: Tensor, b: Tensor, lower: bool, transposed: bool, unit: bool) -> Tensor:
     is_read = height(a) <= -unit if lower else height(a) >= int(unit)
-    return ops.where(
-        is_read, _matrix_gradient(_triangular_rule_b(g, x, a, b, lower, transposed, unit), x, transposed), 0
-    )
+    of_b = _triangular_rule_b(g, x, a, b, lower, transposed, unit)
+    return ops.where(is_read, _matrix_gradient(of_b, x, transposed), 0)
 
 
 @opaque(_like_last, _triangular_rule_a, _triangular_rule_b, ranks=(2, 2))
@@ -105,7 +100,7 @@ def _solve_rule_a(g: Tensor, x: Tensor, *inputs: Tensor, transposed: bool) -> Te
     return _matrix_gradient(_solve_rule_b(g, x, *inputs, transposed=transposed), x, transposed)
 
 
-def _solve_tangent(tangents: Any, x: Tensor, *inputs: Tensor, transposed: bool) -> Tensor:
+def _solve_tangent(tangents: Gradients, x: Tensor, *inputs: Tensor, transposed: bool) -> Tensor:
     da, _, _, db = tangents
     moved = None if da is None else -((flipped(da) if transposed else da) @ x)
     return lu_solve(*inputs[:3], total([db, moved]), transposed=transposed)
@@ -115,18 +110,19 @@ def _solve_tangent(tangents: Any, x: Tensor, *inputs: Tensor, transposed: bool) 
 def lu_solve(a: Any, factors: Any, pivots: Any, b: Any, x: Any, transposed: int) -> None:
     _require_nonzero_diagonal(factors)
     lapack.copy(b, x)
-    plain = transposed == 0
+    plain = transposed == 0  # passed where a literal would do, as Numba compiles a helper again for each literal
     if plain:
         _permute(x, pivots, plain)
+    # `factors` is stored transposed. This solves by L and then U, or by U.T and then L.T.
     substitute(factors, x, not plain, plain, plain)
     substitute(factors, x, plain, plain, not plain)
     if not plain:
         _permute(x, pivots, plain)
 
 
-def _log_determinant_rule(g: Any, out: Any, a: Tensor, *factorization: Tensor) -> Tensor:
+def _log_determinant_rule(g: Gradients, out: Any, a: Tensor, *factorization: Tensor) -> Tensor:
     inverse = lu_solve(a, *factorization, cast(height(a) == 0, a.dtype), transposed=True)
-    return chain(0 if g[1] is None else per_matrix(g[1]), inverse)
+    return chain(0 if g[1] is None else _per_matrix(g[1]), inverse)
 
 
 @opaque(lambda *specs: (_scalar(*specs),) * 2, _log_determinant_rule, None, None, ranks=(2, 2, 1), multiple=True)
@@ -139,7 +135,7 @@ def log_determinant(a: Any, factors: Any, pivots: Any, sign: Any, logarithm: Any
     sign[()], logarithm[()] = product + 0.0, summed
 
 
-@opaque(_scalar, lambda g, out, a: chain(per_matrix(g), ops.cofactors(a)), ranks=(2,))
+@opaque(_scalar, lambda g, out, a: chain(_per_matrix(g), ops.cofactors(a)), ranks=(2,))
 def determinant(a: Any, out: Any) -> None:
     factors, pivots = np.empty_like(a), np.empty(len(a), np.int32)
     _factor(a, factors, pivots)

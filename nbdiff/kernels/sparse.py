@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from nbdiff.core.op import Gradients
 from nbdiff.core.spec import Spec, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.families import opaque
@@ -17,7 +18,7 @@ def _rule(g: Tensor, out: Tensor, *inputs: Tensor, columns: int, transposed: boo
     return sparse_product(*inputs[:3], g, columns=columns, transposed=not transposed)
 
 
-def _tangent(tangents: Any, out: Tensor, *inputs: Tensor, **params: Any) -> Tensor:
+def _tangent(tangents: Gradients, out: Tensor, *inputs: Tensor, **params: Any) -> Tensor:
     return sparse_product(*inputs[:3], tangents[3], **params)
 
 

@@ -29,7 +29,9 @@ def with_extent(a: Tensor, axis: int, extent: int) -> tuple[int, ...]:
 
 def _at_least(ndim: int, a: Any) -> Tensor:
     a = tensor(a)
-    return a if a.ndim >= ndim else a[..., None] if a.ndim == 2 else _at_least(ndim, a[None])
+    while a.ndim < ndim:
+        a = a[..., None] if a.ndim == 2 else a[None]
+    return a
 
 
 def _each_at_least(ndim: int, arrays: tuple[Any, ...]) -> Any:
@@ -172,13 +174,10 @@ def roll(a: Any, shift: Any, axis: Axes = None) -> Tensor:
     axes = normalize_axis_tuple(axis, a.ndim, allow_duplicate=True)
     for i, j in np.broadcast(range(len(shifts)), range(len(axes))):
         step, rolled = shifts[i], axes[j]
-        if not (extent := a.shape[rolled]):
-            continue
-        if isinstance(step, Tensor):
-            a = a.take(ops.iota(size=extent) - step, rolled, mode="wrap")
-        else:
-            cut = -operator.index(step) % extent
-            a = ops.concatenate(part(a, rolled, cut), part(a, rolled, 0, cut), axis=rolled)
+        if not isinstance(step, Tensor):
+            a = ops.roll(a, shift=operator.index(step), axis=rolled)
+        elif a.size:
+            a = a.take(ops.iota(size=a.shape[rolled]) - step, rolled, mode="wrap")
     return a
 
 

@@ -85,6 +85,11 @@ RECORDS = [
         [[(2, 2, 3), (2, 3, 3)], [(2, 0, 1), (2, 1, 1)]],
     ),
     Record(
+        "roll",
+        lambda xp, x: (xp.roll(x, (-4, 1), (-1, 0)), xp.roll(x, x.size)),
+        [[(2, 3)], [(0, 2)], [(1, 70)]],
+    ),
+    Record(
         "assembly",
         lambda xp, x: xp.hstack([xp.pad(x, 1, "reflect"), xp.roll(xp.tile(x, 2), 1), xp.pad(xp.repeat(x, 2), 1)]),
         [[(3,)], [(1,)]],

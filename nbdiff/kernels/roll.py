@@ -1,0 +1,55 @@
+"""Rolling along an axis. It is an op so that its gradient is the opposite roll, and not a sum of padded parts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nbdiff.core.op import Gradients, Mask, Plan, ops
+from nbdiff.core.spec import Shape, Spec
+from nbdiff.core.tensor import Tensor
+from nbdiff.kernels.families import Linear
+from nbdiff.kernels.views import WindowIndex, numpy_index
+
+
+def _parts(shape: Shape, shift: int, axis: int) -> list[WindowIndex]:
+    """The two windows that make up the result, in its order."""
+    whole, cut = tuple(map(range, shape)), -shift % max(shape[axis], 1)
+    return [(*whole[:axis], span, *whole[axis + 1 :]) for span in (whole[axis][cut:], whole[axis][:cut])]
+
+
+def _roller(spec: Spec, shift: int, axis: int) -> Callable[[Tensor], Tensor]:
+    first, second = map(numpy_index, _parts(spec.shape, shift, axis))
+
+    def run(x: Tensor) -> Tensor:
+        data = x._concrete("rolling")
+        return Tensor(np.concatenate((data[first], data[second]), axis, np.empty(spec.shape, spec.dtype)), spec)
+
+    return run
+
+
+class Roll(Linear):
+    """It has no lowering, as `simplify` always replaces it."""
+
+    def infer(self, x: Spec, *, shift: int, axis: int) -> Spec:
+        return x.dense
+
+    def runner(self, plan: Plan) -> Callable[[Tensor], Tensor]:
+        return _roller(plan.results[0], **plan.params)
+
+    def eager_vjp(self, plan: Plan) -> Callable[[Tensor], Gradients]:
+        back = _roller(plan.results[0], -plan.params["shift"], plan.params["axis"])
+        return lambda g: (back(g),)
+
+    def vjp(self, needed: Mask, g: Tensor, out: Any, *operands: Tensor, **params: Any) -> Gradients:
+        return [self(g, shift=-params["shift"], axis=params["axis"])]
+
+    def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Tensor:
+        return self(*operands, shift=params["shift"], axis=params["axis"] + 1)
+
+    def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Tensor:
+        (x,) = operands
+        return ops.concatenate(*(ops.window(x, index=part) for part in _parts(x.shape, **params)), axis=params["axis"])
+
+
+Roll("roll")
