@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 
+import numba
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -61,6 +62,7 @@ def test_complex_numbers_and_fft_are_refused_by_name():
 
 
 def test_scipy_differentiates_through_the_standard():
+    pytest.importorskip("scipy", minversion="1.17", reason="older versions convert to ndarrays")
     subprocess.run([sys.executable, "-c", SCIPY], env=os.environ | {"SCIPY_ARRAY_API": "1"}, check=True)
 
 
@@ -94,6 +96,16 @@ def test_a_gradient_is_never_dropped(use, named):
         nd.grad(lambda x: nd.sum(use(x)))(np.ones(2))
 
 
+def test_a_foreign_ufunc_is_not_taken_for_scipys_of_the_same_name():
+    @numba.vectorize(["f8(f8)"])
+    def logit(x):
+        return 2 * x
+
+    assert_array_equal(logit(nd.asarray([0.25])), [0.5])
+    with pytest.raises(TypeError, match="logit"):
+        nd.grad(logit)(0.25)
+
+
 def written_by_numpy(x):
     y = np.outer(x, x)
     np.fill_diagonal(y, x)
@@ -116,6 +128,8 @@ def test_writes_reach_a_tensor_outside_any_recorder_or_raise():
     assert_array_equal(x, [[0, 1], [0, 1]])
     with pytest.raises(TypeError, match="put"):
         np.put(x, 0, 1)
+    with pytest.raises(TypeError, match="copyto"):
+        np.copyto(dst=x, src=1.0)
 
 
 def test_a_tensor_behaves_as_an_array_does():

@@ -24,7 +24,7 @@ CALLS = {
         np.vecdot(m, m, axis=0); np.cross(m, m[::-1], axis=0); np.cross(m.T, v[:3]); w @ m.T; w * v""",
     "matrices": """np.diag(v, 2); np.diag(v, -1); np.diag(m, 1); np.diagonal(c, -1, 2, 1); np.diagonal(m, 9)
         np.diagonal(m, -9); np.trace(c, 1, 1, 2); m.trace(); np.tril(c, -1); np.triu(m, 1); np.triu(v)
-        np.matrix_transpose(c); m[np.triu_indices_from(m)]""",
+        np.matrix_transpose(c); m[np.triu_indices_from(m)]; m[np.diag_indices_from(m[:, 1:])]; v * np.isreal(v)""",
     "einsum": """np.einsum('ij,kj', m, m); np.einsum('...j,...j', c, m); np.einsum('ii', m[:, 1:]); np.einsum('cBa', c)
         np.einsum('ij,ij,j->i', m, m[:1], v); np.einsum('i,j', v, v); np.einsum(',i...->...', 2.0, c)
         np.einsum(c, [0, ..., 1], v, [1], [..., 0]); np.einsum('iji->j', c[:, :, :2]); np.einsum('ij->', m[:0])
@@ -39,9 +39,10 @@ CALLS = {
         np.meshgrid(v, m[:, 0], v[:2]); np.meshgrid(v, v, indexing='ij', sparse=True); np.meshgrid(v)
         np.pad(m, ((1, 0), (2, 1)), constant_values=((1, 2), (3, 4))); np.pad(v, 6, 'reflect'); np.pad(m, 1, 'edge')
         np.pad(v, (5, 1), mode='symmetric'); np.pad(m, (1, 2), 'wrap'); np.take(v, [7, -9], mode='wrap')
-        np.take(v, [7, -9], mode='clip'); np.copy(m, order='K'); np.zeros_like(m, None, 'C'); np.logspace(*v[:2], 3)""",
+        np.take(v, [7, -9], mode='clip'); np.copy(m, order='K'); np.zeros_like(m, None, 'C'); np.logspace(*v[:2], 3)
+        np.linspace(v, 1, 3, False, True); np.linspace(v[0], [v[1], 2], retstep=True); np.full_like(m, [*v[:3], 1])""",
     "elementwise": """np.acos(v / 9); np.atan2(v, w); np.pow(w, v); np.clip(v, a_min=0, a_max=None)
-        np.clip(v, 0, 1, None)
+        np.clip(v, 0, 1, None); np.clip(v, max=0.2); v.clip(min=0)
         np.round(m, 1); np.around(99 * v, -1); v.round(); divmod(v, 0.3); np.fabs(v); np.fmax(v + holes, 0)
         np.fmin(0, v + holes); np.heaviside(v, 0.5); np.degrees(v); np.radians(v); np.float_power(w, v); v.real; v.imag
         np.conj(v); np.select([v > 0.3, v > 0], [v, -v], 2); np.nan_to_num(v + [inf, nan, -inf, 0], posinf=3, neginf=2)
@@ -52,7 +53,8 @@ CALLS = {
         np.max(m, 0, initial=0.2); np.min(m, initial=9, where=m > 0); np.max(v[:0], initial=1); np.var(m, correction=1)
         np.std(m, 0, None, None, 1); np.add.reduce(m); np.maximum.reduce(m, axis=None); np.add.accumulate(m)
         np.multiply.accumulate(m, 1); np.count_nonzero(m > 0, 1); m.cumsum(); np.cumprod(v[0]); np.cumsum(v > 0)
-        np.cumulative_sum(m, axis=1, include_initial=True); np.cumulative_prod(v[:0], include_initial=True)""",
+        np.cumulative_sum(m, axis=1, include_initial=True); np.cumulative_prod(v[:0], include_initial=True)
+        np.sum(v[0], -1); np.max(v[0], 0, keepdims=True); np.argmin(v[0], -1); np.add.reduce(v[0])""",
     "statistics": """np.average(m); np.average(m, 1, w, True); np.average(c, (2, 1), m.T ** 2)
         np.average(m, 0, None, True)
         np.median(m, 0); np.median(c, (0, 2), keepdims=True); np.median(v + holes); np.quantile(m, [0, 0.4, 1], 1)
@@ -101,7 +103,8 @@ BAD_CALLS = """np.tensordot(m, m, 1); np.einsum('ij,jk', m, m); np.einsum('i->j'
     np.tile(v, -1); np.convolve(v, []); np.convolve(m, v); np.interp(v, w, v[:2]); np.gradient(v[:1]); np.diff(v[0])
     np.cumulative_sum(m); np.cumsum(m, 2); np.quantile(v, 2); np.bincount([-1, 0, 0, 0], v); np.bincount([1], v)
     np.bincount(v); np.average(m, weights=w); np.searchsorted(m, v); np.vecdot(v, v[:1]); np.max(v, where=v > 0)
-    np.block([[v], v]); np.reshape(m.T, 12, copy=False); np.nonzero(v[0])"""
+    np.block([[v], v]); np.reshape(m.T, 12, copy=False); np.nonzero(v[0]); np.sum(v[0], 1)
+    np.clip(v, 0, 1, min=0)"""
 
 
 def test_bad_arguments_raise_what_numpy_raises():
@@ -118,9 +121,25 @@ def test_positional_arguments_are_in_numpys_order():
 
     for name, ours in functions.items():
         theirs = getattr(np, name, None)
-        if inspect.isfunction(ours) and inspect.isfunction(inspect.unwrap(theirs)) and name not in ("clip", "astype"):
+        if inspect.isfunction(ours) and inspect.isfunction(inspect.unwrap(theirs)) and name != "astype":
             for mine, numpys in zip(positional(ours), positional(theirs)):
                 assert mine.name == numpys.name or mine.kind is mine.POSITIONAL_ONLY or name == "empty_like", name
+
+
+def test_numpys_keywords_work_on_our_functions_too():
+    assert_array_equal(nd.clip([-1, 5], a_min=0, a_max=2), [0, 2])
+    points, step = nd.linspace(0, 1, 3, retstep=True)
+    assert_array_equal([*points, step], [0, 0.5, 1, 0.5])
+
+
+def test_a_python_float_is_float64_where_numpy_makes_an_array_of_it(mode):
+    single = ARRAYS["v"].astype("f4")
+    assert mode(nd.dot)(single, 0.5).dtype == np.dot(single, 0.5).dtype
+
+
+def test_cov_needs_a_weight_for_each_observation():
+    with pytest.raises(ValueError, match="each of 4"):
+        nd.cov(ARRAYS["m"], fweights=[2])
 
 
 @settings(max_examples=40)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import scipy.sparse
+import scipy.sparse.linalg
 from numpy.testing import assert_allclose
 
 import nbdiff as nd
@@ -57,3 +58,5 @@ def test_what_cannot_be_done_raises():
         a @ nd.asarray(Y)
     with pytest.raises(TypeError, match="would drop the gradient"):
         nd.grad(lambda x: (a * x).sum())(X)
+    with pytest.raises(TypeError, match="would drop the gradient"):
+        nd.grad(lambda x: (scipy.sparse.linalg.aslinearoperator(a) @ x).sum())(X)

@@ -1,4 +1,4 @@
-"""What the functions share: their list, and the reading of axes and shapes."""
+"""What the functions share: their list, and the reading of arrays, axes and shapes."""
 
 import operator
 from collections.abc import Callable
@@ -8,10 +8,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from nbdiff.core.errors import TracingError
+from nbdiff.core.op import ops
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import FLOAT64, Shape
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.families import cast
+from nbdiff.kernels.families import cast, floating
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Axes = int | tuple[int, ...] | None
@@ -32,16 +33,22 @@ def numpy_function(*other_names: str, namespace: str = "") -> Callable[[Function
 
 def tensor(value: Any) -> Tensor:
     """An argument as a Tensor. A handle stays itself, so that a view of it is tied to it."""
-    if isinstance(value, Tensor):
-        return value
+    if isinstance(value, Tensor):  # a traced Python scalar becomes an array, as any other does
+        return ops.alias(value) if value._spec.weak else value
     converted = operand(value)
     return Tensor(converted._data, converted._spec.dense) if converted._spec.weak else converted
 
 
 def inexact(value: Any) -> Tensor:
-    """An argument as a Tensor of floats."""
+    """An argument as a Tensor of floats. Integers become float64, as in NumPy's statistics and linear algebra."""
     x = tensor(value)
     return x if x._spec.floating else cast(x, FLOAT64)
+
+
+def ufunc_float(value: Any) -> Tensor:
+    """An argument in the dtype that a ufunc of real numbers gives it, which for narrow integers is float32."""
+    x = operand(value)
+    return cast(x, floating(x._spec)[1])
 
 
 def shaping(value: Any, what: str) -> np.ndarray:
@@ -67,11 +74,11 @@ def one_axis(axis: Any, ndim: int) -> int:
 
 
 def all_axes(axis: Axes, ndim: int) -> Shape:
-    """Sorted, and counted from the front."""
+    """Sorted, and counted from the front. As NumPy's reductions do, it lets a scalar have axis 0 or -1."""
     if axis is None:
         return tuple(range(ndim))
     if type(axis) is int:
-        return (normalize_axis_index(axis, ndim),)
+        return () if not ndim and axis in (0, -1) else (normalize_axis_index(axis, ndim),)
     return tuple(sorted(normalize_axis_tuple(axis, ndim)))
 
 

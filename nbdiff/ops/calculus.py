@@ -167,7 +167,10 @@ def _vectors(*arrays: Any) -> list[Tensor]:
 
 @numpy_function()
 def correlate(a: Any, v: Any, mode: str = "valid") -> Tensor:
-    """The dot products of one vector as it slides along another. `mode` is "valid", "same" or "full"."""
+    """The dot products of one vector as it slides along another. `mode` is "valid", "same" or "full".
+
+    The longer vector is padded with zeros, so NaN or infinity in the shorter one reaches the ends too.
+    """
     a, v = _vectors(a, v)
     if len(v) > len(a):
         return asarray(correlate(v, a, mode)[::-1])
@@ -181,6 +184,6 @@ def correlate(a: Any, v: Any, mode: str = "valid") -> Tensor:
 
 @numpy_function()
 def convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
-    """The discrete convolution of two vectors. `mode` is "full", "same" or "valid"."""
+    """The discrete convolution of two vectors. `mode` is "full", "same" or "valid". NaN spreads as in `correlate`."""
     longer, shorter = sorted(_vectors(a, v), key=operator.attrgetter("size"), reverse=True)
     return correlate(longer, shorter[::-1], mode)

@@ -55,7 +55,7 @@ def astype(x: Any, dtype: Any, *, copy: bool = True, device: Any = None) -> Tens
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
     """An array filled with a value, which may be a tensor."""
     check_device(device)
-    if current().tracer or isinstance(fill_value, Tensor):
+    if current().tracer or isinstance(fill_value, Tensor | list | tuple):
         return ops.broadcast_to(asarray(fill_value, dtype), shape=as_shape(shape))
     return from_array(np.full(as_shape(shape), fill_value, dtype))
 
@@ -103,16 +103,26 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, *, de
 
 @numpy_function()
 def linspace(
-    start: Any, stop: Any, num: int = 50, endpoint: bool = True, *, dtype: Any = None, device: Any = None
-) -> Tensor:
-    """`num` evenly spaced values, differentiable in the end points."""
+    start: Any,
+    stop: Any,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    *,
+    device: Any = None,
+) -> Any:
+    """`num` evenly spaced values, and with `retstep` their spacing. It is differentiable in the end points."""
     check_device(device)
-    if not isinstance(start, Tensor) and not isinstance(stop, Tensor):
-        return from_array(np.linspace(start, stop, num, endpoint, dtype=dtype))
-    span = (operand(stop) - operand(start)) * 1.0
-    fraction = np.linspace(0, 1, num, endpoint, dtype=span.dtype).reshape(num, *(1,) * span.ndim)
-    points = ops.where(fraction == 1, stop, start + fraction * span)
-    return asarray(ops.floor(points) if np.dtype(dtype).kind in "iu" else points, dtype)
+    if not holds_tensor((start, stop)):
+        points, step = np.linspace(start, stop, num, endpoint, retstep=True, dtype=dtype)
+        return (from_array(points), asarray(step)) if retstep else from_array(points)
+    span = ops.subtract(operand(stop) * 1.0, start)
+    fraction, spacing = np.linspace(0, 1, num, endpoint, retstep=True, dtype=span.dtype)
+    fraction = fraction.reshape(num, *(1,) * span.ndim)
+    exact = ops.where(fraction == 1, stop, ops.add(start, fraction * span))
+    rounded = asarray(ops.floor(exact) if np.dtype(dtype).kind in "iu" else exact, dtype)
+    return (rounded, span * float(spacing)) if retstep else rounded
 
 
 @numpy_function()

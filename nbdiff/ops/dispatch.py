@@ -1,6 +1,7 @@
 """NumPy's dispatch protocols: how `np.exp(t)` and `np.sum(t)` reach our functions."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -15,23 +16,37 @@ from nbdiff.kernels.families import cast
 from nbdiff.ops.arguments import functions, tensor
 from nbdiff.ops.indexing import add_at, set_item
 
+Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
+Call = Callable[[], Any]
 
-_UFUNC_METHODS = {
-    "add.reduce": "sum",
-    "multiply.reduce": "prod",
-    "maximum.reduce": "max",
-    "minimum.reduce": "min",
-    "logical_and.reduce": "all",
-    "logical_or.reduce": "any",
-    "add.accumulate": "cumsum",
-    "multiply.accumulate": "cumprod",
+_UFUNC_METHODS: dict[tuple[np.ufunc, str], str] = {
+    (np.add, "reduce"): "sum",
+    (np.multiply, "reduce"): "prod",
+    (np.maximum, "reduce"): "max",
+    (np.minimum, "reduce"): "min",
+    (np.logical_and, "reduce"): "all",
+    (np.logical_or, "reduce"): "any",
+    (np.add, "accumulate"): "cumsum",
+    (np.multiply, "accumulate"): "cumprod",
 }
-_OF_THE_SPEC = {np.shape, np.ndim, np.size, np.iscomplexobj, np.isrealobj, np.tril_indices_from, np.triu_indices_from}
+_OF_THE_SPEC = {
+    *(np.shape, np.ndim, np.size, np.diag_indices_from, np.tril_indices_from, np.triu_indices_from),
+    *(np.iscomplex, np.iscomplexobj, np.isreal, np.isrealobj),
+}
 _OF_THE_DTYPE = {np.result_type, np.can_cast}
-_WRITERS = {np.copyto, np.put, np.place, np.putmask, np.put_along_axis, np.fill_diagonal}  # to their first argument
+# These write to their first argument, which has this name.
+_WRITERS: dict[Callable[..., Any], str] = {
+    np.copyto: "dst",
+    np.fill_diagonal: "a",
+    np.nan_to_num: "x",  # unless it copies
+    np.place: "arr",
+    np.put: "a",
+    np.put_along_axis: "arr",
+    np.putmask: "a",
+}
 _NO_VALUE = inspect.signature(np.sum).parameters["keepdims"].default
-_RENAMED = {"a_min": "min", "a_max": "max", "newshape": "shape"}
+_RENAMED = {"newshape": "shape"}  # as older versions of NumPy call it
 # Where our function lacks one of these arguments, these values of it change nothing.
 _IDLE: dict[str, tuple[Any, ...]] = {
     "order": (None, "C", "K", "A", "F"),
@@ -44,7 +59,7 @@ _IDLE: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _in_numpy(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _in_numpy(name: str, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
     """Call NumPy's own function on plain arrays, unless that would lose a gradient."""
 
     def plain(x: Any) -> Any:
@@ -70,8 +85,12 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
         return inspect.signature(lambda *operands: None)
     try:
         return inspect.signature(function)
-    except ValueError:  # a C function of an older NumPy
-        return inspect.Signature()
+    except ValueError:  # a C function of an older NumPy. Two of those take `out` by position, which must be seen.
+        stand_ins: dict[Any, Any] = {
+            np.dot: lambda a, b, out=None: None,
+            np.concatenate: lambda arrays, axis=0, out=None: None,
+        }
+        return inspect.signature(stand_ins.get(function, lambda: None))
 
 
 @cache
@@ -83,13 +102,13 @@ def _positional(function: Callable[..., Any]) -> list[str] | None:
     return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
-def _named_after(count: int, function: Callable[..., Any], args: Any, kwargs: Keywords) -> tuple[Any, Keywords]:
+def _named_after(count: int, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> tuple[Any, Keywords]:
     """The same call with at most `count` arguments by position."""
     names = _positional(function)
     return (args[:count], dict(zip(names[count:], args[count:])) | kwargs) if names else (args, kwargs)
 
 
-def _bound(ours: Callable[..., Any], theirs: Any, args: Any, kwargs: Keywords) -> Callable[[], Any] | None:
+def _bound(ours: Callable[..., Any], theirs: Any, args: Arguments, kwargs: Keywords) -> Call | None:
     """A call of NumPy's function as a call of ours, or None if ours cannot do the same."""
     signature, defaults = _signature(ours), _signature(theirs).parameters
     if (names := _positional(ours)) is not None:
@@ -117,58 +136,82 @@ def _stored(result: Any, out: Tensor | None, where: Any = True) -> Any:
     return out
 
 
-def _outer(ours: Callable[..., Any], a: Any, b: Any) -> Tensor:
-    a, b = tensor(a), tensor(b)
-    return ours(a[(..., *[None] * b.ndim)], b)
+def _counterpart(ufunc: np.ufunc) -> Callable[..., Any] | None:
+    """Our function for a ufunc of NumPy or SciPy. Anybody else's may share its name and compute something else."""
+    name = ufunc.__name__
+    if getattr(np, name, None) is ufunc:
+        return functions.get(name)
+    return functions.get(f"special.{name}") if getattr(sys.modules.get("scipy.special"), name, None) is ufunc else None
+
+
+def _at(ufunc: np.ufunc, target: Tensor, index: Any, values: Any = None) -> None:
+    if ufunc not in (np.add, np.subtract):
+        raise TypeError(f"numpy.{ufunc.__name__}.at cannot write into a Tensor")
+    add_at(target, index, values if ufunc is np.add else -tensor(values))
+
+
+def _in_dtype(inputs: Arguments, options: Keywords) -> tuple[Arguments, Keywords]:
+    """The same call of a ufunc, with its `dtype` applied to the inputs where NumPy would do so."""
+    dtype = options.get("dtype")
+    if dtype is None or not all(np.can_cast(operand(x).dtype, dtype, "same_kind") for x in inputs):
+        return inputs, options
+    return tuple(cast(operand(x), np.dtype(dtype)) for x in inputs), options | {"dtype": None}
+
+
+def _bound_ufunc(ours: Any, ufunc: np.ufunc, method: str, inputs: Arguments, options: Keywords) -> Call | None:
+    if method == "__call__":
+        return _bound(ours, ufunc.__call__, *_in_dtype(inputs, options))
+    if method == "outer":
+        a, b = map(tensor, inputs)
+        return None if options else partial(ours, a[(..., *[None] * b.ndim)], b)
+    return _bound(ours, getattr(ufunc, method), inputs, {"axis": 0} | options)
 
 
 def array_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-    name = ufunc.__name__
-    ours = functions.get(name if getattr(np, name, None) is ufunc else f"special.{name}")
+    if method in ("__call__", "outer"):
+        ours = _counterpart(ufunc)
+    else:
+        ours = functions.get(_UFUNC_METHODS.get((ufunc, method), ""))
     if ours and method == "__call__" and not kwargs:
         return ours(*inputs)
     if method == "at" and isinstance(inputs[0], Tensor):
-        if ufunc not in (np.add, np.subtract):
-            raise TypeError(f"numpy.{name}.at cannot write into a Tensor")
-        return add_at(inputs[0], inputs[1], inputs[2] if ufunc is np.add else -tensor(inputs[2]))
-    options, args, where = dict(kwargs), inputs, True
-    out, *more = options.pop("out", (None,))
-    if method != "__call__":
-        name = f"{name}.{method}"
-        if method == "outer" and ours:
-            ours = partial(_outer, ours)
-        else:
-            ours, options = functions.get(_UFUNC_METHODS.get(name, "")), {"axis": 0} | options
-    elif ours:
-        if out is not None:
-            where = options.pop("where", True)
-        dtype = options.get("dtype")
-        if dtype is not None and all(np.can_cast(operand(x).dtype, dtype, "same_kind") for x in inputs):
-            args, options["dtype"] = tuple(cast(operand(x), np.dtype(dtype)) for x in inputs), None
-    if ours and not more and isinstance(out, Tensor | None):
-        if method == "outer" and not options:
-            return _stored(ours(*args), out)
-        if method != "outer" and (call := _bound(ours, getattr(ufunc, method), args, options)):
+        return _at(ufunc, *inputs)
+    options = dict(kwargs)
+    out, *other_outs = options.pop("out", (None,))
+    where = options.pop("where", True) if method == "__call__" and out is not None else True
+    if ours and not other_outs and isinstance(out, Tensor | None):
+        if call := _bound_ufunc(ours, ufunc, method, inputs, options):
             return _stored(call(), out, where)
-    return _in_numpy(_lacking(f"the ufunc {name}", ours, kwargs), getattr(ufunc, method), inputs, kwargs)
+    name = f"the ufunc {ufunc.__name__}.{method}".removesuffix(".__call__")
+    return _in_numpy(_lacking(name, ours, kwargs), getattr(ufunc, method), inputs, kwargs)
 
 
-def array_function(self: Tensor, function: Callable[..., Any], types: Any, args: Any, kwargs: Keywords) -> Any:
+def _blank(x: Any) -> Any:
+    """For a tensor, an array of its shape and dtype that takes no memory."""
+    return np.broadcast_to(np.zeros((), x.dtype), x.shape) if isinstance(x, Tensor) else x
+
+
+def _written(function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+    """The argument that a call changes in place, other than `out`, or None."""
+    copies = function is np.nan_to_num and (args[1] if len(args) > 1 else kwargs.get("copy", True))
+    if copies or function not in _WRITERS:
+        return None
+    return args[0] if args else kwargs[_WRITERS[function]]
+
+
+def array_function(self: Tensor, function: Callable[..., Any], types: Any, args: Arguments, kwargs: Keywords) -> Any:
+    if function in _OF_THE_SPEC:
+        return function(*map(_blank, args), **{key: _blank(value) for key, value in kwargs.items()})
     name = f"{function.__module__}.{function.__name__}"
     ours = functions.get(name.removeprefix("numpy."))
-    if function in _OF_THE_SPEC:
-        blank = lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape) if isinstance(x, Tensor) else x
-        return function(*map(blank, args), **{key: blank(value) for key, value in kwargs.items()})
     if "out" in (names := _positional(function) or []):
         args, kwargs = _named_after(names.index("out"), function, args, kwargs)
-    out, first = kwargs.get("out"), args[0] if args else kwargs.get(names[0] if names else "")
-    in_place = function is np.nan_to_num and not (args[1] if len(args) > 1 else kwargs.get("copy", True))
-    writes = (function in _WRITERS or in_place) and isinstance(first, Tensor)
-    wanted = current() is not EAGER or writes or isinstance(out, Tensor) or function in _OF_THE_DTYPE
-    into_ndarray = not isinstance(out, Tensor | None) or (function in _WRITERS and not writes)
-    if ours and wanted and not into_ndarray:
+    out, written = kwargs.get("out"), _written(function, args, kwargs)
+    into_tensor = isinstance(out, Tensor) or isinstance(written, Tensor)
+    into_ndarray = not isinstance(out, Tensor | None) or not isinstance(written, Tensor | None)
+    if ours and not into_ndarray and (current() is not EAGER or into_tensor or function in _OF_THE_DTYPE):
         if call := _bound(ours, function, args, {key: value for key, value in kwargs.items() if key != "out"}):
             return _stored(call(), out)
-    if writes:
+    if isinstance(written, Tensor):
         raise TypeError(f"{name} cannot write into a Tensor. Assign with `t[index] = values`.")
     return _in_numpy(_lacking(name, ours, kwargs), function, args, kwargs)

@@ -5,7 +5,6 @@ import math
 import operator
 import string
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 Term = tuple[str, Tensor]  # an array with a letter for each axis
 
 
-def _from_sublists(arguments: Sequence[Any]) -> tuple[str, Sequence[Any]]:
+def _from_sublists(arguments: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
     """The usual form of `einsum(a, [0, 1], b, [1, 2], [0, 2])`."""
 
     def spell(axes: Any) -> str:
@@ -93,7 +92,7 @@ def _product(first: Term, second: Term, needed: str) -> Term:
 def einsum(subscripts: Any, /, *operands: Any, dtype: Any = None, optimize: Any = True) -> Tensor:
     """Einstein summation. Whatever `optimize` says, it multiplies pairs in the order of NumPy's greedy search."""
     if not isinstance(subscripts, str):
-        subscripts, operands = _from_sublists((subscripts, *operands))  # type: ignore[assignment]
+        subscripts, operands = _from_sublists((subscripts, *operands))
     arrays = [tensor(x) for x in operands]
     inputs, output, path = _plan(subscripts, tuple(x.shape for x in arrays))
     dtype = np.result_type(*(x.dtype for x in arrays)) if dtype is None else supported(dtype)

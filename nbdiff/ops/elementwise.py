@@ -9,9 +9,9 @@ import numpy as np
 from nbdiff.core.op import ops, registry
 from nbdiff.core.spec import FLOAT64
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.families import cast, common_dtype, floating
+from nbdiff.kernels.families import cast, common_dtype
 from nbdiff.kernels.powers import small_power
-from nbdiff.ops.arguments import functions, inexact, numpy_function, tensor
+from nbdiff.ops.arguments import functions, inexact, numpy_function, tensor, ufunc_float
 from nbdiff.ops.creation import asarray, zeros_like
 from nbdiff.ops.searching import nonzero
 
@@ -19,12 +19,6 @@ functions.update({name: op for name, op in registry.items() if getattr(op, "ufun
 _OTHER_NAMES = "abs true_divide mod acos acosh asin asinh atan atan2 atanh bitwise_invert bitwise_not"
 for _name in *_OTHER_NAMES.split(), "bitwise_left_shift", "bitwise_right_shift":
     functions[_name] = functions[getattr(np, _name).__name__]
-
-
-def _real(x: Any) -> Tensor:
-    """An argument in the dtype that a ufunc of real numbers gives it."""
-    x = tensor(x)
-    return cast(x, floating(x._spec)[1])
 
 
 @numpy_function("pow")
@@ -54,10 +48,13 @@ def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:
 
 
 @numpy_function()
-def clip(a: Any, min: Any = None, max: Any = None) -> Tensor:
+def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tensor:
     """Limit values to a range. At a limit, the value and the limit share the gradient equally."""
-    a = asarray(a) if min is None else ops.maximum(a, min)
-    return a if max is None else ops.minimum(a, max)
+    if (min is not None and a_min is not None) or (max is not None and a_max is not None):
+        raise ValueError("`min` and `max` are other names for `a_min` and `a_max`: give each limit once")
+    low, high = a_min if min is None else min, a_max if max is None else max
+    a = asarray(a) if low is None else ops.maximum(a, low)
+    return a if high is None else ops.minimum(a, high)
 
 
 @numpy_function()
@@ -97,7 +94,7 @@ def float_power(x: Any, y: Any, /) -> Tensor:
 @numpy_function()
 def fabs(x: Any, /) -> Tensor:
     """The absolute value, as a float. Its slope at 0 is 0."""
-    return ops.absolute(_real(x))
+    return ops.absolute(ufunc_float(x))
 
 
 @numpy_function()
@@ -115,19 +112,19 @@ def fmin(x: Any, y: Any, /) -> Tensor:
 @numpy_function()
 def heaviside(x: Any, at_zero: Any, /) -> Tensor:
     """0 below zero, 1 above it, and `at_zero` there."""
-    return _real(ops.where(ops.equal(x, 0), at_zero, ops.maximum(ops.sign(x), 0)))
+    return ufunc_float(ops.where(ops.equal(x, 0), at_zero, ops.maximum(ops.sign(x), 0)))
 
 
 @numpy_function("radians")
 def deg2rad(x: Any, /) -> Tensor:
     """Degrees to radians."""
-    return _real(x) * (math.pi / 180)
+    return ufunc_float(x) * (math.pi / 180)
 
 
 @numpy_function("degrees")
 def rad2deg(x: Any, /) -> Tensor:
     """Radians to degrees."""
-    return _real(x) * (180 / math.pi)
+    return ufunc_float(x) * (180 / math.pi)
 
 
 @numpy_function()
@@ -149,11 +146,8 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
     result = asarray(x)
     if x._spec.floating:
         largest = float(np.finfo(x.dtype).max)
-        for found, value, default in (
-            (x != x, nan, 0.0),
-            (isposinf(x), posinf, largest),
-            (isneginf(x), neginf, -largest),
-        ):
+        replacements = (x != x, nan, 0.0), (isposinf(x), posinf, largest), (isneginf(x), neginf, -largest)
+        for found, value, default in replacements:
             result = ops.where(found, asarray(default if value is None else value, x.dtype), result)
     if copy:
         return result

@@ -9,14 +9,14 @@ from nbdiff.core.op import Op, ops
 from nbdiff.core.spec import BOOL, FLOAT64, INT64, supported
 from nbdiff.core.tensor import Tensor, operand
 from nbdiff.kernels.families import broadcast, cast, reshape
-from nbdiff.ops.arguments import Axes, all_axes, numpy_function, one_axis, tensor
+from nbdiff.ops.arguments import Axes, all_axes, inexact, numpy_function, one_axis, tensor
 
 
 def widened(a: Tensor, dtype: Any) -> Tensor:
     """An array in the dtype that NumPy gives its sum or product."""
-    if dtype is None and a._spec.floating:
-        return a
-    return cast(a, supported(dtype) if dtype is not None else np.dtype("u8") if a.dtype.kind == "u" else INT64)
+    if dtype is not None:
+        return cast(a, supported(dtype))
+    return a if a._spec.floating else cast(a, np.dtype("u8") if a.dtype.kind == "u" else INT64)
 
 
 def _selected(op: Any, a: Tensor, where: Any) -> Tensor:
@@ -39,7 +39,7 @@ def _extreme(op: Op, a: Any, axis: Axes, keepdims: bool, initial: Any = None, wh
     axes = all_axes(axis, a._spec.ndim)
     if initial is not None:
         found = _accumulate(op, a, axes, a.dtype, keepdims, where)
-        return getattr(ops, f"{op.name}imum")(found, cast(operand(initial), a.dtype))
+        return (ops.maximum if op is ops.max else ops.minimum)(found, cast(operand(initial), a.dtype))
     if where is not True:
         raise ValueError(f"{op.name} has no identity, so `where` needs `initial`")
     if not a._spec.size and 0 in [a.shape[axis] for axis in axes]:
@@ -102,15 +102,17 @@ def var(
     a: Any, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, correction: float = 0
 ) -> Tensor:
     """The variance over some axes. The first element is subtracted first, so that a constant gives exactly 0."""
+    if ddof and correction:
+        raise ValueError("`ddof` and `correction` are two names for one argument: give only one")
     a = operand(a, borrow=True)
-    a, axes = cast(a, supported(dtype) if dtype else a.dtype if a._spec.floating else FLOAT64), all_axes(axis, a.ndim)
+    a = inexact(a) if dtype is None else cast(a, supported(dtype))
+    axes = all_axes(axis, a.ndim)
     if a.size:
         first = tuple(range(1 if i in axes else extent) for i, extent in enumerate(a.shape))
         a = a - ops.stop_gradient(ops.window(a, index=first))
-    if ddof and correction:
-        raise ValueError("`ddof` and `correction` are two names for one argument: give only one")
-    count = _count(a, axes) - (ddof or correction)
-    return sum(ops.square(a - mean(a, axes, keepdims=True)), axes, keepdims=keepdims) / float(count * (count > 0))
+    squares = sum(ops.square(a - mean(a, axes, keepdims=True)), axes, keepdims=keepdims)
+    freedom = _count(a, axes) - (ddof or correction)
+    return squares / (float(freedom) if freedom > 0 else 0.0)
 
 
 @numpy_function()
@@ -123,7 +125,7 @@ def std(
 
 def _position_of(extreme: Op, a: Any, axis: int | None, keepdims: bool) -> Tensor:
     a = operand(a, borrow=True)
-    if axis is None:
+    if axis is None or not all_axes(axis, a.ndim):
         return reshape(_position_of(extreme, reshape(a, (a.size,)), 0, False), (1,) * a.ndim * keepdims)
     axis = one_axis(axis, a.ndim)
     hits = (a == _extreme(extreme, a, axis, True)) | (a != a)

@@ -28,8 +28,10 @@ def argsort(
     """The positions that sort an array. The sort is always stable, and NaN counts as largest."""
     a, axis = along(a, axis)
     rows = move_axis(a, axis, -1)
-    order = a.shape[axis] - 1 - ops.argsort(rows[..., ::-1])[..., ::-1] if descending else ops.argsort(rows)
-    return move_axis(order, -1, axis)
+    if not descending:
+        return move_axis(ops.argsort(rows), -1, axis)
+    from_the_end = ops.argsort(rows[..., ::-1])[..., ::-1]  # reversed twice, so that equal elements keep their order
+    return move_axis(a.shape[axis] - 1 - from_the_end, -1, axis)
 
 
 @numpy_function()

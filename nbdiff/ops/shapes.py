@@ -134,6 +134,5 @@ def stack(arrays: Iterable[Any], axis: int = 0, *, dtype: Any = None) -> Tensor:
         raise ValueError(f"stack needs one or more arrays of the same shape, not {[part.shape for part in parts]}")
     axis, shape = one_axis(axis, parts[0].ndim + 1), parts[0].shape
     dtype = common_dtype(*{part._spec for part in parts}) if dtype is None else dtype
-    return concatenate(
-        [ops.reshape(part, shape=(*shape[:axis], 1, *shape[axis:])) for part in parts], axis, dtype=dtype
-    )
+    layers = [ops.reshape(part, shape=(*shape[:axis], 1, *shape[axis:])) for part in parts]
+    return concatenate(layers, axis, dtype=dtype)

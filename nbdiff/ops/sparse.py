@@ -9,7 +9,7 @@ import numpy as np
 from nbdiff.core.op import ops
 from nbdiff.core.spec import supported
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.families import cast, move_axis, reshape
+from nbdiff.kernels.families import cast, flipped, reshape
 
 
 def is_sparse(x: Any) -> bool:
@@ -43,16 +43,20 @@ def product(a: Any, b: Any) -> Tensor:
         raise ValueError(f"matmul: the inner dimensions of shapes {left} and {right} differ")
     if matrix.ndim == 1:
         matrix = matrix.reshape((-1, 1) if on_the_right else (1, -1))
-    columns = reshape(x, (*x.shape, 1)) if x.ndim == 1 else move_axis(x, -1, -2) if on_the_right else x
-    result = _apply(matrix, columns, transposed=on_the_right)
-    shape = *x.shape[:-2], *left[-2:-1], *right[1:][-1:]
-    return reshape(move_axis(result, -1, -2) if on_the_right else result, shape)
+    if x.ndim == 1:
+        result = _apply(matrix, reshape(x, (*x.shape, 1)), transposed=on_the_right)
+    elif on_the_right:
+        result = flipped(_apply(matrix, flipped(x), transposed=True))
+    else:
+        result = _apply(matrix, x, transposed=False)
+    return reshape(result, (*x.shape[:-2], *left[-2:-1], *right[1:][-1:]))
 
 
 def _is_sparse_matmul(frame: FrameType | None) -> bool:
-    while frame and frame.f_globals.get("__name__", "").startswith("scipy.sparse._"):
-        if frame.f_code.co_name != "_matmul_dispatch":
-            return frame.f_code.co_name == "__matmul__"
+    """Whether a frame works for the `@` of a sparse matrix, through however many of SciPy's own helpers."""
+    while frame and frame.f_globals.get("__package__") == "scipy.sparse":
+        if frame.f_code.co_name == "__matmul__":
+            return True
         frame = frame.f_back
     return False
 
@@ -63,7 +67,7 @@ _as_ndarray = Tensor.__array__
 def as_ndarray(self: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
     """`Tensor.__array__`, which makes `sparse @ tensor` fall through to `Tensor.__rmatmul__`.
 
-    SciPy defers to the right operand only if that converts to a 0-d object array, so to its `@` alone, a tensor does.
-    Should SciPy's internals change, a tracked tensor raises there, as in any other conversion.
+    SciPy's `@` heeds neither `__array_priority__` nor `__array_ufunc__`. It defers only to an operand that converts to
+    a 0-d object array, so for that caller alone, a tensor does. For any other, a tracked tensor raises.
     """
     return np.array(None) if _is_sparse_matmul(sys._getframe().f_back) else _as_ndarray(self, dtype, copy)

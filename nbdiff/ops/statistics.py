@@ -1,6 +1,7 @@
 """Averages, quantiles, covariances, counts, and reductions that skip NaN."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from nbdiff.core.op import ops
 from nbdiff.core.spec import FLOAT64, INT64
 from nbdiff.core.tensor import Tensor, operand
 from nbdiff.kernels.families import broadcast, cast, move_axis
+from nbdiff.ops import reductions
 from nbdiff.ops.arguments import Axes, all_axes, inexact, numpy_function, shaping, tensor
 from nbdiff.ops.assembly import atleast_2d
 from nbdiff.ops.creation import asarray, full, zeros
@@ -96,11 +98,13 @@ def cov(
     *,
     dtype: Any = None,
 ) -> Tensor:
-    """The covariance matrix of variables in rows, or in columns unless `rowvar`."""
+    """The covariance matrix of variables in rows, or in columns unless `rowvar`. Weights must not be negative."""
     tables = [asarray(x, FLOAT64 if dtype is None else dtype) for x in (m, y) if x is not None]
     if any(x.ndim > 2 for x in tables):
         raise ValueError("cov takes arrays of at most 2 dimensions")
     data = concatenate([atleast_2d(x if rowvar else x.T) for x in tables])
+    if any(w is not None and tensor(w).shape != data.shape[1:] for w in (fweights, aweights)):
+        raise ValueError(f"cov needs one weight for each of {data.shape[1]} observations")
     ddof = int(not bias) if ddof is None else ddof
     counts, trust = (asarray(1 if w is None else w, data.dtype) for w in (fweights, aweights))
     weights = broadcast(counts * trust, data.shape[1:])
@@ -174,21 +178,21 @@ def nanstd(a: Any, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, kee
     return ops.sqrt(nanvar(a, axis, dtype, ddof=ddof, keepdims=keepdims))
 
 
-def _nan_extreme(name: str, worst: float, a: Any, axis: Axes, keepdims: bool) -> Tensor:
+def _nan_extreme(extreme: Callable[..., Tensor], worst: float, a: Any, axis: Axes, keepdims: bool) -> Tensor:
     a = tensor(a)
     if not a._spec.floating:
-        return getattr(a, name)(axis, keepdims=keepdims)
-    found = getattr(ops.where(a == a, a, worst), name)(axis, keepdims=keepdims)
+        return extreme(a, axis, keepdims=keepdims)
+    found = extreme(ops.where(a == a, a, worst), axis, keepdims=keepdims)
     return ops.where((a == a).any(axis, keepdims=keepdims), found, math.nan)
 
 
 @numpy_function()
 def nanmax(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The largest element that is not NaN."""
-    return _nan_extreme("max", -math.inf, a, axis, keepdims)
+    return _nan_extreme(reductions.max, -math.inf, a, axis, keepdims)
 
 
 @numpy_function()
 def nanmin(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The smallest element that is not NaN."""
-    return _nan_extreme("min", math.inf, a, axis, keepdims)
+    return _nan_extreme(reductions.min, math.inf, a, axis, keepdims)

@@ -4,14 +4,9 @@ from typing import Any
 
 from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.families import cast, floating
-from nbdiff.ops.arguments import numpy_function
+from nbdiff.ops.arguments import numpy_function, ufunc_float
 
-
-def real(x: Any) -> Tensor:
-    """An argument as a tensor of floats."""
-    x = operand(x)
-    return cast(x, floating(x._spec)[1])
+real = ufunc_float  # the name under which `nn.losses` imports it
 
 
 @numpy_function(namespace="special")
@@ -29,7 +24,7 @@ def logit(p: Any, /) -> Tensor:
 @numpy_function(namespace="special")
 def log_expit(x: Any, /) -> Tensor:
     """`log(expit(x))`, accurate in both tails."""
-    return -ops.logaddexp(0, -real(x))
+    return -ops.logaddexp(0, -ufunc_float(x))
 
 
 @numpy_function(namespace="special")

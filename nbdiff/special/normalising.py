@@ -6,8 +6,7 @@ from typing import Any
 from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor, operand
 from nbdiff.kernels.families import reshape
-from nbdiff.ops.arguments import Axes, all_axes
-from nbdiff.special.elementwise import real
+from nbdiff.ops.arguments import Axes, all_axes, ufunc_float
 
 
 def _shift(x: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -23,7 +22,7 @@ def _normaliser(weights: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 def logsumexp(a: Any, axis: Axes = None, b: Any = None, keepdims: bool = False, return_sign: bool = False) -> Any:
     """`log(sum(b * exp(a)))` without overflow. Where the result is infinite, its gradient is 0."""
-    a = real(a)
+    a = ufunc_float(a)
     if b is not None:
         b = operand(b)
     counted = a if b is None else ops.where(b == 0, -math.inf, a)
@@ -37,7 +36,7 @@ def logsumexp(a: Any, axis: Axes = None, b: Any = None, keepdims: bool = False, 
 
 def softmax(x: Any, axis: Axes = None) -> Tensor:
     """`exp(x) / sum(exp(x))`. A row that is all `-inf` gives zeros and a zero gradient, where SciPy gives NaN."""
-    x = real(x)
+    x = ufunc_float(x)
     axes = all_axes(axis, x.ndim)
     weights = ops.exp(x - _shift(x, axes))
     return weights / _normaliser(weights, axes)
@@ -45,7 +44,7 @@ def softmax(x: Any, axis: Axes = None) -> Tensor:
 
 def log_softmax(x: Any, axis: Axes = None) -> Tensor:
     """`log(softmax(x))`, accurate where `softmax` underflows. A row that is all `-inf` stays so."""
-    x = real(x)
+    x = ufunc_float(x)
     axes = all_axes(axis, x.ndim)
     shifted = x - _shift(x, axes)
     return shifted - ops.log(_normaliser(ops.exp(shifted), axes))
