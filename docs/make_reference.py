@@ -4,9 +4,6 @@ import inspect
 from pathlib import Path
 
 import nbdiff as nd
-import nbdiff.linalg
-import nbdiff.special
-import nbdiff.stats
 from nbdiff.ops.namespace import public
 
 PAGE = Path(__file__).with_name("reference.md")
@@ -49,6 +46,7 @@ reach inside `matmul` or `convolve`.
 - NumPy's ufuncs and operators always reach nbdiff. Its other functions do so while a tape, accumulator or trace is
   open; otherwise they work on a copy and return ndarrays.
 - A NumPy function or argument that is not listed here raises on a tracked tensor. So do `np.asarray` and `float`.
+- pandas converts the right side of `frame @ tensor` to an ndarray, so that raises too: use `nd.matmul`.
 - While tracing, no shape can depend on data, so `x[mask]`, `nonzero` and `unique` raise. `x[mask] = scalar` works.
 - Integer division by zero raises. Floating-point errors give infinity or NaN with no warning.
 - Sums of float32 are added up in float64.
@@ -91,7 +89,7 @@ def section(title, members):
 
 
 def page():
-    modules = nd.linalg, nd.special, nbdiff.stats
+    modules = nd.linalg, nd.special, nd.stats
     sections = {"nd": public}
     sections |= {m.__name__.replace("nbdiff", "nd"): {name: getattr(m, name) for name in m.__all__} for m in modules}
     return INTRODUCTION + "".join(section(f"`{title}`", members) for title, members in sections.items())

@@ -23,6 +23,7 @@ CALLS = {
     "svd": lambda linalg, a: (linalg.svd(a[:2]).S, linalg.svd(a, compute_uv=False)),
     "qr": lambda linalg, a: (linalg.qr(a[:, :2], "complete").Q[:, :2], linalg.qr(a, "r")),
     "lstsq": lambda linalg, a: linalg.lstsq(a[:, :2], a[:, 2])[:2],
+    "cut": lambda linalg, a: (linalg.pinv(a[:2], rcond=0.99), linalg.lstsq(a, a[0], rcond=0.6)[0]),
     "matrix_power": lambda linalg, a: [linalg.matrix_power(a, n) for n in (-1, 0, 5)],
     "norms": lambda linalg, a: (linalg.matrix_norm(a, ord=np.inf), linalg.vector_norm(a, axis=(0, 1), ord=-1)),
     "products": lambda linalg, a: (linalg.outer(a[0], a[1]), linalg.cross(a, a[0]), linalg.trace(a, offset=1)),
@@ -53,10 +54,17 @@ def test_ranks():
     assert_allclose(x, np.linalg.lstsq(SINGULAR, B[:3])[0])
 
 
+def test_lstsq_fits_a_badly_conditioned_system(mode):
+    points = np.linspace(0, 1, 60)
+    powers, values = np.vander(points, 17), np.exp(points)  # the condition number is nearly 1e12
+    coefficients = mode(nd.linalg.lstsq)(powers, values)[0]
+    assert_allclose(powers @ coefficients.numpy(), values, rtol=1e-12)
+
+
 @pytest.mark.parametrize("lower", [False, True])
 def test_cho_solve(lower):
     factor = scipy.linalg.cho_factor(DEFINITE, lower)
-    assert_allclose(nd.linalg.cho_solve(factor, B[:3]), np.linalg.solve(DEFINITE, B[:3]))
+    assert_allclose(nd.linalg.cho_solve(factor, B[:3], check_finite=False), np.linalg.solve(DEFINITE, B[:3]))
 
 
 def test_a_singular_or_indefinite_matrix_raises(mode):
@@ -94,12 +102,20 @@ def test_the_hessian_of_det_at_a_singular_matrix(a):
         (lambda a: nd.linalg.eigh(a)[0].sum(), 1),
         (lambda a: nd.linalg.svd(a).S.sum(), 1),
         (lambda a: nd.trace(nd.linalg.pinv(a)), -1),
+        (lambda a: nd.trace(nd.linalg.pinv(a, rtol=0.1)), -1),
     ],
 )
 def test_derivatives_at_the_identity(function, scale, mode):
     gradient, (_, tangent) = mode(lambda a: (nd.grad(function)(a), nd.jvp(function, (a,), (A,))))(np.eye(3))
     assert_allclose(gradient, scale * np.eye(3), atol=1e-15)
     assert_allclose(tangent, scale * np.trace(A))
+
+
+def test_a_cutoff_that_drops_only_zeros_leaves_the_second_derivatives():
+    plain, cut = (
+        nd.hessian(lambda a, r=rtol: nd.linalg.pinv(a, rtol=r).sum())(np.ones((3, 2))) for rtol in (None, 0.1)
+    )
+    assert_allclose(cut, plain, equal_nan=False)
 
 
 @pytest.mark.parametrize("basis", [lambda a: nd.linalg.svd(a).U, lambda a: nd.linalg.qr(a, "complete").Q])

@@ -5,21 +5,15 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from nbdiff.core.spec import FLOAT64
-from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.families import cast
-from nbdiff.ops.arguments import numpy_function
+from nbdiff.ops.arguments import inexact, numpy_function
 
 linalg_function = numpy_function(namespace="linalg")
 
 
-def floats(x: Any) -> Tensor:
-    x = operand(x)
-    return cast(x, x.dtype if x._spec.floating else FLOAT64)
-
-
 def matrices(a: Any) -> Tensor:
-    a = floats(a)
+    a = inexact(a)
     if a.ndim < 2:
         raise LinAlgError(f"{a.ndim}-dimensional array given. Array must be at least two-dimensional")
     return a
@@ -34,7 +28,7 @@ def squares(a: Any) -> Tensor:
 
 def system(a: Tensor, b: Any) -> tuple[Tensor, Tensor, bool]:
     """A matrix and its right sides as columns, in one dtype, and whether `b` was a vector."""
-    b = floats(b)
+    b = inexact(b)
     if not b.ndim or b.shape[-min(2, b.ndim)] != a.shape[-2]:
         raise ValueError(f"a right side of shape {b.shape} does not fit matrices of shape {a.shape}")
     dtype = np.promote_types(a.dtype, b.dtype)

@@ -8,18 +8,18 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.families import cast, reshape
-from nbdiff.linalg.arguments import floats, linalg_function, matrices
+from nbdiff.linalg.arguments import linalg_function, matrices
 from nbdiff.linalg.decompositions import svdvals
-from nbdiff.ops.arguments import Axes, all_axes
+from nbdiff.ops.arguments import Axes, all_axes, inexact
 from nbdiff.ops.shapes import moveaxis
 
 
 @linalg_function
-def vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Tensor:
+def vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: float | str = 2) -> Tensor:
     """The `ord`-norm over some axes. Its slope at the origin is 0."""
     if isinstance(ord, str):
         raise ValueError(f"Invalid norm order {ord!r} for vectors")
-    x = floats(x)
+    x = inexact(x)
     if ord == 2:
         return ops.sqrt(ops.square(x).sum(axis, keepdims=keepdims))
     if ord == -math.inf or (ord == math.inf and x.size):
@@ -48,11 +48,11 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: float | str = "fro") 
 @linalg_function
 def norm(x: Any, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """A vector norm over one axis or a matrix norm over two. Its slope at the origin is 0."""
-    x = floats(x)
+    x = inexact(x)
     axes = all_axes(None, x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
     if len(axes) not in (1, 2) and (ord is not None or axis is not None):
         raise ValueError(f"a norm is taken over 1 or 2 axes, not {len(axes)}")
     if ord is None or len(axes) == 1:
-        return vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)  # type: ignore[arg-type]
+        return vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)
     result = matrix_norm(moveaxis(x, axes, (-2, -1)), ord=ord)
     return reshape(result, tuple(1 if i in axes else n for i, n in enumerate(x.shape))) if keepdims else result

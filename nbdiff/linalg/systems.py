@@ -13,6 +13,7 @@ from nbdiff.kernels.families import broadcast, cast, reshape
 from nbdiff.kernels.solvers import height
 from nbdiff.linalg.arguments import linalg_function, matrices, squares, system
 from nbdiff.linalg.decompositions import svdvals
+from nbdiff.ops.arguments import tensor
 
 _TRANSPOSES = {0: False, "N": False, 1: True, "T": True, 2: True, "C": True}
 
@@ -35,8 +36,19 @@ def inv(a: Any) -> Tensor:
     return solve(a, cast(height(a) == 0, a.dtype))
 
 
-def solve_triangular(a: Any, b: Any, trans: int | str = 0, lower: bool = False, unit_diagonal: bool = False) -> Tensor:
-    """The solution of `a @ x = b`, or with `trans` of `a.mT @ x = b`, as in SciPy. It reads one triangle of `a`."""
+def solve_triangular(
+    a: Any,
+    b: Any,
+    trans: int | str = 0,
+    lower: bool = False,
+    unit_diagonal: bool = False,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+) -> Tensor:
+    """The solution of `a @ x = b`, or with `trans` of `a.mT @ x = b`, as in SciPy. It reads one triangle of `a`.
+
+    `overwrite_b` and `check_finite` have no effect.
+    """
     if trans not in _TRANSPOSES:
         raise ValueError(f"trans must be one of {list(_TRANSPOSES)}, not {trans!r}")
     a, b, is_vector = system(squares(a), b)
@@ -44,8 +56,11 @@ def solve_triangular(a: Any, b: Any, trans: int | str = 0, lower: bool = False, 
     return _as_given(x, is_vector)
 
 
-def cho_solve(c_and_lower: tuple[Any, bool], b: Any) -> Tensor:
-    """The solution of `a @ x = b` from a Cholesky factor, as in SciPy: `cho_solve((cholesky(a), True), b)`."""
+def cho_solve(c_and_lower: tuple[Any, bool], b: Any, overwrite_b: bool = False, check_finite: bool = True) -> Tensor:
+    """The solution of `a @ x = b` from a Cholesky factor, as in SciPy: `cho_solve((cholesky(a), True), b)`.
+
+    `overwrite_b` and `check_finite` have no effect.
+    """
     if not isinstance(c_and_lower, tuple | list) or len(c_and_lower) != 2:
         raise TypeError("cho_solve takes a pair first: the factor, and whether it is the lower one")
     factor, lower = c_and_lower
@@ -73,27 +88,47 @@ def _precision(a: Tensor) -> float:
 
 
 def _significant(s: Tensor, rtol: Any) -> Tensor:
-    return s > operand(rtol)[..., None] * s[..., :1]
+    return s > tensor(rtol)[..., None] * s[..., :1]
 
 
-def _pseudo_inverse(a: Tensor, rtol: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """With the singular values, and which of them count."""
-    u, s, vh = ops.svd(a, full=False)
-    kept = _significant(s, rtol)
-    return ops.pseudo_inverse(a, (vh.mT * ops.where(kept, 1 / s, 0)[..., None, :]) @ u.mT), s, kept
+def _components(a: Tensor, chosen: Tensor) -> Tensor:
+    """The part of `a` that belongs to some of its singular values.
+
+    The SVD's derivatives may be NaN, so they are let in only for those values, and for matrices that have any.
+    """
+    columns, rows = chosen[..., None, :], chosen[..., None]
+    u, s, vh = ops.svd(ops.where(rows.any(-2, keepdims=True), a, 0), full=False)
+    return ops.where(columns, u * s[..., None, :], 0) @ ops.where(rows, vh, 0)
+
+
+class _PseudoInverse:
+    """The pseudo-inverse `matrix` of `a`, with the singular values `s` and which of them are `kept`."""
+
+    def __init__(self, a: Tensor, rtol: Any) -> None:
+        self._u, self.s, vh = ops.svd(a, full=False)
+        self.kept = above_rounding = _significant(self.s, _precision(a))
+        if rtol is not None:  # the derivatives are then those of the inverse of what the cut leaves
+            self.kept = _significant(self.s, rtol)
+            a = a - _components(a, above_rounding & ~self.kept)
+        self._scaled = vh.mT * ops.where(self.kept, 1 / self.s, 0)[..., None, :]
+        self.matrix = ops.pseudo_inverse(a, self._scaled @ self._u.mT)
+
+    def times(self, b: Tensor) -> Tensor:
+        """`matrix @ b`. Its value comes from the factors, which fit far better when `a` is badly conditioned."""
+        product = self.matrix @ b
+        return product + ops.stop_gradient(self._scaled @ (self._u.mT @ b) - product)
 
 
 @linalg_function
 def pinv(a: Any, rcond: Any = None, *, rtol: Any = None) -> Tensor:
     """The pseudo-inverse. Singular values up to `rtol`, or `rcond`, times the largest count as 0.
 
-    The default is the array API's, `max(M, N) * eps`, and not NumPy's 1e-15. Derivatives hold the rank fixed, and are
-    exact only as far as the dropped singular values are 0.
+    The default is the array API's, `max(M, N) * eps`, and not NumPy's 1e-15. Derivatives hold the rank fixed. If `rtol`
+    cuts off more than rounding errors, they may be NaN where singular values repeat or vanish.
     """
     if rcond is not None and rtol is not None:
         raise ValueError("`rtol` and `rcond` can't be both set.")
-    a = matrices(a)
-    return _pseudo_inverse(a, next(x for x in (rtol, rcond, _precision(a)) if x is not None))[0]
+    return _PseudoInverse(matrices(a), rcond if rtol is None else rtol).matrix
 
 
 @linalg_function
@@ -105,23 +140,24 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Tensor, Tensor, T
     a, b, is_vector = system(matrices(a), b)
     if a.ndim > 2 or b.ndim > 2:
         raise LinAlgError("lstsq takes one two-dimensional matrix. Map it over a batch with vmap.")
-    rtol = _precision(a) if rcond is None else ops.where(rcond < 0, float(np.finfo(a.dtype).eps), rcond)
-    inverse, s, kept = _pseudo_inverse(a, rtol)
-    x = inverse @ b
+    rtol = None if rcond is None else ops.where(rcond < 0, float(np.finfo(a.dtype).eps), rcond)
+    inverse = _PseudoInverse(a, rtol)
+    x = inverse.times(b)
     residuals = ops.square(b - a @ x).sum(0) if a.shape[0] > a.shape[1] else operand(np.empty(0, a.dtype))
-    return _as_given(x, is_vector), residuals, kept.sum(dtype="i4"), s
+    return _as_given(x, is_vector), residuals, inverse.kept.sum(dtype="i4"), inverse.s
 
 
 @linalg_function
 def matrix_rank(A: Any, tol: Any = None, *, rtol: Any = None) -> Tensor:
-    """The number of singular values above `tol`, or above `rtol` times the largest."""
+    """The number of singular values above `tol`, or above `rtol` times the largest. NaN in a matrix gives 0."""
     if tol is not None and rtol is not None:
         raise ValueError("`tol` and `rtol` can't be both set.")
     a = operand(A)
     a = matrices(reshape(a, (1, a.size)) if a.ndim < 2 else a)
     s = svdvals(a)
-    kept = _significant(s, _precision(a) if rtol is None else rtol) if tol is None else s > operand(tol)[..., None]
-    return kept.sum(-1)
+    if tol is not None:
+        return (s > tensor(tol)[..., None]).sum(-1)
+    return _significant(s, _precision(a) if rtol is None else rtol).sum(-1)
 
 
 @linalg_function
