@@ -56,12 +56,12 @@ class ArrayVariable:
         self.assign(total)
 
 
-def _scan(body, carry, rows):
-    outputs = []
-    for row in rows:
+def _scan(body, carry, rows, reverse):
+    order, outputs = slice(None, None, -1 if reverse else 1), []
+    for row in rows[order]:
         carry, output = body(carry, row)
         outputs.append(output)
-    return carry, np.stack(outputs)
+    return carry, np.stack(outputs[order])
 
 
 def _while_loop(goes_on, body, state):
@@ -73,7 +73,7 @@ def _while_loop(goes_on, body, state):
 NUMPY_NAMES = {
     "xp": np,
     "fresh": lambda x: np.array(x, order="C")[()],
-    "cond": lambda predicate, if_true, if_false, x: if_true(x) if predicate else if_false(x),
+    "cond": lambda predicate, if_true, if_false, *operands: (if_true if predicate else if_false)(*operands),
     "scan": _scan,
     "while_loop": _while_loop,
 }
@@ -255,19 +255,28 @@ class _Writer:
         self.do(f"{target} {self.pick(['=', '=', '=', '+=', '-=', '*='])} {value}")
         self.values.append(name)
 
+    def body(self, shape, depth):
+        """An expression in `a` and `b` for a branch or a loop. It may capture values, and branch or loop itself."""
+        if depth and self.chance(0.5):
+            return self.pick([self.branch, self.loop])("a", "b", shape, depth - 1)
+        return f"xp.sin({self.pick(SMOOTH).format('a', 'b', self.fitting(shape))})"
+
+    def branch(self, a, b, shape, depth):
+        if_false = self.body(shape, depth) if self.chance(0.5) else self.pick("ab")
+        return f"cond({a}.sum() > 0.1237, lambda a, b: {self.body(shape, depth)}, lambda a, b: {if_false}, {a}, {b})"
+
+    def loop(self, a, b, shape, depth):
+        swap = f"(lambda i, a, b: (i + 1, b, {self.body(shape, depth)}))"
+        return f"while_loop(lambda s: s[0] < 3, lambda s: {swap}(*s), (0, {a}, {b}))[2]"
+
+    def fold(self, a, b, shape, depth):
+        step = f"lambda a, b: (0.3 * {self.body(shape[1:], depth)}, a * b)"
+        return f"scan({step}, {b}[0], {a}, reverse={self.chance(0.3)})[{self.pick([0, 1])}]"
+
     def control(self):
         name, shape = self.value()
-        other = self.fitting(shape, True)
-        step = f"xp.sin({self.pick(SMOOTH).format('a', 'b', self.fitting(shape))})"
-        swap = f"(lambda i, a, b: (i + 1, b, {step}))"
-        options = [
-            f"cond(({name}).sum() > 0.1237, lambda a: (lambda b: {step})({other}), lambda a: a, {name})",
-            f"while_loop(lambda s: s[0] < 3, lambda s: {swap}(*s), (0, {name}, {other}))[2]",
-        ]
-        if shape and 0 < shape[0] < 20:
-            step = f"xp.sin({self.pick(SMOOTH).format('a', 'b', self.fitting(shape[1:]))})"
-            options += [f"scan(lambda a, b: (0.3 * {step}, a * b), {other}[0], {name})[{i}]" for i in (0, 1)]
-        self.let(self.pick(options))
+        kinds = [self.branch, self.loop] + [self.fold] * 2 * bool(shape and 0 < shape[0] < 20)
+        self.let(self.pick(kinds)(name, self.fitting(shape, True), shape, depth=1))
 
     def variable(self, shape):
         """A Variable of this shape. There are often several, so that updates can read each other."""
@@ -308,11 +317,11 @@ def _fits(extent, wanted):
     return extent in (1, wanted)
 
 
-def random_program(seed):
+def random_program(seed, assigns):
     writer = _Writer(seed)
     writer.argument(writer.shape())
     weights = dict(elementwise=9, view=4, broadcast=1, reduce=4, matmul=2, gather=1, join=1)
-    weights |= dict(write=3, read=2, assign=2, control=1)
+    weights |= dict(write=3, read=2, assign=2 * assigns, control=1.5)
     for kind in writer.random.choices(list(weights), list(weights.values()), k=writer.random.randint(3, 20)):
         getattr(writer, kind)()
     outputs = [*writer.values[-writer.pick([1, 2]) :], *writer.random.choices(writer.values, k=writer.pick([0, 1, 4]))]

@@ -5,8 +5,7 @@ import warnings
 from dataclasses import replace
 
 import numpy as np
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
+import pytest
 
 import nbdiff as nd
 from processes import run_script
@@ -22,13 +21,51 @@ def eager(f):
     return f
 
 
-WAYS = {  # what wraps the program, whether a tape surrounds that, and what wraps the whole
-    "eager": (eager, False, eager),
-    "jit": (eager, False, nd.jit),
-    "tape": (eager, True, eager),
-    "tape inside jit": (eager, True, nd.jit),
-    "jit under a tape": (nd.jit, True, eager),
+def batched(evaluate):
+    """Runs a program as the middle one of three examples, which share every second argument."""
+
+    def run(arguments):
+        varying = {name: nd.stack([nd.flip(x), x, nd.zeros_like(x)]) for name, x in list(arguments.items())[::2]}
+        return [out[1] for out in nd.vmap(lambda example: evaluate(arguments | example))(varying)]
+
+    return run
+
+
+def no_slopes(measure, sources, directions):
+    return measure()[0], {}
+
+
+def slopes_by_tape(measure, sources, directions):
+    with nd.GradientTape() as tape:
+        tape.watch(sources)
+        outputs, loss = measure()
+    gradients = tape.gradient(loss, sources, unconnected_gradients="zero")
+    assert all((g.shape, g.dtype) == (sources[name].shape, sources[name].dtype) for name, g in gradients.items())
+    return outputs, {(name,): g * directions[name] for name, g in gradients.items()}
+
+
+def slopes_by_accumulator(measure, sources, directions):
+    with nd.ForwardAccumulator(sources, directions) as accumulator:
+        outputs, loss = measure()
+    return outputs, {tuple(sources): accumulator.jvp(loss, unconnected_gradients="zero")}
+
+
+# What wraps the program, what differentiates that, and what wraps the whole. The second gives the outputs and, by
+# the names of some sources, terms that sum to the slope along their directions.
+WAYS = {
+    "eager": (eager, no_slopes, eager),
+    "jit": (eager, no_slopes, nd.jit),
+    "tape": (eager, slopes_by_tape, eager),
+    "tape inside jit": (eager, slopes_by_tape, nd.jit),
+    "jit under a tape": (nd.jit, slopes_by_tape, eager),
+    "accumulator": (eager, slopes_by_accumulator, eager),
+    "accumulator inside jit": (eager, slopes_by_accumulator, nd.jit),
+    "jit under an accumulator": (nd.jit, slopes_by_accumulator, eager),
+    "vmap under a tape": (batched, slopes_by_tape, eager),
+    "vmap and tape inside jit": (batched, slopes_by_tape, nd.jit),
+    "vmap and accumulator inside jit": (batched, slopes_by_accumulator, nd.jit),
 }
+WAYS_PER_PROGRAM = 4
 
 
 class Reference:
@@ -68,66 +105,69 @@ class Reference:
         def evaluate(arguments):
             return program.run(NBDIFF_NAMES | arguments | variables)
 
-        def run(arguments, weights):
-            if not differentiate:
-                return evaluate(arguments), []
-            sources = [(arguments | variables)[name] for name in self.sources]
-            with nd.GradientTape() as tape:
-                tape.watch(sources)
+        def run(arguments, weights, directions):
+            def measure():
                 outputs = inside(evaluate)(arguments)
-                loss = sum((out * weight).sum() for out, weight in zip(outputs, weights))
-            return outputs, tape.gradient(loss, sources, unconnected_gradients="zero")
+                return outputs, sum((out * weight).sum() for out, weight in zip(outputs, weights))
+
+            return differentiate(measure, {name: (arguments | variables)[name] for name in self.sources}, directions)
 
         with warnings.catch_warnings(action="ignore", category=nd.StaleGradientWarning):
-            outputs, gradients = outside(run)(arguments, self.weights)
+            outputs, slopes = outside(run)(arguments, self.weights, self.directions)
         for name, got, want in zip([*program.outputs, *variables], [*outputs, *variables.values()], self.values):
             assert (got.shape, got.dtype) == (np.shape(want), program.dtype), name
             scale = float(np.abs(want).max(initial=1))
             np.testing.assert_allclose(got.numpy(), np.asarray(want, "f8"), 0, tolerance * scale, err_msg=name)
+        for names, terms in slopes.items():
+            self._check_slope(names, np.asarray(terms, "f8"), tolerance)
+
+    def _check_slope(self, names, terms, tolerance):
+        right, left = np.sum([self.slopes[name] for name in names], axis=0)
         noise = 1e3 * np.finfo(np.longdouble).eps / STEP * sum(np.size(weight) for weight in self.weights) ** 0.5
-        for name, gradient in zip(self.sources, gradients):
-            assert (gradient.shape, gradient.dtype) == (program.arrays[name].shape, program.dtype), name
-            terms, (right, left) = np.asarray(gradient) * self.directions[name], self.slopes[name]
-            allowed = noise + abs(right - left) + 10 * tolerance * (1 + np.linalg.norm(terms.ravel()))
-            assert abs(terms.sum() - (right + left) / 2) <= allowed, f"slope by {name}: {terms.sum()}, not {right}"
+        allowed = noise * len(names) + abs(right - left) + 10 * tolerance * (1 + np.linalg.norm(terms.ravel()))
+        assert abs(terms.sum() - (right + left) / 2) <= allowed, f"slope by {names}: {terms.sum()}, not {right}"
 
 
-def failure(program):
-    """The first way of running a program that goes wrong, and its exception."""
+def failure(program, way):
+    """The exception, if running a program this way goes wrong."""
     reference = Reference(program)
-    for way in WAYS:
-        try:
-            reference.check(way)
-        except Exception as error:
-            return way, error
+    try:
+        reference.check(way)
+    except Exception as error:
+        return error
     return None
 
 
-def minimised(program, found):
+def minimised(program, way, error):
     """The program without the outputs and lines that its failure does not need."""
     for part in "outputs", "lines":
         for position in reversed(range(len(getattr(program, part)))):
             kept = [x for i, x in enumerate(getattr(program, part)) if i != position]
             shorter = replace(program, **{part: kept})
             try:
-                again = failure(shorter) if kept else None
+                again = failure(shorter, way) if kept else None
             except (NameError, KeyError):  # a later line needs this one
                 continue
-            if again and type(again[1]) is type(found[1]):
-                program, found = shorter, again
-    return program, found
+            if type(again) is type(error):
+                program, error = shorter, again
+    return program, error
 
 
-# A smaller seed is no smaller a program, so `minimised` does the shrinking.
-@settings(max_examples=COUNT, phases=[Phase.generate], derandomize=True, deadline=None, database=None)
-@given(st.integers(0, 2**32))
+@pytest.mark.parametrize("seed", range(COUNT))
 def test_random_program_agrees_with_numpy(seed):
-    program = random_program(seed)
-    if found := failure(program):
-        program, (way, error) = minimised(program, found)
-        raise AssertionError(f"{way}:\n{program}") from error
+    ways = [list(WAYS)[(seed * WAYS_PER_PROGRAM + i) % len(WAYS)] for i in range(WAYS_PER_PROGRAM)]
+    for way in ways:
+        program = random_program(seed, assigns=WAYS[way][0] is not batched)  # vmap refuses assignments
+        if error := failure(program, way):
+            program, error = minimised(program, way, error)
+            raise AssertionError(f"{way}:\n{program}") from error
 
 
 def test_random_programs_stay_inside_their_buffers():
-    script = "import test_random_programs as tests; tests.test_random_program_agrees_with_numpy()"
-    run_script(script, NBDIFF_GUARD_BYTES=1, NBDIFF_TEST_PROGRAMS=COUNT // 4 + 1, NUMBA_NUM_THREADS=2)
+    script = f"""
+        from test_random_programs import test_random_program_agrees_with_numpy as check
+
+        for seed in range({COUNT}, {COUNT + COUNT // 4 + 1}):
+            check(seed)
+    """
+    run_script(script, NBDIFF_GUARD_BYTES=1, NUMBA_NUM_THREADS=2)
