@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import nbdiff as nd
+from nbdiff.debug import anomaly
 
 X = np.array([0.5, 1.0, 2.0])
 
@@ -44,6 +45,25 @@ def test_small_values_are_checked_with_a_small_atol():
 def test_the_checker_accepts_large_values_and_flat_functions():
     assert nd.check_gradients(lambda x: 1e6 + nd.sin(x), (X,)) is None
     assert nd.check_gradients(lambda x: nd.sin(x) ** 2 + nd.cos(x) ** 2, (X,)) is None
+
+
+def test_large_arguments_are_checked_like_others():
+    nd.check_gradients(nd.sin, (X * 1e9,))
+    nd.check_gradients(lambda x: x**3, (X * 1e15,))
+    with pytest.raises(AssertionError, match="disagrees"):
+        nd.check_gradients(lambda x: x * nd.stop_gradient(x), (X * 1e15,))
+
+
+@pytest.mark.parametrize("way", ["forward", "reverse"])
+def test_a_steep_argument_hides_no_mistake_in_another(way):
+    with pytest.raises(AssertionError, match="disagrees"):
+        nd.check_gradients(lambda a, b: nd.sum(1e6 * a + nd.stop_gradient(b)), (X, X), modes=[way])
+
+
+def test_the_checker_does_not_blame_a_derivative_for_leaving_the_domain():
+    with pytest.raises(AssertionError, match="not finite"):
+        nd.check_gradients(nd.log, (X * 1e-8,))
+    nd.check_gradients(nd.exp, (np.array([1.0, -np.inf]),))
 
 
 def test_the_checker_takes_a_variable_by_reference():
@@ -100,6 +120,23 @@ def test_an_anomaly_inside_a_loop_is_found():
         f(np.array([1.0, -1.0]))
 
 
+def test_a_custom_rule_is_named_by_its_function():
+    @nd.custom_gradient
+    def careless(x):
+        return x, lambda g: g / x
+
+    with pytest.raises(FloatingPointError, match="backward pass of careless"), nd.detect_anomaly():
+        nd.grad(careless)(0.0)
+
+
+def test_a_long_run_keeps_only_the_recent_lines(monkeypatch):
+    monkeypatch.setattr(anomaly, "MAX_ORIGINS", 20)
+    with pytest.raises(FloatingPointError, match=line_of_risky(1)), nd.detect_anomaly() as detector:
+        for x in np.linspace(1, 0, 30):
+            nd.grad(risky)(x)
+    assert len(detector.origins) <= 21
+
+
 def test_a_limit_that_the_zero_convention_hides_is_reported():
     with pytest.raises(FloatingPointError, match="sqrt"), nd.detect_anomaly():
         nd.grad(lambda x: nd.sqrt(x) ** 2)(0.0)
@@ -111,9 +148,10 @@ def test_healthy_code_and_given_infinities_pass():
     assert_allclose(gradient, np.exp(X) * [0, 1, 1])
 
 
-def test_the_detector_cannot_open_inside_a_trace():
+@pytest.mark.parametrize("tool", [nd.detect_anomaly, nd.profile])
+def test_neither_tool_opens_inside_a_trace(tool):
     with pytest.raises(nd.TracingError, match="outside"):
-        nd.jit(lambda: nd.detect_anomaly().__enter__())()
+        nd.jit(lambda: tool().__enter__())()
 
 
 def test_a_profile_counts_forward_and_backward_kernels():

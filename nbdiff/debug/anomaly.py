@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Self
+from itertools import islice
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -12,9 +13,21 @@ from nbdiff.core.op import Plan, ops
 from nbdiff.core.recorder import Recorder, current
 from nbdiff.core.tensor import Tensor
 
+MAX_ORIGINS = 400_000  # past this the older half is forgotten, so that a whole training run can be watched
+
 
 class AnomalyError(Error, FloatingPointError):
     """An op made a NaN or an infinity under `detect_anomaly`."""
+
+
+class _Origin(NamedTuple):
+    """What made a value."""
+
+    op: str
+    line: str
+
+
+_UNKNOWN = _Origin("an op", "a line that ran before detect_anomaly, or long ago")
 
 
 def _made_anomaly(plan: Plan, inputs: Sequence[np.ndarray], out: np.ndarray) -> str | None:
@@ -24,7 +37,7 @@ def _made_anomaly(plan: Plan, inputs: Sequence[np.ndarray], out: np.ndarray) -> 
         undefined = (x == 0) & (y == 0) if plan.op is ops.chain_divide else (x == 0) & np.isinf(y)
         if undefined.any():
             return "a NaN (0 times infinity, which the gradient counts as 0)"
-    aligned = plan.op.lowering == "elementwise"
+    aligned = plan.op.lowering == "elementwise"  # otherwise any element of an input may reach any of the result
     for name, is_bad, was_bad in ("a NaN", np.isnan, np.isnan), ("an infinity", np.isinf, lambda x: ~np.isfinite(x)):
         new = is_bad(out)
         for x in inputs:
@@ -36,8 +49,8 @@ def _made_anomaly(plan: Plan, inputs: Sequence[np.ndarray], out: np.ndarray) -> 
 
 class _Detector(Recorder):
     def __init__(self) -> None:
-        self.origins: dict[int, tuple[str, str]] = {}  # the op and the line that made each value
-        self.differentiating: tuple[str, str] | None = None
+        self.origins: dict[int, _Origin] = {}  # by serial
+        self.differentiating: _Origin | None = None
 
     def __enter__(self) -> Self:
         if current().tracer:
@@ -47,21 +60,22 @@ class _Detector(Recorder):
         return self
 
     def note_backward(self, serial: int | None) -> None:
-        self.differentiating = (
-            None if serial is None else self.origins.get(serial, ("an op", "a line outside detect_anomaly"))
-        )
+        self.differentiating = None if serial is None else self.origins.get(serial, _UNKNOWN)
 
     def apply(self, plan: Plan, operands: Sequence[Tensor]) -> Any:
         if plan.op is ops.recompute:  # so that each op inside is seen
             return tuple(map(ops.alias, plan.params["graph"].replay(operands)))
         inputs = [x._data.copy() if plan.in_place else x._data for x in operands if x._spec.floating]
         result = self.parent.apply(plan, operands)
-        origin = self.differentiating or (plan.op.name, user_line())
+        name = plan.params["rule"].name if plan.op is ops.custom else plan.op.name
+        origin = self.differentiating or _Origin(name, user_line())
+        if len(self.origins) > MAX_ORIGINS:
+            self.origins = dict(islice(self.origins.items(), MAX_ORIGINS // 2, None))
         for out in plan.unpack(result):
             self.origins[out._serial] = origin
             if out._spec.floating and (found := _made_anomaly(plan, inputs, out._data)):
                 part, self.differentiating = "the backward pass of " if self.differentiating else "", None
-                raise AnomalyError(f"{part}{origin[0]} made {found}, at {origin[1]}")
+                raise AnomalyError(f"{part}{origin.op} made {found}, at {origin.line}")
         return result
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import optree
@@ -18,10 +20,37 @@ from nbdiff.ops.creation import asarray
 from nbdiff.transforms.custom_op import Substitution
 
 Flat = Callable[..., Sequence[Tensor]]
+_SHORTEST_STEP = 100  # in units of the last place, so that rounding cannot swallow the step from a large value
 
 
 def _is_floating(leaf: Any) -> bool:
     return is_array(leaf) and asarray(leaf)._spec.floating
+
+
+def _wide(x: Tensor) -> np.ndarray:
+    return x.numpy().astype(float)
+
+
+def _length(parts: Iterable[np.ndarray]) -> float:
+    return math.sqrt(sum(np.sum(np.square(part)) for part in parts))
+
+
+def _forward(f: Flat, count: int, *values: Tensor) -> list[Tensor]:
+    """The tangents of `f`, from its `count` arguments followed by their tangents."""
+    return list(jvp(f, values[:count], values[count:])[1])
+
+
+def _reverse(f: Flat, count: int, *values: Tensor) -> list[Tensor]:
+    """The gradients of `f`, from its `count` arguments followed by the cotangents of its results."""
+    return list(vjp(f, *values[:count])[1](list(values[count:])))
+
+
+class _Difference(NamedTuple):
+    """A central difference of each result."""
+
+    direction: list[Tensor]
+    slopes: list[np.ndarray]
+    noises: list[np.ndarray]  # how far rounding the results may have moved the slopes
 
 
 class _Checker:
@@ -29,47 +58,61 @@ class _Checker:
         self.name, self.modes, self.step, self.rtol, self.atol = name, modes, step, rtol, atol
         self.rng = np.random.default_rng(0)
 
+    def check(self, f: Flat, point: Sequence[Tensor], order: int, path: tuple[str, ...] = ()) -> None:
+        """Check `f`, which is the derivative that the modes in `path` give, and then its own derivatives."""
+        tangents, cotangents = self._random(point), self._random(f(*point))
+        gradients = _reverse(f, len(point), *point, *cotangents) if "reverse" in self.modes else []
+        # The user's arguments move one at a time, since a steep one would hide a mistake in another.
+        for moving in [range(len(point))] if path else [[i] for i in range(len(point))]:
+            difference = self._difference(f, point, [v.numpy() * (i in moving) for i, v in enumerate(tangents)])
+            if "forward" in self.modes:
+                found = _forward(f, len(point), *point, *difference.direction)
+                self._check_tangents(found, difference, ("forward", *path))
+            if "reverse" in self.modes:
+                self._check_gradients(gradients, cotangents, difference, ("reverse", *path))
+        for mode, derivative, vectors in ("forward", _forward, tangents), ("reverse", _reverse, cotangents):
+            if order > 1 and mode in self.modes:
+                self.check(partial(derivative, f, len(point)), [*point, *vectors], order - 1, (mode, *path))
+
     def _random(self, like: Sequence[Tensor]) -> list[Tensor]:
         return [asarray(self.rng.normal(size=x.shape), x.dtype) for x in like]
 
+    def _moved(self, x: np.ndarray, direction: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
+        """The points on either side of `x`, and the direction between them as it is after rounding."""
+        x_or_zero = np.where(np.isfinite(x), x, 0)
+        shift = direction * np.maximum(self.step, _SHORTEST_STEP * np.spacing(np.abs(x_or_zero)))
+        shift = (x_or_zero + shift) - x_or_zero
+        return asarray(x + shift, x.dtype), asarray(x - shift, x.dtype), asarray(shift / self.step, x.dtype)
+
+    def _difference(self, f: Flat, point: Sequence[Tensor], direction: Sequence[np.ndarray]) -> _Difference:
+        after, before, taken = zip(*(self._moved(x.numpy(), v) for x, v in zip(point, direction)))
+        ahead, behind = f(*after), f(*before)
+        if not all(np.isfinite(out.numpy()).all() for out in (*ahead, *behind)):
+            raise AssertionError(
+                f"{self.name} or one of its derivatives is not finite within about {self.step} of the arguments, "
+                "so finite differences cannot check it there"
+            )
+        slopes = [(_wide(a) - _wide(b)) / (2 * self.step) for a, b in zip(ahead, behind)]
+        return _Difference(list(taken), slopes, [np.spacing(np.abs(out.numpy())) / self.step for out in ahead])
+
+    def _check_tangents(self, tangents: Sequence[Tensor], difference: _Difference, path: Sequence[str]) -> None:
+        for tangent, slope, noise in zip(tangents, difference.slopes, difference.noises):
+            self._compare(_wide(tangent), slope, np.max(np.abs(slope), initial=0), noise, path)
+
+    def _check_gradients(
+        self, gradients: Sequence[Tensor], cotangents: Sequence[Tensor], difference: _Difference, path: Sequence[str]
+    ) -> None:
+        found = sum(np.sum(_wide(g) * _wide(v)) for g, v in zip(gradients, difference.direction))
+        terms = [_wide(g) * slope for g, slope in zip(cotangents, difference.slopes)]
+        noises = [_wide(g) * noise for g, noise in zip(cotangents, difference.noises)]
+        self._compare(found, sum(map(np.sum, terms)), _length(terms), _length(noises), path)
+
     def _compare(self, found: Any, expected: Any, scale: float, noise: Any, path: Sequence[str]) -> None:
-        error = np.abs(np.asarray(found, float) - expected)
-        if not np.all(error <= self.atol + self.rtol * scale + noise):
+        if not np.all(np.abs(found - expected) <= self.atol + self.rtol * scale + noise):
             raise AssertionError(
                 f"the derivative of {self.name} in {' over '.join(path)} mode disagrees with finite differences "
-                f"along a random direction: got {np.asarray(found)}, expected {expected}"
+                f"along a random direction: got {found}, expected {expected}"
             )
-
-    def check(self, f: Flat, point: Sequence[Tensor], order: int, path: tuple[str, ...] = ()) -> None:
-        direction = self._random(point)
-        ahead, behind = (f(*(x + sign * self.step * v for x, v in zip(point, direction))) for sign in (1, -1))
-        slopes = [(np.asarray(a, float) - np.asarray(b, float)) / (2 * self.step) for a, b in zip(ahead, behind)]
-        # How far rounding the two results may have moved each slope.
-        noises = [np.spacing(np.abs(np.asarray(a))) / self.step for a in ahead]
-        cotangents, count = self._random(ahead), len(point)
-
-        def forward(*values: Tensor) -> Sequence[Tensor]:
-            return jvp(f, values[:count], values[count:])[1]
-
-        def reverse(*values: Tensor) -> Sequence[Tensor]:
-            return vjp(f, *values[:count])[1](list(values[count:]))
-
-        if "forward" in self.modes:
-            for tangent, slope, noise in zip(forward(*point, *direction), slopes, noises):
-                self._compare(tangent, slope, np.max(np.abs(slope), initial=0), noise, ("forward", *path))
-        if "reverse" in self.modes:
-            terms = [np.asarray(g, float) * slope for g, slope in zip(cotangents, slopes)]
-            found = sum(
-                np.sum(np.asarray(g, float) * v.numpy()) for g, v in zip(reverse(*point, *cotangents), direction)
-            )
-            scale = np.sqrt(sum(np.sum(np.square(term)) for term in terms))
-            noise = np.sqrt(sum(np.sum(np.square(g.numpy() * x)) for g, x in zip(cotangents, noises)))
-            self._compare(found, sum(map(np.sum, terms)), scale, noise, ("reverse", *path))
-        for mode, derivative, vectors in ("forward", forward, direction), ("reverse", reverse, cotangents):
-            if order > 1 and mode in self.modes:
-                self.check(
-                    lambda *x, derivative=derivative: list(derivative(*x)), [*point, *vectors], order - 1, (mode, *path)
-                )
 
 
 def check_gradients(
@@ -87,7 +130,9 @@ def check_gradients(
     The default tolerances follow the precision.
     """
     if order < 1 or not modes or not set(modes) <= {"forward", "reverse"}:
-        raise ValueError('check_gradients needs an order of 1 or more, and modes out of "forward" and "reverse"')
+        raise ValueError(
+            'check_gradients needs an order of 1 or more, and a list of modes out of "forward" and "reverse"'
+        )
     if not isinstance(args, tuple | list):
         raise TypeError("check_gradients takes the arguments as a tuple, such as (x,)")
     arguments: Any = tuple(args)
@@ -99,10 +144,9 @@ def check_gradients(
     def flat(*values: Tensor) -> list[Tensor]:
         given = dict(zip(chosen, values))
         variables = [(leaves[i], given.pop(i)) for i in chosen if isinstance(leaves[i], Variable)]
+        varied = structure.unflatten([given.get(i, x) for i, x in enumerate(leaves)])
         with Substitution(variables) if variables else nullcontext():
-            results = optree.tree_leaves(
-                as_function(f)(*structure.unflatten([given.get(i, x) for i, x in enumerate(leaves)]))
-            )
+            results = optree.tree_leaves(as_function(f)(*varied))
             return [asarray(result) for result in results if _is_floating(result)]
 
     point = [asarray(leaves[i]) for i in chosen]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from nbdiff.core.errors import TracingError
 from nbdiff.core.op import Plan
-from nbdiff.core.recorder import EAGER, Recorder, under
+from nbdiff.core.recorder import EAGER, Recorder, current, under
 from nbdiff.core.rules import TracedRule
 from nbdiff.core.tensor import Tensor
 
@@ -24,12 +25,17 @@ class Profile(Recorder):
     """Print it for a table, or read `rows`."""
 
     def __init__(self) -> None:
-        self._totals: dict[str, tuple[int, float]] = {}
+        self._rows: dict[str, Row] = {}
+
+    def __enter__(self) -> Self:
+        if current().tracer:
+            raise TracingError("profile would time the tracing, so open it outside the traced function")
+        return super().__enter__()
 
     @property
     def rows(self) -> list[Row]:
         """One for each kernel, the slowest first."""
-        return sorted((Row(name, *total) for name, total in self._totals.items()), key=lambda row: -row.seconds)
+        return sorted(self._rows.values(), key=lambda row: -row.seconds)
 
     def __str__(self) -> str:
         total = sum(row.seconds for row in self.rows) or 1
@@ -41,8 +47,8 @@ class Profile(Recorder):
     __repr__ = __str__
 
     def _add(self, name: str, calls: int, seconds: float) -> None:
-        old = self._totals.get(name, (0, 0.0))
-        self._totals[name] = old[0] + calls, old[1] + seconds
+        old = self._rows.get(name, Row(name, 0, 0.0))
+        self._rows[name] = Row(name, old.calls + calls, old.seconds + seconds)
 
     def _timed(self, name: str, run: Callable[..., Any], *arguments: Any) -> Any:
         start = time.perf_counter()
@@ -51,8 +57,7 @@ class Profile(Recorder):
         return result
 
     def apply(self, plan: Plan, operands: Sequence[Tensor]) -> Any:
-        if self.parent is EAGER:
-            plan.compile()
+        plan.compile()
         return self._timed(plan.op.name, self.parent.apply, plan, operands)
 
     def run_rule(self, rule: TracedRule, inputs: Sequence[Any]) -> Any:
