@@ -1,6 +1,7 @@
 """The cost of differentiating `@njit` code, as a multiple of the original call."""
 
 import timeit
+import warnings
 
 import nbdiff as nd
 
@@ -13,6 +14,7 @@ class ValueAndGradient:
 
     def setup(self, model):
         f, x, *rest = models()[model]
+        warnings.filterwarnings("ignore", "what garch writes")  # its output argument serves as scratch space
         both = nd.jit(nd.value_and_grad(f))
         self.calls = (lambda: both(x, *rest)), (lambda: f(x.copy(), *rest))  # one model overwrites its argument
         for call in self.calls:

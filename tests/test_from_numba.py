@@ -3,6 +3,7 @@ import inspect
 import itertools
 import math
 import pickle
+import random
 
 import numpy as np
 import pytest
@@ -95,13 +96,36 @@ def test_an_output_argument_is_filled():
     f(params, returns, expected)
     gradient = nd.grad(f)(params, returns, filled)
     assert_allclose(filled, expected)
-    assert_allclose(nd.jit(nd.grad(f))(params, returns, scratch), gradient)
+    with pytest.warns(UserWarning, match="`variances` does not reach"):
+        assert_allclose(nd.jit(nd.grad(f))(params, returns, scratch), gradient)
 
 
 @njit
 def square_into(x, out):
     for i in range(len(x)):
         out[i] = x[i] * x[i]
+
+
+@njit
+def doubles_into(x, out):
+    out[0] = 2 * x
+    return x
+
+
+@pytest.mark.parametrize("make", [np.zeros, nd.zeros])
+def test_an_output_argument_that_jit_cannot_fill_warns(make):
+    op, out = nd.from_numba(doubles_into), make(1)
+    for call in lambda: nd.jit(op)(1.0, out), lambda: nd.jit(lambda x: op(x, out))(1.0):
+        with pytest.warns(UserWarning, match="`out` does not reach"):
+            call()
+
+
+@pytest.mark.filterwarnings("error")
+def test_jit_fills_a_variable_and_takes_its_own_scratch_space():
+    op, out = nd.from_numba(doubles_into), nd.Variable([0.0])
+    nd.jit(op)(3.0, out)
+    assert out.item() == 6
+    assert nd.jit(lambda x: op(x, nd.zeros(1)))(3.0) == 3
 
 
 def test_a_result_that_would_land_in_an_ndarray_raises():
@@ -158,6 +182,20 @@ def arrays(x):
     )
 
 
+@njit
+def curves(x):
+    grid = np.linspace(0, x[2], 3)
+    return (
+        np.interp(0.5, grid, x) + np.clip(x, 0.0, None)[1] + np.cumprod(x)[2] + np.cross(x, grid)[0] + math.gamma(x[1])
+    )
+
+
+def test_more_array_functions():
+    x = np.array([0.3, -0.7, 0.9])
+    expected = [slope(curves.py_func, x, direction) for direction in np.eye(3)]
+    assert_allclose(nd.grad(curves)(x), expected, rtol=1e-7)
+
+
 def test_statements():
     assert_both_modes(statements, np.array([0.3, 0.8, 0.45, -0.6]), np.array([3, 1, 2, 0]), (0.0, 1.5))
 
@@ -187,8 +225,143 @@ def test_an_index_out_of_range_raises():
 
 
 @njit
-def sorts(x):
-    return np.sort(x)[0]
+def element(x, i):
+    return x[i]
+
+
+@njit
+def looks_up(x, i, j):
+    return element(x[0], i) + x.flat[j]
+
+
+def test_bounds_are_checked_in_helpers_and_in_flat():
+    x = np.arange(4.0).reshape(2, 2)
+    assert nd.from_numba(looks_up)(x, 1, -2) == 3
+    assert_array_equal(nd.grad(looks_up)(x, 1, -2), [[0, 1], [1, 0]])
+    for f, indices in itertools.product([nd.from_numba(looks_up), nd.grad(looks_up)], [(2, 0), (0, 4), (0, -5)]):
+        with pytest.raises(IndexError):
+            f(x, *indices)
+
+
+@njit
+def writes_slyly(a, b, c):
+    a.flat[0] = 1
+    np.ascontiguousarray(b)[0] = 1
+    np.fill_diagonal(c, 1.0)
+
+
+def test_no_write_changes_a_value_that_others_hold():
+    arguments = nd.zeros(1), nd.zeros(1), nd.zeros((1, 1))
+    before = [x.numpy() for x in arguments]
+    nd.from_numba(writes_slyly)(*arguments)
+    assert [x.item() for x in (*before, *arguments)] == [0, 0, 0, 1, 1, 1]
+
+
+@njit
+def decay(y, rate):
+    return -rate * y
+
+
+@njit
+def euler(rate, y, derivative, method="euler"):
+    for _ in range(2):
+        y = y + derivative(y, rate) if method == "euler" else y
+    return y[0]
+
+
+def test_a_constant_start_and_arguments_that_are_functions_or_strings():
+    assert_allclose(nd.value_and_grad(euler)(0.25, np.array([2.0]), decay), [2 * 0.75**2, -4 * 0.75])
+
+
+def test_signatures_convert_as_in_numba():
+    reciprocal = njit("f8(f8)")(_reciprocal)
+    truncated = njit("i8(f8[:])")(_first)
+
+    @njit(fastmath=True)
+    def f(x, n):
+        return x[0] * (reciprocal(n) + truncated(x))
+
+    x = np.array([2.5])
+    x.flags.writeable = False  # which the signature alone would refuse
+    assert_allclose(nd.from_numba(f)(x, 4), 2.5 * 2.25)
+    assert_allclose(nd.grad(f)(x, 4), [2.25])
+
+
+def _reciprocal(x):
+    return x**-1
+
+
+def _first(x):
+    return x[0]
+
+
+@njit
+def bumped(counter):
+    counter[0] += 1
+    return counter[0] - 1
+
+
+@njit
+def has_effects(x):
+    counter, totals = np.zeros(1, np.int64), [0.0] * 3
+    totals[bumped(counter)] += x
+    return totals[0] * (counter[0] + bumped(counter) + counter[0]), x > 0
+
+
+def test_calls_with_effects_run_once_and_in_order():
+    (value, flag), gradient = nd.value_and_grad(has_effects, has_aux=True)(0.5)
+    assert (value, flag, gradient) == (2, True, 4)
+
+
+@njit
+def noisy(x, seed):
+    np.random.seed(seed)
+    return x * np.random.rand(), 1.0
+
+
+def test_seeded_draws_repeat():
+    assert_allclose(nd.grad(lambda x: nd.from_numba(noisy)(x, 3)[0])(2.0), np.random.RandomState(3).rand())
+
+
+@njit
+def steps(duration):
+    return np.zeros(int(duration))
+
+
+def test_the_shape_of_a_result_may_depend_on_a_float():
+    op = nd.from_numba(steps)
+    assert [op(2.5).shape, op(3.5).shape, nd.jit(lambda: op(4.5))().shape] == [(2,), (3,), (4,)]
+    with pytest.raises(ValueError, match="shape"):
+        nd.jit(op)(5.5)
+
+
+@njit
+def medians(x):
+    return np.median(x)
+
+
+@njit
+def draws(x):
+    return x[0] * random.random()
+
+
+@njit
+def rounds_in_place(x):
+    np.floor(x, x)
+
+
+ROOTS = (1j, -1j)
+
+
+@njit
+def reads_complex(x):
+    return x[0] * abs(ROOTS[0])
+
+
+@njit
+def stores_in_integers(x):
+    np.zeros(1, np.int64)[0] = x[0]
+    return x[0]
 
 
 @njit
@@ -204,11 +377,40 @@ def imagines(x):
     return (x[0] * 1j).imag
 
 
-@pytest.mark.parametrize(("f", "what"), [(sorts, "np.sort"), (catches, "try"), (imagines, "imag|complex")])
+@pytest.mark.parametrize(
+    ("f", "what"),
+    [
+        (medians, "np.median"),
+        (catches, "try"),
+        (imagines, "imag|complex"),
+        (reads_complex, "complex"),
+        (draws, "random.seed"),
+        (rounds_in_place, "output argument"),
+        (stores_in_integers, "integers"),
+    ],
+)
 def test_what_cannot_be_handled_raises_with_its_line(f, what):
     line = inspect.getsourcelines(f.py_func)[1] + 2
     with pytest.raises(nd.GradientError, match=f"(?:{what}).*test_from_numba.py:{line}"):
         nd.grad(f)(np.ones(2))
+
+
+_numbers = itertools.count()
+
+
+def imported(path):
+    spec = importlib.util.spec_from_file_location(f"program{next(_numbers)}", path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def test_a_file_that_was_edited_after_its_import_is_refused(tmp_path):
+    path, text = tmp_path / "edited.py", "import numba\n@numba.njit\ndef f(x):\n return x {} 2\n"
+    path.write_text(text.format("*"))
+    f = imported(path).f
+    path.write_text(text.format("**"))
+    with pytest.raises(nd.GradientError, match="has changed"):
+        nd.grad(f)(1.0)
 
 
 def test_the_users_module_is_left_alone():
@@ -252,7 +454,6 @@ STATEMENTS = st.builds(
     ),
     NUMBERS,
 )
-_numbers = itertools.count()
 
 
 @settings(max_examples=6)
@@ -262,6 +463,4 @@ def test_random_loop_programs(tmp_path_factory, body):
     loops = " for i in range(4):\n  for j in range(i + 1):\n"
     path = tmp_path_factory.mktemp("programs") / "program.py"
     path.write_text(head + loops + "".join(f"   {line}\n" for line in body) + " return s + np.sum(w * x)\n")
-    spec = importlib.util.spec_from_file_location(f"program{next(_numbers)}", path)
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    assert_both_modes(module.f, np.array([0.31, -0.72, 0.94, 0.46]))
+    assert_both_modes(imported(path).f, np.array([0.31, -0.72, 0.94, 0.46]))

@@ -109,6 +109,15 @@ def test_scalars_integers_and_a_shape_rule():
     assert nd.value_and_grad(lambda scale: op(X, 2, scale))(3.0) == (6, 2)
 
 
+@pytest.mark.parametrize("shape", [None, lambda x: x])
+def test_kernels_with_explicit_signatures(shape):
+    same = numba.njit("f8[:](f8[:])")(lambda x: x)
+    passed_on = numba.njit("f8[:](f8[:], f8[:], f8[:])")(lambda g, out, x: g)
+    op = nd.register_op("user_declared", same, passed_on, shape=shape)
+    value, pullback = nd.vjp(op, X)
+    assert_allclose([value, *pullback(Y)], [X, Y])
+
+
 def test_a_kernel_that_fails_on_the_trial_says_how_to_avoid_it():
     op = nd.register_op("user_pole", numba.njit(lambda x: 1 / (x - 1)))
     with pytest.raises(ZeroDivisionError, match="shape="):

@@ -17,8 +17,9 @@ from nbdiff.core.tensor import Tensor, literal
 from nbdiff.core.tracer import trace
 from nbdiff.kernels.families import cast, filled
 from nbdiff.njit import trail
-from nbdiff.njit.values import by_type, define, inlined, is_traced, native_only, writable
+from nbdiff.njit.values import by_type, inlined, is_traced, native_only, writable
 from nbdiff.transforms.derived import or_zeros, pull_back
+from nbdiff.transforms.generated import define, name_for, numbered, scalar_type, tuple_of
 
 SCALAR = make_spec((), FLOAT64)
 MAX_UNROLLED_POWER = 64
@@ -42,13 +43,9 @@ Term = Leaf | Number | Apply
 
 
 def _leaves(term: Term) -> set[int]:
-    return (
-        set().union(*map(_leaves, term.args))
-        if isinstance(term, Apply)
-        else {*term}
-        if isinstance(term, Leaf)
-        else set()
-    )
+    if isinstance(term, Apply):
+        return set().union(*map(_leaves, term.args))
+    return {term.position} if isinstance(term, Leaf) else set()
 
 
 def _as_written(term: Term, namespace: dict[str, Any]) -> str:
@@ -57,14 +54,16 @@ def _as_written(term: Term, namespace: dict[str, Any]) -> str:
     args = [_as_written(arg, namespace) for arg in term.args]
     if isinstance(term.spelling, str):
         return f"({term.spelling.format(*args)})"
-    namespace[name := f"written{len(namespace)}"] = term.spelling
-    return f"{name}({', '.join(args)})"
+    call = f"{name_for(term.spelling, namespace)}({', '.join(args)})"
+    return f"{call}[()]" if term.op == "where" else call  # which makes a 0-d array of scalars
 
 
 def _integer_power(x: Tensor, exponent: int) -> Tensor:
     """By multiplication, as Numba computes it."""
+    if exponent < 0:
+        return 1 / _integer_power(x, -exponent)
     if exponent < 2:
-        return x if exponent == 1 else filled(SCALAR, 1) if exponent == 0 else 1 / _integer_power(x, -exponent)
+        return x if exponent else filled(SCALAR, 1)
     square = registry["square"](_integer_power(x, exponent // 2))
     return square * x if exponent % 2 else square
 
@@ -84,11 +83,10 @@ def _evaluate(term: Term, values: dict[Term, Tensor]) -> Tensor:
 
 def _constant_parts(term: Term, traced: set[int]) -> list[Term]:
     """The largest parts that hold nothing traced. They are computed as the user wrote them, integers and all."""
-    if isinstance(term, Number) or (isinstance(term, Leaf) and term.position in traced):
-        return []
     if not _leaves(term) & traced:
-        return [term]
-    return list(dict.fromkeys(part for arg in term.args for part in _constant_parts(arg, traced)))  # type: ignore[union-attr]
+        return [] if isinstance(term, Number) else [term]
+    args = term.args if isinstance(term, Apply) else ()
+    return list(dict.fromkeys(part for arg in args for part in _constant_parts(arg, traced)))
 
 
 @cache
@@ -117,13 +115,8 @@ def _statements(graph: Graph, given: Sequence[str], namespace: dict[str, Any]) -
 
     def name(var: Var, dtype: Any) -> str:
         if var.constant is not None:
-            namespace[constant := f"constant{len(namespace)}"] = var.constant.astype(dtype).item()
-            return constant
-        return (
-            names[var]
-            if var.spec.dtype == dtype
-            else f"np.{dtype.type.__name__.replace('bool', 'bool_')}({names[var]})"
-        )
+            return name_for(var.constant.astype(dtype).item(), namespace)
+        return names[var] if var.spec.dtype == dtype else f"{scalar_type(dtype)}({names[var]})"
 
     for node in graph.nodes:
         (out,), op = node.outputs, node.op
@@ -131,8 +124,8 @@ def _statements(graph: Graph, given: Sequence[str], namespace: dict[str, Any]) -
             names[out] = name(node.inputs[0], out.spec.dtype)
             continue
         dtypes, _ = op.signature(*(var.spec for var in node.inputs), **node.params)
-        namespace[f"kernel_{op.name}"], names[out] = op.forward, f"v{len(lines)}"
-        lines.append(f"{names[out]} = kernel_{op.name}({', '.join(map(name, node.inputs, dtypes))})")
+        names[out], arguments = f"v{len(lines)}", ", ".join(map(name, node.inputs, dtypes))
+        lines.append(f"{names[out]} = {name_for(op.forward, namespace)}({arguments})")
     return lines, [name(var, FLOAT64) for var in graph.outputs]
 
 
@@ -149,49 +142,41 @@ def _loops(ranks: Sequence[int], body: list[str], result: str) -> list[str]:
     for axis in range(ndim):
         extents = [f"a{i}.shape[{axis - ndim + rank}]" for i, rank in enumerate(ranks) if axis >= ndim - rank]
         lines.append(f"n{axis} = " + reduce("broadcast({}, {})".format, extents))
-    lines.append(f"out = np.empty(({''.join(f'n{axis}, ' for axis in range(ndim))}), np.complex128)")
+    lines.append(f"out = np.empty({tuple_of(numbered('n', ndim))}, np.complex128)")
     lines += ["    " * axis + f"for i{axis} in range(n{axis}):" for axis in range(ndim)]
     reads = []
     for i, rank in enumerate(ranks):
         index = ", ".join(f"i{ndim - rank + axis} * (a{i}.shape[{axis}] != 1)" for axis in range(rank))
         reads.append(f"x{i} = a{i}[{index}]" if rank else f"x{i} = a{i}")
-    store = f"out[{', '.join(f'i{axis}' for axis in range(ndim))}] = {result}"
+    store = f"out[{', '.join(numbered('i', ndim))}] = {result}"
     return [*lines, *("    " * ndim + line for line in (*reads, *body, store)), "return out"]
 
 
 def _implementation(term: Term, kinds: Sequence[Any], order: int) -> Any:
-    namespace: dict[str, Any] = {
-        "writable": writable,
-        "record": trail.RECORDERS[order],
-        "broadcast": _broadcast,
-    }
-    traced = sorted(i for i, kind in enumerate(kinds) if is_traced(kind))
+    namespace: dict[str, Any] = {"writable": writable, "record": trail.RECORDERS[order], "broadcast": _broadcast}
+    parameters = ["trail", *numbered("x", len(kinds))]
     ranks = [kind.ndim if isinstance(kind, types.Array) else 0 for kind in kinds]
-    arguments = ", ".join(["trail", *(f"x{i}" for i in range(len(kinds)))])
-    head = f"def generated({arguments}):"
-    if not traced:
+    traced = [i for i, kind in enumerate(kinds) if is_traced(kind)]
+    if not traced or all(isinstance(kind, types.List | types.BaseTuple) for kind in kinds):  # where `+` joins
         written = _as_written(term, namespace)
-        return define([head, f"return writable({written})" if any(ranks) else f"return {written}"], **namespace)
+        return define(parameters, [f"return writable({written})" if any(ranks) else f"return {written}"], **namespace)
     constants = _constant_parts(term, set(traced))
     graph = _derivatives(term, (*map(Leaf, traced), *constants), len(traced), order)
-    given = [f"c{i}" for i in range(len(graph.inputs))]
+    given = numbered("c", len(graph.inputs))
     values = [*(f"x{i}.real" for i in traced), *(f"np.float64({_as_written(part, namespace)})" for part in constants)]
     lines, (value, *partials) = _statements(graph, given, namespace)
     body = [f"{name} = {source}" for name, source in zip(given, values)] + lines
-    places = "".join(f"x{i}, " for i in traced)
-    result = f"record(trail, {value}, ({places}), ({''.join(f'{x}, ' for x in partials)}))"
+    result = f"record(trail, {value}, {tuple_of(f'x{i}' for i in traced)}, {tuple_of(partials)})"
     if not any(ranks):
-        return define([head, *body, f"return {result}"], **namespace)
-    loops = native_only(define([head, *_loops(ranks, body, result)], **namespace))
-    return define([head, f"return loops({arguments})"], loops=loops)
+        return define(parameters, [*body, f"return {result}"], **namespace)
+    loops = native_only(define(parameters, _loops(ranks, body, result), **namespace))
+    return define(parameters, [f"return loops({', '.join(parameters)})"], loops=loops)
 
 
 @cache
 def expression(term: Term, order: int) -> Any:
     """The function `(trail, *leaves)` that computes a term, for scalars and for broadcast arrays."""
-    arguments = ", ".join(f"x{i}" for i in range(len(_leaves(term))))
-    choose = define(
-        [f"def generated(trail, {arguments}):", f"return implementation(term, [{arguments}], order)"],
-        implementation=_implementation, term=term, order=order,
-    )  # fmt: skip
+    leaves = numbered("x", len(_leaves(term)))
+    body = [f"return implementation(term, [{', '.join(leaves)}], order)"]
+    choose = define(["trail", *leaves], body, implementation=_implementation, term=term, order=order)
     return by_type(choose, forceinline=True, boundscheck=False)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import compress
@@ -13,14 +15,18 @@ import numpy as np
 import optree
 from numba import types
 from numba.core.errors import NumbaError
+from numba.extending import is_jitted
 from numba.np.numpy_support import as_dtype
 
-from nbdiff.compiler.numba_bridge import result_type
+from nbdiff.compiler.numba_bridge import array_type, result_type
+from nbdiff.core.errors import GradientError
 from nbdiff.core.op import Mask
-from nbdiff.core.spec import DType, supported
+from nbdiff.core.spec import DType, Spec, supported
 from nbdiff.njit import trail
 from nbdiff.njit.rewrite import rewritten
-from nbdiff.njit.values import by_type, define, native_only, unsupported
+from nbdiff.njit.source import Source, source_of
+from nbdiff.njit.values import by_type, native_only, unsupported, value
+from nbdiff.transforms.generated import define, name_for, numbered, tuple_of
 
 ARGUMENTS, RESULTS = "arguments", "results"
 
@@ -73,18 +79,22 @@ def _flat(x: Any, dtype: Any) -> Any:
     return of_array if isinstance(x, types.Array) else of_scalar
 
 
+class ShapeChanged(ValueError):
+    """A result does not have the shape that was learnt for it."""
+
+
 @by_type
 def _store(x: Any, out: Any) -> Any:
     def store_array(x, out):  # type: ignore[no-untyped-def]
         if x.shape != out.shape:
-            raise ValueError("the shape of this @njit function's result depends on more than its integers and shapes")
+            raise ShapeChanged("the shape of this @njit function's result depends on values that jit cannot see")
         elements, i = out.reshape(out.size), 0
         for element in x.flat:
-            elements[i] = element.real
+            elements[i] = value(element)
             i += 1
 
     def store_scalar(x, out):  # type: ignore[no-untyped-def]
-        out[()] = x.real
+        out[()] = value(x)
 
     return store_array if isinstance(x, types.Array) else store_scalar
 
@@ -103,40 +113,78 @@ class _Part:
     source: str
 
 
-class Typed:
-    """A user's function for one list of argument types. Arguments are the leaves of `structure`."""
+@dataclass(frozen=True)
+class Setting:
+    """An argument that is compiled in: a string, or another `@njit` function."""
 
-    def __init__(self, function: Any, structure: Any, kinds: Sequence[tuple[DType, int]]) -> None:
-        self.function, self.structure, self.kinds = function, structure, kinds
-        self.plain = numba.njit(function, error_model="numpy", boundscheck=True)
-        self.place = f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}"
-        arrays = [i for i, (_, ndim) in enumerate(kinds) if ndim]
-        # An argument is written to if the function does not compile with it read-only.
-        written: list[int] = []
-        if not self._compiles(written):
-            self._result_type(arrays)
-            written = [i for i in arrays if not self._compiles([j for j in arrays if j != i])] or arrays
-            written = written if self._compiles(written) else arrays
-        self.written = written
-        self.parts, self.layout = optree.tree_flatten(_parts(self._result_type(written), "result"))
-        for part in self.parts:
-            if not isinstance(getattr(part.kind, "dtype", part.kind), types.Float | types.Integer | types.Boolean):
-                raise unsupported(f"a result of type {part.kind}", self.place)
-        self.dtypes = [supported(as_dtype(getattr(part.kind, "dtype", part.kind))) for part in self.parts]
-        self.floating = [dtype.kind == "f" for dtype in (*self.dtypes, *(kinds[i][0] for i in written))]
+    value: Any
+
+    def at_order(self, order: int) -> Any:
+        return rewritten(source_of(self.value), order) if is_jitted(self.value) else self.value
+
+
+def _spelled(tree: Any, order: int, namespace: dict[str, Any]) -> str:
+    """Source for an argument, whose arrays and scalars have been replaced by their names."""
+    if isinstance(tree, Setting):
+        return name_for(tree.at_order(order), namespace)
+    if not isinstance(tree, tuple):
+        return str(tree)
+    items = tuple_of(_spelled(item, order, namespace) for item in tree)
+    return items if type(tree) is tuple else name_for(type(tree), namespace) + items
+
+
+class Typed:
+    """A user's function for one list of argument types.
+
+    Its operands, of the given `kinds`, are the leaves of `structure`. `settings` stand in for other arguments.
+    """
+
+    def __init__(
+        self, source: Source, structure: Any, settings: Mapping[int, Setting], kinds: Sequence[tuple[DType, int]]
+    ) -> None:
+        self.source, self.structure, self.settings, self.kinds = source, structure, settings, kinds
+        self.name = source.code.co_name
+        self.plain = numba.njit(rewritten(source, 0).py_func, error_model="numpy", boundscheck=True)
+        self.written = self._find_written()
+        self.parts, self.layout = optree.tree_flatten(_parts(self._result_type(self.written), "result"))
+        self.dtypes = [self._dtype(part.kind) for part in self.parts]
+        self.floating = [dtype.kind == "f" for dtype in (*self.dtypes, *(kinds[i][0] for i in self.written))]
         self.kernel = cache(self._kernel)
 
-    def _signature(self, writable: Sequence[int]) -> tuple[Any, ...]:
-        examples = [np.empty((2,) * ndim, dtype) for dtype, ndim in self.kinds]
-        for i, example in enumerate(examples):
-            example.flags.writeable = i in writable
-        return tuple(map(numba.typeof, self.structure.unflatten([x if x.ndim else x[()] for x in examples])))
+    def _dtype(self, kind: Any) -> DType:
+        element = kind.dtype if isinstance(kind, types.Array) else kind
+        if not isinstance(element, types.Float | types.Integer | types.Boolean):
+            raise unsupported(f"a result of type {kind}", self.source.place)
+        return supported(as_dtype(element))
+
+    def _find_written(self) -> list[int]:
+        """An operand is written to if the function does not compile with it read-only."""
+        if self._compiles([]):
+            return []
+        arrays = [i for i, (_, ndim) in enumerate(self.kinds) if ndim]
+        self._result_type(arrays)  # raises if the trouble is another
+        written = [i for i in arrays if not self._compiles([j for j in arrays if j != i])]
+        return written if written and self._compiles(written) else arrays
+
+    def _arguments(self, operands: Sequence[Any]) -> list[Any]:
+        return [self.settings.get(i, argument) for i, argument in enumerate(self.structure.unflatten(operands))]
+
+    def _plain_arguments(self, arrays: Sequence[np.ndarray], writable: Sequence[int]) -> list[Any]:
+        for i, array in enumerate(arrays):
+            array.flags.writeable = i in writable
+        arguments = self._arguments([array if array.ndim else array[()] for array in arrays])
+        return [0, *(x.at_order(0) if isinstance(x, Setting) else x for x in arguments)]  # it needs no trail
+
+    def shapes(self, arrays: Sequence[np.ndarray]) -> list[tuple[int, ...]]:
+        """The shapes of the results, from a run on these arrays, which it may overwrite."""
+        return list(map(np.shape, optree.tree_leaves(self.plain(*self._plain_arguments(arrays, self.written)))))
 
     def _result_type(self, writable: Sequence[int]) -> Any:
+        examples = [np.empty((2,) * ndim, dtype) for dtype, ndim in self.kinds]
         try:
-            return result_type(self.function, self._signature(writable))
+            return result_type(self.plain.py_func, list(map(numba.typeof, self._plain_arguments(examples, writable))))
         except NumbaError as error:
-            raise TypeError(f"Numba cannot compile {self.function.__name__} for these arguments:\n{error}") from None
+            raise TypeError(f"Numba cannot compile {self.name} for these arguments:\n{error}") from None
 
     def _compiles(self, writable: Sequence[int]) -> bool:
         try:
@@ -145,26 +193,9 @@ class Typed:
             return False
         return True
 
-    def _arguments(self, namespace: dict[str, Any]) -> str:
-        def of_node(kind: type, data: Any, children: Sequence[str]) -> str:
-            items = "".join(f"{child}, " for child in children)
-            if kind in (tuple, type(None)):
-                return f"({items})" if kind is tuple else "None"
-            namespace[name := f"kind{len(namespace)}"] = kind
-            return f"{name}({items})"
-
-        return self.structure.walk([f"a{i}" for i in range(len(self.kinds))], of_node)[1:-1]
-
-    def _kernel(self, mode: str, active: Mask) -> Any:
-        """`kernel(*arguments, *vectors, *results, *vectors)`, where results include the written arguments."""
-        order, takes, sweeps, gives = MODES[mode]
-        namespace = {name: getattr(trail, name) for name in dir(trail) if not name.startswith("_")}
-        namespace |= {
-            "flat": _flat,
-            "store": _store,
-            "function": rewritten(self.function, order) if order else self.plain,
-        }
-        inputs, lines = [f"x{i}" for i in range(len(self.kinds))], ["trail = begin()"] * bool(order)
+    def _entering(self, order: int, active: Mask) -> list[str]:
+        """Lines that make each operand `x0` into the function's argument `a0`. The active ones are `traced0` too."""
+        lines = []
         for i, (dtype, ndim) in enumerate(self.kinds):
             source = f"x{i}.copy()" if i in self.written else f"x{i}" if ndim else f"x{i}[()]"
             if order and active[i]:
@@ -174,10 +205,22 @@ class Typed:
             elif order and i in self.written and dtype.kind == "f":
                 source = f"flat(x{i}, np.complex128).reshape(x{i}.shape)"
             lines.append(f"a{i} = {source}")
-        lines.append(f"result = function({'trail, ' * bool(order)}{self._arguments(namespace)})")
+        return lines
+
+    def _kernel(self, mode: str, active: Mask) -> Any:
+        """`kernel(*arguments, *vectors, *results, *vectors)`, where results include the written arguments."""
+        order, takes, sweeps, gives = MODES[mode]
+        function = rewritten(self.source, order) if order else self.plain
+        namespace = vars(trail) | {"flat": _flat, "store": _store, "function": function}
+        arguments = [_spelled(x, order, namespace) for x in self._arguments(numbered("a", len(self.kinds)))]
         results = [part.source for part in self.parts] + [f"a{i}" for i in self.written]
-        outputs = [f"y{i}" for i in range(len(results))]
-        lines += [f"store({result}, {output})" for result, output in zip(results, outputs)]
+        inputs, outputs = numbered("x", len(self.kinds)), numbered("y", len(results))
+        lines = [
+            "trail = begin()" if order else "trail = np.int64(0)",
+            *self._entering(order, active),
+            f"result = function(trail, {', '.join(arguments)})",
+            *(f"store({result}, {output})" for result, output in zip(results, outputs)),
+        ]
         numbers = {
             ARGUMENTS: [f"traced{i}" for i in compress(range(len(active)), active)],
             RESULTS: [f"flat({result}, np.complex128)" for result in compress(results, self.floating)],
@@ -186,12 +229,35 @@ class Typed:
             lines.append(f"seed(trail, {numbers[RESULTS][0]}, 0, np.ones(1))")
         for side, slot in takes:
             for number in numbers[side]:
-                inputs.append(f"x{len(inputs)}")
-                lines.append(f"seed(trail, {number}, {slot}, flat({inputs[-1]}, np.float64))")
+                inputs.append(vector := f"x{len(inputs)}")
+                lines.append(f"seed(trail, {number}, {slot}, flat({vector}, np.float64))")
         lines += sweeps
         for side, slot in gives:
             for number in numbers[side]:
-                outputs.append(f"y{len(outputs)}")
-                lines.append(f"harvest(trail, {number}, {slot}, {outputs[-1]}.reshape({outputs[-1]}.size))")
-        lines = [f"def generated({', '.join(inputs + outputs)}):", *lines, *["end(trail)"] * bool(order)]
-        return native_only(define(lines, **namespace))
+                outputs.append(vector := f"y{len(outputs)}")
+                lines.append(f"harvest(trail, {number}, {slot}, {vector}.reshape({vector}.size))")
+        if order:
+            lines.append("end(trail)")
+        return native_only(define(inputs + outputs, lines, **namespace))
+
+    def compiled(self, mode: str, active: Mask, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> Any:
+        """A kernel, compiled here so that a failure can name the user's line."""
+        kernel = self.kernel(mode, active)
+        kinds = [array_type(x.dtype, x.ndim, i >= len(inputs)) for i, x in enumerate((*inputs, *outputs))]
+        try:
+            kernel.compile(tuple(kinds))
+        except NumbaError as error:
+            raise _explained(error, self.source.place) from error
+        return kernel
+
+
+def _explained(error: NumbaError, default_place: str) -> GradientError:
+    """The function itself compiles, so its copy fails where traced numbers meet something that cannot take them."""
+    not_the_users = "<string>", *(os.path.dirname(file) + os.sep for file in (numba.__file__, __file__))
+    places = re.findall(r"During: .* at (.+) \((\d+)\)", str(error))
+    place = next((f"{file}:{line}" for file, line in places if not file.startswith(not_the_users)), default_place)
+    return unsupported(
+        "a statement that mixes differentiated numbers with integers or constants in one array, list or tuple "
+        "(convert with `int(x)`, or start from `np.array([...])` or a `.copy()`)",
+        place,
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ def _sum(a: Array, axis: Any = None) -> Any:
         for element in a.flat:
             total += element
         return total
+    if not -a.ndim <= axis < a.ndim:
+        raise ValueError("axis is out of bounds for the array")
     if a.ndim == 1:
         return np.sum(a)
     if a.ndim == 2:
@@ -42,6 +45,15 @@ def _fold(items: Any, total: Any = 0.0) -> Any:
     for item in items:
         total = total + item
     return total
+
+
+def _greatest(items: Any) -> Any:
+    """The builtin `max`, which takes lists and tuples too."""
+    return np.max(np.asarray(items))
+
+
+def _least(items: Any) -> Any:
+    return np.min(np.asarray(items))
 
 
 def _prod(a: Array) -> Any:
@@ -89,12 +101,62 @@ def _cumsum(a: Array) -> Array:
     return totals
 
 
+def _cumprod(a: Array) -> Array:
+    products = a.flatten()
+    for i in range(1, products.size):
+        products[i] *= products[i - 1]
+    return products
+
+
 def _diff(a: Array) -> Array:
     return a[..., 1:] - a[..., :-1]
 
 
-def _clip(a: Array, low: Any, high: Any) -> Any:
-    return np.minimum(np.maximum(a, low), high)
+def _clip(a: Array, a_min: Any, a_max: Any) -> Any:
+    raised = a.astype(float) if a_min is None else np.maximum(a, a_min)
+    return raised.astype(float) if a_max is None else np.minimum(raised, a_max)
+
+
+def _sort(a: Array) -> Array:
+    return a[np.argsort(a)]
+
+
+def _linspace(start: Any, stop: Any, num: int = 50) -> Array:
+    return start + (stop - start) * np.linspace(0.0, 1.0, num)
+
+
+def _interp(x: Any, xp: Array, fp: Array) -> Any:
+    if len(xp) != len(fp):
+        raise ValueError("fp and xp are not of the same size.")
+    points = np.asarray(x)
+    found = np.zeros(points.shape)
+    for index in np.ndindex(points.shape):
+        found[index] = _interp_one(points[index], xp, fp)
+    return found[()]
+
+
+def _interp_one(x: Any, xp: Array, fp: Array) -> Any:
+    if x < xp[0] or len(xp) == 1:
+        return fp[0]
+    if x >= xp[-1]:
+        return fp[-1]
+    i = min(np.searchsorted(xp, x, side="right"), len(xp) - 1)
+    return fp[i - 1] + (fp[i] - fp[i - 1]) / (xp[i] - xp[i - 1]) * (x - xp[i - 1])
+
+
+def _gamma(x: float) -> float:
+    return math.gamma(np.real(x)) * math.exp(math.lgamma(x) - math.lgamma(np.real(x)))
+
+
+def _fill_diagonal(a: Array, val: Any) -> None:
+    for i in range(min(a.shape[0], a.shape[1])):
+        a[i, i] = val
+
+
+def _cross(a: Array, b: Array) -> Array:
+    if a.shape != (3,) or b.shape != (3,):
+        raise ValueError("the derivative of np.cross is known only for two vectors of length 3")
+    return np.array([a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]])
 
 
 def _inner(a: Array, b: Array) -> Any:
@@ -198,6 +260,8 @@ def _slogdet(a: Array) -> Any:
 
 
 def _cholesky(a: Array) -> Array:
+    if a.shape[0] != a.shape[1]:
+        raise np.linalg.LinAlgError("the matrix must be square")
     lower = np.zeros(a.shape)
     for i in range(a.shape[0]):
         for j in range(i + 1):
@@ -209,8 +273,10 @@ def _cholesky(a: Array) -> Array:
 
 
 LOOPS: dict[Any, Any] = {
-    np.sum: _sum, sum: _fold, np.prod: _prod, np.max: _max, np.amax: _max, max: _max, np.min: _min, np.amin: _min,
-    min: _min, np.mean: _mean, np.var: _var, np.std: _std, np.cumsum: _cumsum, np.diff: _diff, np.clip: _clip,
-    np.dot: _dot, np.vdot: _dot, np.outer: _outer, np.trace: _trace, np.linalg.norm: _norm, np.linalg.solve: _solve,
-    np.linalg.inv: _inv, np.linalg.det: _det, np.linalg.slogdet: _slogdet, np.linalg.cholesky: _cholesky,
+    sum: _fold, max: _greatest, min: _least, np.sum: _sum, np.prod: _prod, np.max: _max, np.amax: _max, np.min: _min,
+    np.amin: _min, np.mean: _mean, np.var: _var, np.std: _std, np.cumsum: _cumsum, np.cumprod: _cumprod, np.diff: _diff,
+    np.clip: _clip, np.sort: _sort, np.linspace: _linspace, np.interp: _interp, np.fill_diagonal: _fill_diagonal,
+    np.cross: _cross, np.dot: _dot, np.vdot: _dot, np.outer: _outer, np.trace: _trace, np.linalg.norm: _norm,
+    np.linalg.solve: _solve, np.linalg.inv: _inv, np.linalg.det: _det, np.linalg.slogdet: _slogdet,
+    np.linalg.cholesky: _cholesky, math.gamma: _gamma,
 }  # fmt: skip

@@ -4,14 +4,15 @@ A traced number is a complex128 whose real part is the value, and whose imaginar
 the trail, or 0 for a constant. So Numba's own indexing, slicing and unification with floats work on traced numbers.
 
 An entry is `count, places of the inputs, partials, slots, count`. At second order the Hessian follows the partials,
-and there are three slots for the sweeps to work in, not one. A place is the offset of the slots, in 4-byte units.
+and there are three slots for the sweeps to work in, not one. A place is the offset of the slots, in units.
+`_layout` gives the offsets.
 """
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from functools import reduce
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,11 @@ from nbdiff.njit.values import inlined, native_only
 from nbdiff.runtime import native
 
 MEMORY, TOP, CAPACITY, HEADER_BYTES = 0, 8, 16, 24  # a trail is the address of this header
-START = 24  # the slots before it belong to all constants
-MAX_BYTES, MAX_KEPT_BYTES = 4 << 32, 256 << 20
+UNIT, REAL = 4, 8  # the bytes of a count or a place, and of a partial derivative or a slot
+SLOTS = 0, 1, 3  # how many, by order
+SLOT_1, SLOT_2 = REAL, 2 * REAL  # their offsets from slot 0
+START = REAL * max(SLOTS)  # the slots before it belong to all constants
+MAX_BYTES, MAX_KEPT_BYTES = UNIT << 32, 256 << 20
 
 _realloc = types.ExternalFunction("realloc", types.int64(types.int64, types.int64))
 _free = types.ExternalFunction("free", types.void(types.int64))
@@ -34,16 +38,22 @@ _chain = chain.forward
 _spare = np.zeros(1, np.int64)  # the last trail, kept so that the next takes no page faults
 native.keep_forever(_spare)
 
+# Each thread notes its open trail. An exception skips `end`, and the thread's next call then takes that trail over.
+_OPEN = ctypes.PYFUNCTYPE(ctypes.c_int64)(("PyThread_tss_alloc", ctypes.pythonapi))()
+ctypes.pythonapi.PyThread_tss_create(ctypes.c_void_p(_OPEN))
+_of_thread = types.ExternalFunction("PyThread_tss_get", types.int64(types.int64))
+_set_of_thread = types.ExternalFunction("PyThread_tss_set", types.int32(types.int64, types.int64))
+
 
 def _accessors(kind: Any) -> tuple[Any, Any]:
     def place(context: Any, builder: Any, address: Any) -> Any:
         return builder.inttoptr(address, context.get_value_type(kind).as_pointer())
 
     def read(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(place(context, builder, args[0]), align=4)
+        return builder.load(place(context, builder, args[0]), align=UNIT)
 
     def write(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[1], place(context, builder, args[0]), align=4)
+        builder.store(args[1], place(context, builder, args[0]), align=UNIT)
 
     return (
         intrinsic(lambda _, address: (kind(types.int64), read)),
@@ -78,6 +88,7 @@ def _grow(trail: int, size: int) -> None:
     capacity = min(2 * size + 65536, MAX_BYTES)
     memory = _realloc(_word(trail + MEMORY), capacity) if size <= capacity else 0
     if not memory:
+        _set_of_thread(_OPEN, 0)
         _free(_word(trail + MEMORY))
         _free(trail)
         raise MemoryError("the record of an @njit function's steps, which its derivative needs, does not fit in memory")
@@ -87,19 +98,21 @@ def _grow(trail: int, size: int) -> None:
 
 @native_only
 def begin() -> int:
-    trail = _swap_spare(0)
+    trail = _of_thread(_OPEN) or _swap_spare(0)
     if not trail:
         trail = _realloc(0, HEADER_BYTES)
         _set_word(trail + MEMORY, 0)
         _grow(trail, START)
+    _set_of_thread(_OPEN, trail)
     _set_word(trail + TOP, START)
-    for offset in range(0, START, 8):
+    for offset in range(0, START, REAL):
         _set_real(_word(trail + MEMORY) + offset, 0.0)
     return trail
 
 
 @native_only
 def end(trail: int) -> None:
+    _set_of_thread(_OPEN, 0)
     if _word(trail + CAPACITY) <= MAX_KEPT_BYTES:
         trail = _swap_spare(trail)
     if trail:
@@ -107,16 +120,29 @@ def end(trail: int) -> None:
         _free(trail)
 
 
-def _append(context: Any, builder: Any, trail: Any, places: Sequence[Any], numbers: Sequence[Any], slots: int) -> Any:
+@inlined
+def _layout(count: int, order: int) -> tuple[int, int, int, int]:
+    """The offsets of an entry's partials, Hessian and slots, and its size."""
+    partials = UNIT + UNIT * count
+    hessian = partials + REAL * count
+    slots = hessian + REAL * count * count * (order - 1)
+    return partials, hessian, slots, slots + REAL * SLOTS[order] + UNIT
+
+
+@inlined
+def _input(memory: int, entry: int, i: int) -> int:
+    """The address of the slots of an entry's input."""
+    return memory + UNIT * _unit(entry + UNIT + UNIT * i)
+
+
+def _append(context: Any, builder: Any, trail: Any, places: Sequence[Any], numbers: Sequence[Any], order: int) -> Any:
     """Emit the code that adds an entry with empty slots, and gives its place."""
-    word, unit = ir.IntType(64), ir.IntType(32)
+    word, unit = ir.IntType(64), ir.IntType(8 * UNIT)
 
     def at(address: Any, offset: int, kind: Any) -> Any:
         return builder.inttoptr(builder.add(address, word(offset)), kind.as_pointer())
 
-    count = unit(len(places))
-    fields = [count, *(builder.trunc(x, unit) for x in places), *numbers, *[ir.DoubleType()(0)] * slots, count]
-    *offsets, size = accumulate((4 if field.type == unit else 8 for field in fields), initial=0)
+    partials, _, slots, size = _layout.py_func(len(places), order)
     top = builder.load(at(trail, TOP, word))
     following = builder.add(top, word(size))
     with cgutils.if_unlikely(builder, builder.icmp_signed(">", following, builder.load(at(trail, CAPACITY, word)))):
@@ -124,12 +150,15 @@ def _append(context: Any, builder: Any, trail: Any, places: Sequence[Any], numbe
         context.get_function(types.Dispatcher(_grow), signature)(builder, [trail, following])
     entry = builder.add(builder.load(at(trail, MEMORY, word)), top)
     builder.store(following, at(trail, TOP, word))
-    for field, offset in zip(fields, offsets):
-        builder.store(field, at(entry, offset, field.type), align=4)
-    return builder.lshr(builder.add(top, word(offsets[-1] - 8 * slots)), word(2))
+    units = [unit(len(places)), *(builder.trunc(place, unit) for place in places)]
+    reals = [*numbers, *[ir.DoubleType()(0)] * SLOTS[order]]
+    fields = [*zip(range(0, size, UNIT), units), *zip(range(partials, size, REAL), reals), (size - UNIT, units[0])]
+    for offset, field in fields:
+        builder.store(field, at(entry, offset, field.type), align=UNIT)
+    return builder.udiv(builder.add(top, word(slots)), word(UNIT))
 
 
-def _recorder(slots: int) -> Any:
+def _recorder(order: int) -> Any:
     def define(typing: Any, trail: Any, value: Any, inputs: Any, numbers: Any) -> Any:
         typing.resolve_function_type(types.Dispatcher(_grow), (types.int64, types.int64), {})
         return types.complex128(types.int64, types.float64, inputs, numbers), generate
@@ -139,7 +168,7 @@ def _recorder(slots: int) -> Any:
         places = [builder.bitcast(builder.extract_value(x, 1), ir.IntType(64)) for x in inputs]
         place = cgutils.alloca_once_value(builder, ir.IntType(64)(0))
         with builder.if_then(cgutils.is_true(builder, reduce(builder.or_, places)) if places else cgutils.true_bit):
-            builder.store(_append(context, builder, trail, places, numbers, slots), place)
+            builder.store(_append(context, builder, trail, places, numbers, order), place)
         result = context.make_complex(builder, types.complex128)
         result.real, result.imag = value, builder.bitcast(builder.load(place), ir.DoubleType())
         return result._getvalue()
@@ -148,7 +177,7 @@ def _recorder(slots: int) -> Any:
 
 
 # By order: `record(trail, value, inputs, partial derivatives)` gives a statement's result as a traced number.
-RECORDERS = {1: _recorder(slots=1), 2: _recorder(slots=3)}
+RECORDERS = {order: _recorder(order) for order in (1, 2)}
 _record_first, _record_second = RECORDERS.values()
 
 
@@ -162,16 +191,19 @@ def inputs(trail: int, values: np.ndarray, order: int) -> np.ndarray:
 
 @native_only
 def seed(trail: int, numbers: np.ndarray, slot: int, vector: np.ndarray) -> None:
+    first = _word(trail + MEMORY) + REAL * slot
     for i in range(numbers.size):
-        if place_of(numbers[i]):
-            address = _word(trail + MEMORY) + 4 * place_of(numbers[i]) + 8 * slot
-            _set_real(address, _real(address) + vector[i])
+        place = place_of(numbers[i])
+        if place:
+            _add_to(first + UNIT * place, vector[i])
 
 
 @native_only
 def harvest(trail: int, numbers: np.ndarray, slot: int, vector: np.ndarray) -> None:
+    first = _word(trail + MEMORY) + REAL * slot
     for i in range(numbers.size):
-        vector[i] = _real(_word(trail + MEMORY) + 4 * place_of(numbers[i]) + 8 * slot) if place_of(numbers[i]) else 0.0
+        place = place_of(numbers[i])
+        vector[i] = _real(first + UNIT * place) if place else 0.0
 
 
 @inlined
@@ -188,26 +220,26 @@ def _add_to(address: int, amount: float) -> None:
 @native_only
 def forward(trail: int, slot: int, order: int) -> None:
     """Carry tangents along in one slot."""
-    memory, top = _word(trail + MEMORY), _word(trail + TOP)
-    entry = memory + START
-    while entry < memory + top:
-        count = np.int64(_unit(entry))
-        partials, total = entry + 4 + 4 * count, 0.0
+    memory = _word(trail + MEMORY)
+    entry, top = memory + START, memory + _word(trail + TOP)
+    while entry < top:
+        count, total = np.int64(_unit(entry)), 0.0
+        partials, _, slots, size = _layout(count, order)
         for i in range(count):
-            total += _times(_real(partials + 8 * i), _real(memory + 4 * _unit(entry + 4 + 4 * i) + 8 * slot))
-        own = partials + 8 * count * (1 if order == 1 else count + 1)
-        _add_to(own + 8 * slot, total)
-        entry = own + (12 if order == 1 else 28)
+            total += _times(_real(entry + partials + REAL * i), _real(_input(memory, entry, i) + REAL * slot))
+        _add_to(entry + slots + REAL * slot, total)
+        entry += size
 
 
 @inlined
-def _hand_back(memory: int, entry: int, count: int) -> int:
-    cotangent = _real(entry - 12)
-    entry -= 16 + 12 * count
+def _hand_back(memory: int, following: int, count: int) -> int:
+    """Pass on the cotangent of the entry that ends at `following`, and return where it starts."""
+    partials, _, slots, size = _layout(count, 1)
+    entry = following - size
+    cotangent = _real(entry + slots)
     if cotangent != 0:
         for i in range(count):
-            partial = _real(entry + 4 + 4 * count + 8 * i)
-            _add_to(memory + 4 * _unit(entry + 4 + 4 * i), _times(cotangent, partial))
+            _add_to(_input(memory, entry, i), _times(cotangent, _real(entry + partials + REAL * i)))
     return entry
 
 
@@ -217,7 +249,7 @@ def reverse(trail: int) -> None:
     memory = _word(trail + MEMORY)
     entry = memory + _word(trail + TOP)
     while entry > memory + START:
-        count = np.int64(_unit(entry - 4))
+        count = np.int64(_unit(entry - UNIT))
         if count == 1:  # with a constant count, the next entry's address does not wait for this load
             entry = _hand_back(memory, entry, 1)
         elif count == 2:
@@ -231,9 +263,10 @@ def reverse(trail: int) -> None:
 @inlined
 def _curvature(memory: int, entry: int, count: int, i: int) -> float:
     """Row `i` of an entry's Hessian, times the tangents in slot 0."""
-    row, total = entry + 4 + 12 * count + 8 * count * i, 0.0
+    _, hessian, _, _ = _layout(count, 2)
+    row, total = entry + hessian + REAL * count * i, 0.0
     for j in range(count):
-        total += _times(_real(row + 8 * j), _real(memory + 4 * _unit(entry + 4 + 4 * j)))
+        total += _times(_real(row + REAL * j), _real(_input(memory, entry, j)))
     return total
 
 
@@ -243,23 +276,27 @@ def reverse_of_forward(trail: int) -> None:
     memory = _word(trail + MEMORY)
     entry = memory + _word(trail + TOP)
     while entry > memory + START:
-        count, cotangent, change = np.int64(_unit(entry - 4)), _real(entry - 20), _real(entry - 12)
-        entry -= 32 + count * (12 + 8 * count)
+        count = np.int64(_unit(entry - UNIT))
+        partials, _, slots, size = _layout(count, 2)
+        entry -= size
+        cotangent, change = _real(entry + slots + SLOT_1), _real(entry + slots + SLOT_2)
         for i in range(count):
-            slots, partial = memory + 4 * _unit(entry + 4 + 4 * i), _real(entry + 4 + 4 * count + 8 * i)
-            _add_to(slots + 8, _times(cotangent, partial))
-            _add_to(slots + 16, _times(change, partial) + _times(cotangent, _curvature(memory, entry, count, i)))
+            target, partial = _input(memory, entry, i), _real(entry + partials + REAL * i)
+            _add_to(target + SLOT_1, _times(cotangent, partial))
+            _add_to(target + SLOT_2, _times(change, partial) + _times(cotangent, _curvature(memory, entry, count, i)))
 
 
 @native_only
 def forward_of_forward(trail: int) -> None:
     """Given tangents in slots 0 and 1, carry the second derivative along both in slot 2."""
-    memory, top = _word(trail + MEMORY), _word(trail + TOP)
-    entry = memory + START
-    while entry < memory + top:
+    memory = _word(trail + MEMORY)
+    entry, top = memory + START, memory + _word(trail + TOP)
+    while entry < top:
         count, total = np.int64(_unit(entry)), 0.0
+        partials, _, slots, size = _layout(count, 2)
         for i in range(count):
-            slots, partial = memory + 4 * _unit(entry + 4 + 4 * i), _real(entry + 4 + 4 * count + 8 * i)
-            total += _times(partial, _real(slots + 16)) + _times(_real(slots + 8), _curvature(memory, entry, count, i))
-        entry += 32 + count * (12 + 8 * count)
-        _set_real(entry - 12, total)
+            source, partial = _input(memory, entry, i), _real(entry + partials + REAL * i)
+            tangent, second = _real(source + SLOT_1), _real(source + SLOT_2)
+            total += _times(partial, second) + _times(tangent, _curvature(memory, entry, count, i))
+        _set_real(entry + slots + SLOT_2, total)
+        entry += size

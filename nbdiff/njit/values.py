@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numba
@@ -11,6 +12,7 @@ from numba import types
 from numba.extending import overload
 
 from nbdiff.core.errors import GradientError
+from nbdiff.transforms.generated import define, numbered, tuple_of
 
 # Numba compiles its own library anew for each set of options, so all our code shares one.
 OPTIONS = {"error_model": "numpy", "boundscheck": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
@@ -46,6 +48,8 @@ def unsupported(what: str, place: str) -> GradientError:
 @by_type
 def value(x: Any) -> Any:
     """Without its derivative, for comparing and rounding."""
+    if isinstance(x, types.BaseTuple) and is_traced(x):
+        return define(["x"], ["return " + tuple_of(f"value(x[{i}])" for i in range(len(x)))], value=value)
     return (lambda x: x.real) if is_traced(x) else (lambda x: x)
 
 
@@ -53,6 +57,12 @@ def value(x: Any) -> Any:
 def writable(x: Any) -> Any:
     """A new array as one that can hold traced numbers."""
     return (lambda x: x.astype(np.complex128)) if is_real_array(x) else (lambda x: x)
+
+
+@by_type
+def loosened(x: Any) -> Any:
+    """Like `writable`, for an array that has other names. Only a read-only one can be copied unnoticed."""
+    return (lambda x: x.astype(np.complex128)) if is_real_array(x) and not x.mutable else (lambda x: x)
 
 
 @by_type
@@ -69,6 +79,50 @@ def as_float(x: Any) -> Any:
 
 
 @by_type
+def as_type(x: Any, dtype: Any) -> Any:
+    """`x.astype(dtype)`."""
+    if isinstance(getattr(dtype, "dtype", None), types.Integer | types.Boolean):
+        return lambda x, dtype: value(x).astype(dtype)
+    return lambda x, dtype: as_float(x)
+
+
+@by_type
+def mutable(x: Any) -> Any:
+    """An identity function that does not compile for a read-only array."""
+    return (lambda x: x) if getattr(x, "mutable", True) else None
+
+
+@by_type
+def in_c_order(x: Any) -> Any:
+    if not isinstance(x, types.Array) or x.mutable or not x.ndim:
+        return lambda x: np.ascontiguousarray(x)
+    return (lambda x: x) if x.layout == "C" else (lambda x: x.copy())
+
+
+@by_type
+def in_fortran_order(x: Any) -> Any:
+    return lambda x: in_c_order(x.T).T
+
+
+@by_type
+def unraveled(x: Any, i: Any) -> Any:
+    """The index of `x.flat[i]`."""
+    lines = ["if not -x.size <= i < x.size:", "    raise IndexError('index is out of bounds')", "rest = np.int64(i)"]
+    lines += [f"rest, i{axis} = divmod(rest, x.shape[{axis}])" for axis in reversed(range(x.ndim))]
+    return define(["x", "i"], [*lines, f"return {tuple_of(numbered('i', x.ndim))}"])
+
+
+@cache
+def conversion_to(kind: Any) -> Any:
+    """What a signature does to a scalar that it declares as `kind`."""
+
+    def choose(x: Any) -> Any:
+        return (lambda x: x) if is_traced(x) and isinstance(kind, types.Float) else (lambda x: kind(value(x)))
+
+    return by_type(choose)
+
+
+@by_type
 def assigned(target: Any, result: Any) -> Any:
     """The outcome of `target += ...`, which changes an array and rebinds anything else."""
 
@@ -82,19 +136,21 @@ def assigned(target: Any, result: Any) -> Any:
     return in_place if isinstance(target, types.Array) else (lambda target, result: result)
 
 
-def constant_only(what: str, place: str) -> Any:
-    """An identity function that refuses, while compiling, anything traced."""
+def _only(is_allowed: Callable[[Any], bool], what: str, place: str) -> Any:
+    """An identity function that refuses some types while compiling."""
 
     def choose(x: Any) -> Any:
-        if is_traced(x):
+        if not is_allowed(x):
             raise unsupported(what, place)
         return lambda x: x
 
     return by_type(choose)
 
 
-def define(source: list[str], **namespace: Any) -> Any:
-    """The function `generated`, from the lines of its definition. They hold only our own names and numbers."""
-    namespace |= {"np": np, "__name__": __name__}
-    exec("\n    ".join(source), namespace)
-    return namespace["generated"]
+def constant_only(what: str, place: str) -> Any:
+    return _only(lambda kind: not is_traced(kind), what, place)
+
+
+def copy_only(place: str) -> Any:
+    """For a function that is held in a variable. All `@njit` functions have been replaced by their copies."""
+    return _only(lambda kind: isinstance(kind, types.Dispatcher), "a variable function that is not `@njit`", place)

@@ -67,9 +67,8 @@ def backward_kernel(op: Op, needed: Mask, params: tuple[tuple[str, Any], ...]) -
         pullback = Pullback(plan, needed)
         values = [*inputs, *(from_array(np.asarray(x)) for x in outs)]
         saved = [values[i]._data for i in pullback.reads]
-        found = (
-            pullback(pullback.tracked, cotangents, [0] * len(values), saved) if pullback.live else [None] * len(needed)
-        )
+        serials = [0] * len(values)
+        found = pullback(pullback.tracked, cotangents, serials, saved) if pullback.live else [None] * len(needed)
         return tuple(
             np.asarray(zeros(x._spec) if g is None else g) if wanted else None
             for g, x, wanted in zip(found, inputs, needed)

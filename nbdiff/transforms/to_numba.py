@@ -22,6 +22,7 @@ from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor, as_function, from_array, operand, to_array
 from nbdiff.runtime import native
 from nbdiff.runtime.entry import OUT_OF_MEMORY, STACK_BYTES
+from nbdiff.transforms.generated import define, numbered, scalar_type, tuple_of
 from nbdiff.transforms.staging import stage
 
 
@@ -84,9 +85,10 @@ def _invoker(program: Program, constants: Sequence[np.ndarray]) -> Any:
                 return context.make_array(kind)(context, builder, value).data
             return cgutils.alloca_once_value(builder, context.get_value_as_data(builder, kind, value))
 
-        given, arrays = (
-            list(map(pointer, signature.args[i], cgutils.unpack_tuple(builder, values[i]))) for i in (0, 1)
-        )
+        def pointers(position: int) -> list[Any]:
+            return list(map(pointer, signature.args[position], cgutils.unpack_tuple(builder, values[position])))
+
+        given, arrays = pointers(0), pointers(1)
         cells = [cgutils.alloca_once(builder, context.get_data_type(kind)) for kind in scalars]
         remaining = {True: iter(arrays), False: iter(cells)}
         table = [*given, *(context.add_dynamic_addr(builder, x.ctypes.data, "constant") for x in constants)]
@@ -96,10 +98,8 @@ def _invoker(program: Program, constants: Sequence[np.ndarray]) -> Any:
         else:
             workspace = cgutils.alloca_once(builder, cgutils.int8_t, size=max(8, program.workspace))
             workspace.align = 64
-        errors = {
-            status: failure(program.sites, status, None)
-            for status in (OUT_OF_MEMORY, *range(1, len(program.sites) + 1))
-        }
+        statuses = OUT_OF_MEMORY, *range(1, len(program.sites) + 1)
+        errors = {status: failure(program.sites, status, None) for status in statuses}
         passed_on = [i for i, site in enumerate(program.sites, 1) if site.error is numba_bridge.raised_exception]
         numba_bridge.call_program(context, builder, program.library["program"], table, workspace, errors, passed_on)
         loaded = [context.unpack_value(builder, kind, cell) for kind, cell in zip(scalars, cells)]
@@ -116,9 +116,26 @@ def _as_tuples(structure: Any, names: Sequence[str], role: str) -> str:
             return "None"
         if not issubclass(kind, tuple | list):
             raise TypeError(f"the {role} of a Numba function can be nested in tuples, but not in a {kind.__name__}")
-        return "(" + "".join(f"{child}, " for child in children) + ")"
+        return tuple_of(children)
 
     return structure.walk(names, of_node)
+
+
+def _shim(program: Program, invoke: Any, readers: Sequence[Any], structure: Any, layout: Any) -> Any:
+    """The Python function that reads its arguments, allocates the results and invokes the program."""
+    parameters = numbered("argument", structure.num_children)
+    inputs, outputs = numbered("x", len(readers)), numbered("y", len(program.results))
+    arrays = {y: spec for y, spec in zip(outputs, program.results) if spec.shape}
+    scalars = [y for y in outputs if y not in arrays]
+    targets = _as_tuples(structure, numbered("given", len(readers)), "arguments").replace("None", "_")
+    workspace = f"np.empty({program.workspace}, np.uint8)" if program.workspace > STACK_BYTES else "None"
+    lines = [f"{targets} = {tuple_of(parameters)}"] if parameters else []  # so Numba checks the lengths of tuples
+    lines += [f"x{i} = read{i}(given{i})" for i in range(len(readers))]
+    lines += [f"{y} = np.empty({spec.shape}, {scalar_type(spec.dtype)})" for y, spec in arrays.items()]
+    lines.append(f"scalars = invoke({tuple_of(inputs)}, {tuple_of(arrays)}, {workspace})")
+    lines += [f"{y} = scalars[{i}]" for i, y in enumerate(scalars)]
+    lines.append(f"return {_as_tuples(layout, outputs, 'results')}")
+    return define(parameters, lines, invoke=invoke, **dict(zip(numbered("read", len(readers)), readers)))
 
 
 def to_numba(f: Callable[..., Any], *example_args: Any) -> Any:
@@ -143,30 +160,6 @@ def to_numba(f: Callable[..., Any], *example_args: Any) -> Any:
         constants = [np.asarray(x) for x in staged.hidden]
     program = Program(staged.graph, staged.graph.input_specs, standalone=True)
     native.keep_forever((program.library, constants))  # their addresses end up in the callers' code
-
-    namespace = {"np": np, "invoke": _invoker(program, constants), "__name__": __name__}
-    inputs, outputs, lines = [f"x{i}" for i in range(len(leaves))], [f"y{i}" for i in range(len(program.results))], []
-    parameters = [f"argument{i}" for i in range(len(example_args))]
-    if parameters:  # unpacking has Numba check the lengths of tuples
-        targets = _as_tuples(structure, [f"given{i}" for i in range(len(leaves))], "arguments").replace("None", "_")
-        lines.append(f"{targets} = {', '.join(parameters)},")
-    for i, spec in enumerate(staged.graph.input_specs[: len(leaves)]):
-        namespace[f"read{i}"] = _reader(spec, name_of(f))
-        lines.append(f"x{i} = read{i}(given{i})")
-    arrays, scalars = (
-        [y for y, spec in zip(outputs, program.results) if bool(spec.shape) == kind] for kind in (True, False)
-    )
-    lines += [
-        f"{y} = np.empty({spec.shape}, np.{spec.dtype.type.__name__.replace('bool', 'bool_')})"
-        for y, spec in zip(outputs, program.results)
-        if spec.shape
-    ]
-    workspace = f"np.empty({program.workspace}, np.uint8)" if program.workspace > STACK_BYTES else "None"
-    lines.append(
-        f"scalars = invoke(({''.join(f'{x}, ' for x in inputs)}), ({''.join(f'{y}, ' for y in arrays)}), {workspace})"
-    )
-    lines += [f"{y} = scalars[{i}]" for i, y in enumerate(scalars)]
-    lines.append(f"return {_as_tuples(layouts[-1], outputs, 'results')}")
-    source = "\n    ".join([f"def compiled({', '.join(parameters)}):", *lines])  # our own names and integers only
-    exec(source, namespace)
-    return _Function(namespace["compiled"], targetoptions={"nopython": True, "nogil": True})
+    readers = [_reader(spec, name_of(f)) for spec in staged.graph.input_specs[: len(leaves)]]
+    shim = _shim(program, _invoker(program, constants), readers, structure, layouts[-1])
+    return _Function(shim, targetoptions={"nopython": True, "nogil": True})

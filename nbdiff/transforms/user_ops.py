@@ -11,13 +11,15 @@ import numba
 import numpy as np
 from numba.core.errors import NumbaError
 from numba.extending import is_jitted
+from numba.np.numpy_support import as_dtype
 
 from nbdiff.core.errors import GradientError
 from nbdiff.core.op import Gradients, Mask, Op, _registry
-from nbdiff.core.spec import Spec, make_spec
+from nbdiff.core.spec import Shape, Spec, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import spread
 from nbdiff.kernels.families import Opaque, total
+from nbdiff.transforms.generated import define, numbered
 
 
 @numba.njit
@@ -30,44 +32,55 @@ def _store(result: Any, target: Any) -> None:
         flat[i] = element
 
 
-def _storing(kernel: Any, specs: Sequence[Spec], picks: Sequence[int | None], tail: str = "") -> Any:
-    """A kernel in our form, which calls the user's and stores its result, or the picked parts of it."""
-    inputs, targets = [f"x{i}" for i in range(len(specs))], [f"out{i}" for i in range(len(picks))]
-    given = "".join(f"{x}, " if spec.ndim else f"{x}[()], " for x, spec in zip(inputs, specs))
-    lines = [f"def call({', '.join(inputs + targets)}):", f"result = kernel({given}{tail})"]
-    lines += [f"store(result{'' if pick is None else [pick]}, {target})" for pick, target in zip(picks, targets)]
-    namespace = {"kernel": kernel, "store": _store, "__name__": __name__}
-    exec("\n    ".join(lines), namespace)  # only our own names and integers
-    return numba.njit(namespace["call"], nogil=True, error_model="numpy")
+def declared_signatures(function: Any) -> list[Any]:
+    """The signatures given to `@njit`, if any. Numba compiles such a function for no others."""
+    return [] if getattr(function, "_can_compile", True) else function.nopython_signatures
+
+
+def _example(kernel: Any, shape: Shape, spec: Spec) -> Any:
+    """An input of the very type that the kernel will get: ones for floats, and zeros for integers."""
+    array = np.full(shape, spec.floating, spec.dtype)
+    array.flags.writeable = bool(declared_signatures(kernel))
+    return array[()]
 
 
 class _UserKernel(Opaque):
-    """Its Numba function is built for each combination of ranks, so that 0-d arrays arrive as scalars."""
+    """Calls a user's kernel, and stores what it returns. With `needed`, it is a joint backward kernel."""
 
     foreign = True
-    picks: Sequence[int | None] = (None,)
-    tail = ""
+
+    def __init__(self, kernel: Any, shapes: Callable[..., Any], needed: Mask | None = None, **options: Any) -> None:
+        super().__init__(kernel, shapes, **options)
+        self._needed, self._storing = needed, cache(self._make_storing)
 
     def differentiable(self, *specs: Spec, **params: Any) -> Mask:
         return tuple(spec.floating for spec in specs)
 
     def kernel_for(self, *specs: Spec) -> Any:
-        key = tuple(bool(spec.ndim) for spec in specs)
-        kernels = vars(self).setdefault("kernels", {})
-        if key not in kernels:
-            kernels[key] = _storing(self.forward, specs, self.picks, self.tail)
-        return kernels[key]
+        return self._storing(tuple(bool(spec.ndim) for spec in specs))
+
+    def _make_storing(self, are_arrays: Mask) -> Any:
+        inputs = numbered("x", len(are_arrays))
+        array = "{}.copy()" if declared_signatures(self.forward) else "{}"  # a signature takes no read-only array
+        given = [array.format(x) if is_array else f"{x}[()]" for x, is_array in zip(inputs, are_arrays)]
+        results = ["result"]
+        if self._needed is not None:
+            given.append(repr(self._needed))
+            results = [f"result[{i}]" for i, wanted in enumerate(self._needed) if wanted]
+        outputs = numbered("y", len(results))
+        lines = [f"result = kernel({', '.join(given)})", *map("store({}, {})".format, results, outputs)]
+        storing = define(inputs + outputs, lines, kernel=self.forward, store=_store)
+        return numba.njit(storing, nogil=True, error_model="numpy")
 
 
 class _Derivative(_UserKernel):
     """Takes `(vector, out, *inputs)`, and gives arrays like the chosen ones of `(out, *inputs)`."""
 
     def __init__(self, name: str, kernel: Any, chosen: Mask, joint: bool = False) -> None:
-        super().__init__(
-            kernel, lambda _, *specs: tuple(compress(specs, chosen)), name=name, multiple=True, register=False
-        )
-        if joint:
-            self.picks, self.tail = list(compress(range(len(chosen)), chosen[1:])), repr(chosen[1:])
+        def shapes(vector: Spec, *specs: Spec) -> tuple[Spec, ...]:
+            return tuple(compress(specs, chosen))
+
+        super().__init__(kernel, shapes, chosen[1:] if joint else None, name=name, multiple=True, register=False)
 
     def vjp(self, needed: Mask, g: Any, out: Any, *inputs: Tensor, **params: Any) -> Gradients:
         raise self.no_derivative(". For higher orders, write the rule in ops with nd.custom_gradient")
@@ -85,20 +98,25 @@ class UserOp(_UserKernel):
         if len(specs) != (count := self.forward.py_func.__code__.co_argcount):
             raise TypeError(f"{self.name}() takes {count} arrays but {len(specs)} were given")
         try:
-            if self._shape is None:
-                result = np.asarray(self.forward(*(np.full(x.shape, x.floating, x.dtype)[()] for x in specs)))
-                return make_spec(result.shape, result.dtype)
-            signature = tuple(numba.typeof(np.empty((2,) * x.ndim, x.dtype)[()]) for x in specs)
-            self.forward.compile(signature)
+            return self._tried(specs) if self._shape is None else self._typed(specs, self._shape)
         except NumbaError as error:
             raise TypeError(f"Numba cannot compile the kernel of {self.name} for {specs}:\n{error}") from None
+
+    def _tried(self, specs: Sequence[Spec]) -> Spec:
+        try:
+            result = np.asarray(self.forward(*(_example(self.forward, x.shape, x) for x in specs)))
         except Exception as error:
-            if self._shape is None:
-                error.add_note(f"{self.name} was tried on ones to find its shape. To avoid that, give it `shape=`.")
+            error.add_note(f"{self.name} was tried on ones to find its shape. To avoid that, give it `shape=`.")
             raise
-        returned = self.forward.overloads[signature].signature.return_type
-        dtype = numba.np.numpy_support.as_dtype(getattr(returned, "dtype", returned))
-        return make_spec(tuple(map(int, self._shape(*(x.shape for x in specs)))), dtype)
+        return make_spec(result.shape, result.dtype)
+
+    def _typed(self, specs: Sequence[Spec], shape: Callable[..., Any]) -> Spec:
+        kinds = tuple(numba.typeof(_example(self.forward, (2,) * x.ndim, x)) for x in specs)
+        signature = self.forward.typingctx.resolve_function_type(numba.typeof(self.forward), kinds, {})
+        if signature is None:
+            raise TypeError(f"no signature of the kernel of {self.name} takes {specs}")
+        dtype = as_dtype(getattr(signature.return_type, "dtype", signature.return_type))
+        return make_spec(tuple(map(int, shape(*(x.shape for x in specs)))), dtype)
 
     def _make_backward(self, needed: Mask) -> _Derivative:
         joint = is_jitted(self._backward)
