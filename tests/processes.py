@@ -6,11 +6,14 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
+
 import nbdiff as nd
 
 PRELUDE = "import os, sys, time, numpy as np, nbdiff as nd\n"
 PATIENCE = 600  # seconds; only a hang takes this long
 FULL_SIZE = bool(os.environ.get("NBDIFF_TEST_FULL_SIZE"))
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals or file permissions")
 
 
 def start(*arguments, **environment):

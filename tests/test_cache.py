@@ -1,10 +1,9 @@
 """The disk cache, and the commands that show and clear it."""
 
-import errno
 import os
 import shutil
 import stat
-import warnings
+import textwrap
 from pathlib import Path
 
 import numba
@@ -12,7 +11,7 @@ import pytest
 
 import nbdiff as nd
 from nbdiff.runtime import cache
-from processes import finish, run_script, start, written
+from processes import finish, posix_only, run_script, start, written
 
 SCRIPT = "print(nd.square(nd.asarray([3.0])).item())"
 
@@ -68,24 +67,30 @@ def test_an_unwritable_folder_warns_once_and_computes(tmp_path):
     assert run_script(script, NBDIFF_CACHE_DIR=tmp_path / "file" / "cache") == "9.0\n1 True\n"
 
 
-def test_a_full_disk_warns_once_and_leaves_no_partial_entry(folder, monkeypatch):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(os, "replace", full)
-    with warnings.catch_warnings(record=True, action="always") as seen:
-        assert [cache.fetch(cache.digest(i), lambda: b"code") for i in range(3)] == [b"code"] * 3
-    assert len(seen) == 1 and "No space" in str(seen[0].message) and not written(folder)
+@posix_only
+def test_a_full_disk_warns_once_and_leaves_no_partial_entry(folder):
+    script = f"""
+        import resource, warnings
+        resource.setrlimit(resource.RLIMIT_FSIZE, (64, 64))  # each write now fails part of the way through
+        with warnings.catch_warnings(record=True, action="always") as seen:
+            {SCRIPT}
+        print(len(seen))
+    """
+    assert run_script(script, PYTHONDONTWRITEBYTECODE=1) == "9.0\n1\n" and not written(folder)
 
 
 def test_an_edited_kernel_runs_and_nothing_is_written_into_the_install(warm, tmp_path):
     package = shutil.copytree(Path(nd.__file__).parent, tmp_path / "site" / "nbdiff")
-    with open(package / "kernels" / "arithmetic.py", "r+") as file:
-        before, after = file.read().split("def square(")
-        file.seek(0)
-        file.write(before + "def square(" + after.replace("x * x", "x + x", 1))
-    files = set(package.rglob("*"))
-    assert run_script(SCRIPT, PYTHONPATH=package.parent, PYTHONDONTWRITEBYTECODE=1) == "6.0\n"
+    edit = """
+        with open(nd.__path__[0] + "/kernels/arithmetic.py", "r+") as file:
+            before, after = file.read().split("def square(")
+            file.seek(0)
+            file.write(before + "def square(" + after.replace("x * x", "x + x", 1))
+    """
+    files, options = set(package.rglob("*")), dict(PYTHONPATH=package.parent, PYTHONDONTWRITEBYTECODE=1)
+    # The process that was running during the edit must not store its old code as the new.
+    assert run_script(textwrap.dedent(edit) + SCRIPT, **options) == "9.0\n"
+    assert run_script(SCRIPT, **options) == "6.0\n"
     assert set(package.rglob("*")) == files
 
 
@@ -94,21 +99,29 @@ def test_an_edited_kernel_runs_and_nothing_is_written_into_the_install(warm, tmp
     [
         ("import numba; numba.__version__ += '.1'", {}),
         ("", {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}),
+        ("", {"NUMBA_BOUNDSCHECK": 1}),
     ],
-    ids=["numba", "cpu"],
+    ids=["numba", "cpu", "flags"],
 )
-def test_another_numba_or_cpu_shares_no_entry(warm, change, environment):
-    if environment and numba.config.CPU_NAME == "generic":
+def test_another_numba_cpu_or_flag_shares_no_entry(warm, change, environment):
+    if "NUMBA_CPU_NAME" in environment and numba.config.CPU_NAME == "generic":
         pytest.skip("the CPU is generic already")
     count = len(written(warm))
     assert run_script(f"{change}\n{SCRIPT}", **environment) == "9.0\n"
     assert len(written(warm)) == 2 * count
 
 
-@pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
+@posix_only
 def test_the_folder_is_private(folder):
     cache.fetch(cache.digest(), lambda: b"code")
     assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())] == [0o700, 0o600]
+
+
+@posix_only
+def test_an_entry_that_others_could_write_is_not_used(folder):
+    cache.fetch(cache.digest(), lambda: b"planted")
+    next(folder.iterdir()).chmod(0o666)
+    assert cache.fetch(cache.digest(), lambda: b"ours") == cache.fetch(cache.digest(), lambda: b"again") == b"ours"
 
 
 def test_the_size_is_bounded_and_the_oldest_entries_go(folder, monkeypatch):
@@ -133,3 +146,8 @@ def test_clear_cache_removes_only_our_files(warm):
         path.touch()
     assert f"Removed {ours} entries" in finish(start("-m", "nbdiff", "clear-cache"))
     assert set(warm.iterdir()) == others
+
+
+def test_numba_switched_off_is_named():
+    script = f"import pytest\nwith pytest.raises(RuntimeError, match='NUMBA_DISABLE_JIT'): {SCRIPT}"
+    assert run_script(script, NUMBA_DISABLE_JIT=1) == ""

@@ -34,9 +34,8 @@ def work(step: Step) -> int:
         _, n, k = step.extents
         return math.prod(step.out.shape[:-1]) * max(n, 8) * (k + 4) * step.out.dtype.itemsize // 16
     if isinstance(step, KernelCall):  # a guess, since we cannot see inside
-        return KERNEL_WORK * math.prod(step.batch) + sum(
-            math.prod(view.shape) for view in (*step.inputs, *step.outputs)
-        ) * (KERNEL_WORK if step.op.foreign else 2)
+        elements = sum(math.prod(view.shape) for view in (*step.inputs, *step.outputs))
+        return KERNEL_WORK * math.prod(step.batch) + elements * (KERNEL_WORK if step.op.foreign else 2)
     if isinstance(step, Band):
         return sum(map(work, step.steps))
     inner = sum(work(part) for block in step.blocks for part in block)
@@ -81,7 +80,7 @@ class _Rows:
     def _of_product(self, product: Product) -> None:
         batch = product.out.shape[:-2]
         self.count = math.prod(batch) if batch else product.out.shape[0]
-        for view in product.left, product.right, product.out:
+        for view in product.views:
             self._note(view.buffer, view.offset, *_leading(view, view is product.right and not batch))
         if not batch:
             self.least, self.multiple = PRODUCT_ROWS, 6
@@ -148,9 +147,8 @@ def _by_columns(rows: _Rows) -> bool:
     if not isinstance(step, Product) or len(step.out.shape) > 2:
         return False
     m, n, k = step.extents
-    return n >= 2 * PRODUCT_COLUMNS and (
-        m < 2 * PRODUCT_ROWS or (n >= m and n * k * step.out.dtype.itemsize > CHUNK_BYTES // 2)
-    )
+    is_large = n >= m and n * k * step.out.dtype.itemsize > CHUNK_BYTES // 2
+    return n >= 2 * PRODUCT_COLUMNS and (m < 2 * PRODUCT_ROWS or is_large)
 
 
 def form_bands(block: Sequence[Step], specialised: bool, exprs: Expressions) -> list[Step]:
@@ -172,26 +170,26 @@ def form_bands(block: Sequence[Step], specialised: bool, exprs: Expressions) -> 
 def _bands(run: _Run, specialised: bool, exprs: Expressions) -> list[Step]:
     """A run's band, between the loops that start and finish its reductions."""
     first = run.members[0]
-    if _by_columns(first) and first.work >= PARALLEL_WORK:
-        columns = first.step.out.shape[1]  # type: ignore[union-attr]
+    if isinstance(first.step, Product) and _by_columns(first) and first.work >= PARALLEL_WORK:
+        columns = first.step.out.shape[1]
         chunks = 1 << min(first.work // CHUNK_WORK, columns // PRODUCT_COLUMNS, MAX_CHUNKS).bit_length() - 1
         span = -(-columns // (chunks * 16)) * 16
         return [Band([first.step], -(-columns // span), [span], by_columns=True)]
     size = run.units_per_chunk()
     band = Band([], -(-run.units // size), [])
     before: list[Step] = []
-    after: list[Step] = []
+    after: list[Loop] = []
     for rows in run.members:
         step = rows.step
         if isinstance(step, Loop):
             statements = [_staged(step, w, band.chunks, specialised, exprs, before, after) for w in step.statements]
-            step = replace(step, statements=statements)
-            step.axes = rows.step.axes  # type: ignore[union-attr]
+            step, axes = replace(step, statements=statements), step.axes
+            step.axes = axes  # the spans were cut along these
         band.steps.append(step)
         band.spans.append(size * rows.count // run.units if rows.count > 1 else 0)
     if band.chunks > 1:
         band.scratch = {x: x.size // run.units * size for x, local in run.local.items() if local and x in run.written}
-    return [*form_bands(before, specialised, exprs), band, *(_alone(loop) for loop in after)]  # type: ignore[arg-type]
+    return [*form_bands(before, specialised, exprs), band, *map(_alone, after)]
 
 
 def _alone(loop: Loop) -> Band:
@@ -201,7 +199,7 @@ def _alone(loop: Loop) -> Band:
 
 
 def _staged(
-    loop: Loop, write: Write, chunks: int, specialised: bool, exprs: Expressions, before: list[Step], after: list[Step]
+    loop: Loop, write: Write, chunks: int, specialised: bool, exprs: Expressions, before: list[Step], after: list[Loop]
 ) -> Write:
     """Send a reduction through wide partial results, unless each total can go from registers to its place."""
     if not write.reduction or write.accumulates:

@@ -1,131 +1,39 @@
-"""A program as plain nested tuples: all that the emitter sees, and so all that the cache key needs.
-
-In a specialised program every extent, stride and offset is an int. In a generic one it is a `Slot` in a table that is
-passed at run time, so one piece of code serves every shape.
-"""
+"""From steps to their code: buffers get homes, and a generic program's numbers move to a table."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from nbdiff.compiler.bands import work
+from nbdiff.compiler.code import (
+    Address,
+    Axis,
+    BandCode,
+    BranchCode,
+    HistoryCode,
+    Home,
+    Instruction,
+    KernelCode,
+    LoopCode,
+    Number,
+    Output,
+    ProductCode,
+    RepeatCode,
+    Slot,
+    TimedCode,
+)
 from nbdiff.compiler.expr import Access, Affine, Buffer, Expr, Site
 from nbdiff.compiler.memory import Workspace
 from nbdiff.compiler.numba_bridge import scalar_code
-from nbdiff.compiler.steps import Band, Branch, History, KernelCall, Loop, Product, Repeat, Step, View, Write
+from nbdiff.compiler.steps import Band, Branch, History, KernelCall, Loop, Product, Repeat, Step, View, Write, all_steps
 from nbdiff.compiler.widen import ScalarCode
 from nbdiff.core.spec import DType
 
 GENERIC_RANK = 3  # generic loops are padded to this, so that most ranks share their code
-POLL_WORK = 100_000_000  # between two looks at Ctrl-C
-
-
-class Slot(NamedTuple):
-    position: int
-
-
-Number = int | Slot
-
-
-class Address(NamedTuple):
-    pointer: int
-    offset: Number
-    strides: tuple[Number, ...]
-    lookups: tuple[tuple[int, Number], ...] = ()
-
-
-class Instruction(NamedTuple):
-    """An `Expr`, with earlier instructions for arguments."""
-
-    kind: str
-    dtype: DType
-    args: tuple[int, ...]
-    detail: Any
-
-
-class Output(NamedTuple):
-    address: Address
-    dtype: DType
-    value: int
-    combine: ScalarCode | None
-    identity: Any
-    accumulates: bool
-    chunk_stride: Number
-
-
-class Axis(NamedTuple):
-    """Chunk `c` covers `span` positions from `c * step`, up to `extent`."""
-
-    extent: Number
-    step: Number
-    span: Number
-
-
-class LoopCode(NamedTuple):
-    axes: tuple[Axis, ...]
-    vector_axis: int
-    instructions: tuple[Instruction, ...]
-    outputs: tuple[Output, ...]
-
-
-class ProductCode(NamedTuple):
-    dtype: DType
-    batch: tuple[Number, ...]
-    axes: tuple[Axis, Axis, Axis]  # the whole batch, rows, columns
-    depth: Number
-    views: tuple[Address, Address, Address]
-
-
-class Home(NamedTuple):
-    """Where a buffer is: an `argument`, in the `workspace`, a `local`, a `row` or a band's `scratch`."""
-
-    kind: str
-    key: Number
-    nbytes: int = 0
-
-
-class BandCode(NamedTuple):
-    chunks: Number
-    parts: tuple[tuple[LoopCode | ProductCode, tuple[Home, ...]], ...]
-    fallible: bool
-
-
-class KernelCode(NamedTuple):
-    symbol: str
-    batch: tuple[Number, ...]
-    arrays: tuple[tuple[Home, int, Address, tuple[Number, ...]], ...]  # with item size and core shape
-    integers: tuple[Number, ...]
-    chunks: Number
-    site: int
-
-
-class BranchCode(NamedTuple):
-    flag: Home
-    offset: Number
-    then: tuple[Any, ...]
-    otherwise: tuple[Any, ...]
-
-
-class RepeatCode(NamedTuple):
-    rounds: int | None
-    rows: tuple[tuple[Home, Home, Number, Number], ...]  # row, parent, first byte, bytes per round
-    test: tuple[Any, ...]
-    flag: Home | None
-    body: tuple[Any, ...]
-    poll_every: int
-
-
-class HistoryCode(NamedTuple):
-    stack: int
-    buffers: tuple[tuple[Home, int], ...]
-    flag: Home | None
-
-
-class Timed(NamedTuple):
-    code: Any
-    counters: Home
-    position: int
+SHORT_ROW, MANY_ROWS = 16, 1024  # so many rows this short get generic code for their length, which needs no masks
+WORK_PER_LOOK = 50_000  # in a loop, between two looks at the clock
 
 
 class Description:
@@ -173,30 +81,34 @@ class Description:
         return code
 
     def _block(self, steps: Sequence[Step]) -> tuple[Any, ...]:
-        return tuple(self._timed(step, getattr(self, f"_{type(step).__name__.lower()}")(step)) for step in steps)
+        describers: dict[type, Any] = {
+            Band: self._band,
+            KernelCall: self._kernel,
+            Branch: self._branch,
+            Repeat: self._repeat,
+            History: self._history,
+        }
+        return tuple(self._timed(step, describers[type(step)](step)) for step in steps)
 
     def _timed(self, step: Step, code: Any) -> Any:
         if self._counters is None or not isinstance(step, Band | KernelCall):
             return code
-        parts = step.steps if isinstance(step, Band) else [step]
-        names = [
-            x.labels if isinstance(x, Loop) else ["matmul" if isinstance(x, Product) else x.op.name] for x in parts
-        ]
-        self.labels.append("+".join(dict.fromkeys(name for group in names for name in group)))
-        return Timed(code, self._counters, len(self.labels) - 1)
+        self.labels.append("+".join(dict.fromkeys(step.labels)))
+        return TimedCode(code, self._counters, len(self.labels) - 1)
 
     def _band(self, band: Band) -> BandCode:
         for buffer, size in band.scratch.items():
             self._homes[buffer] = Home("scratch", len(self._homes), size * buffer.dtype.itemsize)
         parts = []
         for step, span in zip(band.steps, band.spans):
-            pointers: dict[Buffer, int] = {}
             span = span if band.chunks > 1 else 0
             if isinstance(step, Loop):
-                code: Any = _LoopDescriber(self, step, pointers).describe(span)
+                describer = _LoopDescriber(self, step)
+                code: Any = describer.describe(span)
+                buffers = list(describer.pointers)
             else:
-                code = self._product(step, span, band.by_columns, pointers)
-            parts.append((code, tuple(map(self._home, pointers))))
+                code, buffers = self._product(step, span, band.by_columns), [view.buffer for view in step.views]
+            parts.append((code, tuple(map(self._home, buffers))))
         return BandCode(self._number(band.chunks), tuple(parts), band.fallible)
 
     def _axis(self, extent: int, span: int) -> Axis:
@@ -205,23 +117,15 @@ class Description:
     def _view(self, view: View, pointer: int, padding: int = 0) -> Address:
         return Address(pointer, self._number(view.offset), self._all((0,) * padding + view.strides))
 
-    def _product(self, product: Product, span: int, by_columns: bool, pointers: dict[Buffer, int]) -> ProductCode:
-        (m, n, k), batch, count = product.extents, product.out.shape[:-2], 1
+    def _product(self, product: Product, span: int, by_columns: bool) -> ProductCode:
+        (m, n, k), batch = product.extents, product.out.shape[:-2]
         padding = 0 if self._specialised else max(0, GENERIC_RANK - len(batch))
-        for extent in batch:
-            count *= extent
         cut = 0 if batch else 2 if by_columns else 1
-        axes: Any = tuple(self._axis(extent, span * (i == cut)) for i, extent in enumerate((count, m, n)))
-        views: Any = []
-        for view in product.left, product.right, product.out:
-            pointer = pointers.setdefault(view.buffer.storage, len(pointers))
-            views.append(self._view(view, pointer, padding))
-            if not self._specialised and len(pointers) < len(views):  # `a @ a` shares the code of `a @ b`
-                pointers[_second_name(view.buffer)] = len(pointers)
-                views[-1] = views[-1]._replace(pointer=len(pointers) - 1)
-        return ProductCode(product.out.dtype, self._all((1,) * padding + batch), axes, self._number(k), tuple(views))
+        axes = tuple(self._axis(extent, span * (i == cut)) for i, extent in enumerate((math.prod(batch), m, n)))
+        views = tuple(self._view(view, pointer, padding) for pointer, view in enumerate(product.views))
+        return ProductCode(product.out.dtype, self._all((1,) * padding + batch), axes, self._number(k), views)
 
-    def _kernelcall(self, call: KernelCall) -> KernelCode:
+    def _kernel(self, call: KernelCall) -> KernelCode:
         symbol, rank = f"array_kernel{len(self.imports)}", len(call.batch)
         self.imports[symbol] = call.address
         arrays = tuple(
@@ -234,9 +138,8 @@ class Description:
             for view in (*call.inputs, *call.outputs)
         )
         chunks = self._number(call.chunks) if rank else 1
-        return KernelCode(
-            symbol, self._all(call.batch), arrays, self._all(call.integers), chunks, self._site(call.site)
-        )
+        batch, integers = self._all(call.batch), self._all(call.integers)
+        return KernelCode(symbol, batch, arrays, integers, chunks, self._site(call.site))
 
     def _branch(self, branch: Branch) -> BranchCode:
         flag = self._home(branch.flag.buffer), self._number(branch.flag.offset)
@@ -247,11 +150,11 @@ class Description:
         for row in repeat.rows:
             self._homes[row.buffer], size = Home("row", len(self._homes)), row.buffer.dtype.itemsize
             rows.append((self._homes[row.buffer], self._home(row.parent), row.offset * size, row.stride * size))
-        round_work = 20 + sum(work(step) for block in repeat.blocks for step in block)
-        flag, poll_every = self._home(repeat.flag) if repeat.flag else None, 1 << (POLL_WORK // round_work).bit_length()
-        return RepeatCode(
-            repeat.count, tuple(rows), self._block(repeat.test), flag, self._block(repeat.body), poll_every
-        )
+        steps = [*repeat.test, *repeat.body]
+        is_opaque = any(isinstance(step, KernelCall) for step in all_steps(steps))  # a round may take any time
+        look_every = 1 if is_opaque else 1 << (WORK_PER_LOOK // (20 + sum(map(work, steps)))).bit_length()
+        test, flag = self._block(repeat.test), self._home(repeat.flag) if repeat.flag else None
+        return RepeatCode(repeat.count, tuple(rows), test, flag, self._block(repeat.body), look_every)
 
     def _history(self, history: History) -> HistoryCode:
         buffers = tuple((self._home(buffer), buffer.nbytes) for buffer in history.buffers)
@@ -259,24 +162,31 @@ class Description:
         return HistoryCode(stack, buffers, self._home(history.flag) if history.flag else None)
 
 
-def _second_name(buffer: Buffer) -> Buffer:
-    other = Buffer(buffer.dtype, buffer.size)
-    other.merged_into = buffer
-    return other
+def _has_short_rows(loop: Loop) -> bool:
+    if loop.vector_axis != -1 or len(loop.axes) < 2:
+        return False
+    axis, extent = loop.axes[-1]
+    is_dense = all(affine.stride(axis) in (0, 1) for affine in loop.affines)
+    return is_dense and extent <= SHORT_ROW and loop.size >= MANY_ROWS * extent
 
 
 class _LoopDescriber:
-    def __init__(self, program: Description, loop: Loop, pointers: dict[Buffer, int]) -> None:
-        self.program, self.loop, self.pointers = program, loop, pointers
-        self.generic = not program._specialised
-        padded = self.generic and loop.vector_axis == -1 and not all(x.buffer.is_scalar for x in loop.accesses)
+    def __init__(self, program: Description, loop: Loop) -> None:
+        self.program, self.loop = program, loop
+        generic = not program._specialised
+        padded = generic and loop.vector_axis == -1 and not all(x.buffer.is_scalar for x in loop.accesses)
         self.padding = max(0, GENERIC_RANK - len(loop.axes)) if padded else 0
+        self.short_rows = generic and _has_short_rows(loop)
+        self.pointers: dict[Buffer, int] = {}
         self.positions: dict[Expr, int] = {}
 
     def describe(self, span: int) -> LoopCode:
         loop, program = self.loop, self.program
         axes = [program._axis(1, 0) for _ in range(self.padding)]
         axes += [program._axis(extent, span * (i == 0)) for i, (_, extent) in enumerate(loop.axes)]
+        if self.short_rows:
+            _, length = loop.axes[-1]
+            axes[-1] = Axis(length, 0, length)
         indices = {x for expr in loop.exprs if expr.kind == "position" for x in expr.args}
         indices |= {x for access in loop.accesses for x, _ in access.lookups}
         instructions = []
@@ -294,10 +204,9 @@ class _LoopDescriber:
 
     def _strides(self, affine: Affine, keep_zeros: bool) -> tuple[Number, ...]:
         strides = [0] * self.padding + [affine.stride(axis) for axis, _ in self.loop.axes]
-        last = len(strides) - 1
-        return tuple(
-            0 if keep_zeros and i == last and not x else self.program._number(x) for i, x in enumerate(strides)
-        )
+        if strides and (self.short_rows or (keep_zeros and not strides[-1])):
+            return *self.program._all(strides[:-1]), strides[-1]
+        return self.program._all(strides)
 
     def _address(self, access: Access, keep_zeros: bool) -> Address:
         """With `keep_zeros`, even generic code knows whether the address moves along the innermost axis."""
@@ -308,16 +217,17 @@ class _LoopDescriber:
             strides = (0,) * len(strides)
         return Address(pointer, number(access.affine.offset), strides, lookups)
 
+    def _ramp(self, affine: Affine) -> Address:
+        return Address(0, self.program._number(affine.offset), self._strides(affine, False))
+
     def _detail(self, expr: Expr, is_index: bool) -> Any:
         program, detail = self.program, expr.detail
         if expr.kind == "load":
             return self._address(detail, is_index)
         if expr.kind == "index":
-            return Address(0, program._number(detail.offset), self._strides(detail, False))
+            return self._ramp(detail)
         if expr.kind == "within":
-            return Address(0, program._number(detail[0].offset), self._strides(detail[0], False)), program._number(
-                detail[1]
-            )
+            return self._ramp(detail[0]), program._number(detail[1])
         if expr.kind == "call":
             return program._scalar(detail, [arg.dtype for arg in expr.args], expr.dtype)
         if expr.kind == "position":

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from nbdiff.compiler.describe import (
+from nbdiff.compiler.code import (
     Address,
     BandCode,
     BranchCode,
@@ -17,12 +17,13 @@ from nbdiff.compiler.describe import (
     Number,
     ProductCode,
     RepeatCode,
-    Timed,
+    TimedCode,
 )
 from nbdiff.compiler.emit_loop import Frame, LoopWriter
 from nbdiff.runtime.entry import INTERRUPTED, OUT_OF_MEMORY
 from nbdiff.runtime.ir import Module, Value, kind_of
 
+POLL_NANOSECONDS = 100_000_000
 INLINE_SIZE = 64  # in a program with rounds, loops this small are written in line, so their buffers become registers
 
 
@@ -78,6 +79,7 @@ class _ProgramWriter:
         self.functions: dict[Any, str] = {}
         self.pointers: dict[Home, Value] = {}
         self.stacks: dict[int, Value] = {}
+        self.polled = f.cell(self._now() if has_rounds else 0)
         self.finish, setup, start = f.fresh(), f.fresh(), f.fresh()
         f.jump(setup)
         f.place(start)
@@ -114,7 +116,7 @@ class _ProgramWriter:
             BranchCode: self._branch,
             RepeatCode: self._repeat,
             HistoryCode: self._history,
-            Timed: self._timed,
+            TimedCode: self._timed,
         }
         for code in codes:
             writers[type(code)](code)
@@ -190,9 +192,19 @@ class _ProgramWriter:
                 self.pointers[row] = f.at(start, done * stride, "i8")
             self._block(code.body)
             counter.set(done + 1)
-            if code.rounds is None or code.rounds >= code.poll_every:
-                with f.when(((done + 1) & code.poll_every - 1) == 0, rarely=True):
-                    self._stop_if(f.call("poll", "i32") != 0, INTERRUPTED)
+            if code.rounds is None or code.rounds >= code.look_every:
+                with f.when(((done + 1) & code.look_every - 1) == 0, rarely=code.look_every > 1):
+                    self._poll()
+
+    def _now(self) -> Value:
+        return self.f.call("clock_ns", "i64")
+
+    def _poll(self) -> None:
+        """Let Python handle Ctrl-C. That needs the GIL, so all of a program's loops take turns by one clock."""
+        f, now = self.f, self._now()
+        with f.when(f.compare("ugt", now - self.polled.get(), POLL_NANOSECONDS), rarely=True):
+            self._stop_if(f.call("poll", "i32") != 0, INTERRUPTED)
+            self.polled.set(self._now())
 
     def _history(self, code: HistoryCode) -> None:
         f, size = self.f, max(1, sum(nbytes for _, nbytes in code.buffers))
@@ -222,10 +234,10 @@ class _ProgramWriter:
                 transfer(used - size, False)
                 f.store(used - size, top)
 
-    def _timed(self, code: Timed) -> None:
-        f, start = self.f, self.f.call("clock_ns", "i64")
+    def _timed(self, code: TimedCode) -> None:
+        f, start = self.f, self._now()
         self._block([code.code])
-        for word, amount in enumerate([1, f.call("clock_ns", "i64") - start], 2 * code.position):
+        for word, amount in enumerate([1, self._now() - start], 2 * code.position):
             counter = f.at(self._pointer(code.counters), word)
             f.store(f.load(counter) + amount, counter)
 

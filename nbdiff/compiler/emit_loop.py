@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nbdiff.compiler.describe import Address, Axis, Instruction, LoopCode, Number, Output, Slot
+from nbdiff.compiler.code import Address, Axis, Instruction, LoopCode, Number, Output, Slot
 from nbdiff.compiler.vectors import Lanes, cast, load_vector, store_vector
 from nbdiff.core.spec import DType
 from nbdiff.runtime import native
@@ -202,9 +202,8 @@ class LoopWriter:
         if kind == "within":
             return self._within(detail[0], self._number(detail[1]), lanes)
         if kind == "position":
-            return self._checked(
-                args[0], self.code.instructions[instruction.args[0]].dtype, detail[0], detail[1], lanes
-            )
+            extent, site = detail
+            return self._checked(args[0], self.code.instructions[instruction.args[0]].dtype, extent, site, lanes)
         if kind == "require":
             with f.when(f.any(self._active(~args[1], lanes)), rarely=True):
                 self.frame.fail(detail)
@@ -292,9 +291,8 @@ class LoopWriter:
     def _store(self, output: Output, value: Value, lanes: Lanes | None) -> None:
         f, kind = self.f, kind_of(output.dtype)
         value = cast(f, value, self.code.instructions[output.value].dtype, output.dtype)
-        pointer, stride = self._locate(
-            output.address, output.dtype, self.frame.chunk * self._number(output.chunk_stride)
-        )
+        own_part = self.frame.chunk * self._number(output.chunk_stride)
+        pointer, stride = self._locate(output.address, output.dtype, own_part)
 
         def combined(old: Value, new: Value) -> Value:
             assert output.combine is not None

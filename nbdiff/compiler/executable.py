@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
-import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NoReturn
 
-from nbdiff.compiler import lower_arrays, lower_regions  # noqa: F401 (they register their rules)
+from nbdiff.compiler import lower_arrays, lower_indexing, lower_regions  # noqa: F401 (they register their rules)
 from nbdiff.compiler.bands import form_bands, keep_scratch, work
 from nbdiff.compiler.describe import Description
 from nbdiff.compiler.emit import write_program
@@ -29,7 +27,6 @@ from nbdiff.runtime import entry, guard, native, pool
 
 GIL_WORK = 20_000  # a shorter program is over before another thread could use the interpreter
 GUARDED = bool(os.environ.get("NBDIFF_GUARD_BYTES"))
-_clock = ctypes.CFUNCTYPE(ctypes.c_int64)(time.perf_counter_ns)
 _SPARSE = 0  # the size of a buffer whose elements are not adjacent
 
 
@@ -55,6 +52,7 @@ class Program:
         timed: bool = False,
         standalone: bool = False,
     ) -> None:
+        native.require_numba()
         graph = simplify(graph, specialised)
         buffers = [Buffer(spec.dtype, spec.size if spec.contiguous else _SPARSE, not spec.shape) for spec in specs]
         views = [View(buffer, spec.shape, spec.strides) for buffer, spec in zip(buffers, specs)]
@@ -109,7 +107,7 @@ def _runtime_imports(steps: Sequence[Step], standalone: bool) -> dict[str, Any]:
     return {
         "poll": entry.address("no_poll" if standalone else "poll"),
         "parallel": pool.parallel_address(),
-        "clock_ns": ctypes.cast(_clock, ctypes.c_void_p).value,
+        "clock_ns": entry.address("clock_ns"),
         **{f"gemm_{part.out.dtype}": gemm_address(part.out.dtype) for part in parts if isinstance(part, Product)},
     }
 
@@ -143,7 +141,8 @@ def compile_plan(plan: Plan) -> Callable[..., Any]:
     return (lambda *operands: Tensor(run(*operands)._data, plan.results[0])) if plan.in_place else run
 
 
-def compile_rule(rule: TracedRule) -> Callable[..., Any]:
+def compile_rule(rule: TracedRule, in_place: bool = False) -> Callable[..., Any]:
+    """The kernel of a derivative rule. If `in_place`, its first result overwrites its first argument."""
     specialised = any(node.op.specialised for node in rule.graph.nodes)
-    program = Program(rule.graph, rule.specs, specialised=specialised, hands_on=True)
+    program = Program(rule.graph, rule.specs, updates=int(in_place), specialised=specialised, hands_on=True)
     return program.function(spread(rule.present, range(len(rule.graph.outputs))))

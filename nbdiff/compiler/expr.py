@@ -132,6 +132,9 @@ class Expressions:
             return x
         return self.constant(x.detail, dtype) if x.kind == "constant" else self.make("cast", dtype, [x])
 
+    def call(self, op: Any, dtype: DType, *operands: Expr) -> Expr:
+        return self.make("call", dtype, operands, op)
+
     def index(self, affine: Affine) -> Expr:
         return self.make("index", INT64, (), affine) if affine.strides else self.constant(affine.offset, INT64)
 

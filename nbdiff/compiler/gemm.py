@@ -122,18 +122,8 @@ class _Gemm:
                     start = f.select(packed, self._at(f, packed_left, i * depth), self._at(f, left, i * a_row))
                     strides = f.select(packed, 1, a_row), f.select(packed, ROWS, a_column)
                     target = self._at(f, c, (i0 + i) * c_row + j), c_row
-                    f.call(
-                        self._tile(f, rows, columns),
-                        "void",
-                        rows,
-                        columns,
-                        depth,
-                        start,
-                        *strides,
-                        *source,
-                        *target,
-                        k0 != 0,
-                    )
+                    tile = self._tile(f, rows, columns)
+                    f.call(tile, "void", rows, columns, depth, start, *strides, *source, *target, k0 != 0)
 
     def _tile(self, f: Function, rows: Value, columns: Value) -> Value:
         """The smallest tile that covers so many rows and columns."""

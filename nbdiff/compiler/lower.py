@@ -37,10 +37,9 @@ class Lazy:
         self.cost: int = cost + sum(part.cost for part in inner)
         self.depth: int = 1 + max((part.depth for part in inner), default=0)
         self.irregular: bool = any(part.irregular for part in inner)  # can fail or looks up, so it cannot be guarded
-        self.inputs: set[View] = {part for part in parts if isinstance(part, View)}.union(*(x.inputs for x in inner))
-        self.labels: list[str] = list(
-            dict.fromkeys([*(x for part in inner for x in part.labels), *filter(None, [label])])
-        )
+        self.inputs: set[View] = {view for part in parts for view in part.inputs}
+        labels = [*(x for part in inner for x in part.labels), label]
+        self.labels: list[str] = list(dict.fromkeys(filter(None, labels)))
         self.known: dict[tuple[Index, Guard], Expr] = {}
 
 
@@ -227,16 +226,14 @@ class Block:
         for expr in walk([value]):
             if expr.kind == "load" and not expr.args and abs(expr.detail.affine.stride(len(shape) - 1)) > 1:
                 buffer, (offset, moves), _ = expr.detail
-                view = View(
-                    buffer, tuple(shape[axis] for axis, _ in moves), tuple(stride for _, stride in moves), offset
-                )
+                extents, strides = tuple(shape[axis] for axis, _ in moves), tuple(stride for _, stride in moves)
+                view = View(buffer, extents, strides, offset)
                 if REUSE * math.prod(view.shape) <= math.prod(shape):
                     packed = self._once("packed", view, partial(self.store, view, in_order=True))
                     changed[expr] = self.exprs.load(access(packed, tuple(along(axis) for axis, _ in moves)))
             elif expr.kind != "load" and not changed.keys().isdisjoint(expr.args):
-                changed[expr] = self.exprs.make(
-                    expr.kind, expr.dtype, [changed.get(x, x) for x in expr.args], expr.detail
-                )
+                args = [changed.get(x, x) for x in expr.args]
+                changed[expr] = self.exprs.make(expr.kind, expr.dtype, args, expr.detail)
         return changed.get(value, value)
 
     def loop_order(self, source: Source, shape: Shape | None = None) -> list[int]:

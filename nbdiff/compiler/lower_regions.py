@@ -95,10 +95,6 @@ def _while_vjp(block: Block, node: Node, *operands: Source) -> list[View]:
     earlier = _fresh(block, state)
     back = _inner(block, node.params["back"], [*earlier, *constants, *totals], totals)
     reads, writes = {forward.outputs[-1], *_buffers(constants)}, [*_buffers([*totals, *earlier]), flag]
-    _add(
-        block,
-        Repeat(reads, writes, back, test=[History(stack, _buffers(earlier), flag)], flag=flag),
-        totals,
-        cotangents,
-    )
+    pop = History(stack, _buffers(earlier), flag)
+    _add(block, Repeat(reads, writes, back, test=[pop], flag=flag), totals, cotangents)
     return totals

@@ -23,7 +23,7 @@ from numba.core.untyped_passes import ExtractByteCode
 from nbdiff.compiler.widen import ScalarCode, flatten
 from nbdiff.core.spec import DType
 from nbdiff.runtime import native
-from nbdiff.runtime.cache import digest, source_digest
+from nbdiff.runtime.cache import digest
 from nbdiff.runtime.ir import Module, kind_of
 from nbdiff.runtime.symbols import address_of
 
@@ -33,13 +33,13 @@ def _key(kernel: Any, *signature: object) -> tuple[object, ...]:
     cells = [cell.cell_contents for cell in function.__closure__ or ()]
     closure = [_key(cell) if hasattr(cell, "py_func") else getattr(cell, "__name__", repr(cell)) for cell in cells]
     place = function.__module__, function.__qualname__, function.__code__.co_firstlineno
-    return source_digest("kernels"), place, closure, signature
+    return place, closure, signature
 
 
 def _compile(kernel: Any, argument_types: Sequence[Any], returned: Any) -> tuple[str, str]:
     """The IR that Numba makes of a kernel, and the name of its function."""
     flags = compiler.Flags()
-    flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_compile = flags.nrt = True
+    flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_compile = flags.nrt = flags.forceinline = True
     flags.error_model = "numpy"
     contexts = cpu_target.typing_context, cpu_target.target_context
     result = compiler.compile_extra(*contexts, kernel.py_func, tuple(argument_types), returned, flags, {})
@@ -86,7 +86,6 @@ def _scalar_module(kernel: Any, dtypes: Sequence[DType], result: DType) -> Any:
     f.call(f.symbol(f'"{name}"'), "i32", returned, f.allocate("ptr"), *arguments)
     f.leave(f.convert("trunc", f.load(returned, "i8"), "i1") if f.result == "i1" else f.load(returned, f.result))
     module = native.parse(f"{text}\n{wrapper}")
-    module.get_function(name).add_function_attribute("alwaysinline")
     tidy = ["sroa", "instruction_combine", "simplify_cfg"]
     native.run_passes(module, ["always_inliner", *tidy, *tidy, "lower_switch", "instruction_namer"])
     _keep_only(module, "scalar")
@@ -162,10 +161,8 @@ def call_program(
 ) -> None:
     """Call a specialised program from code that Numba is generating. At `passed_on` sites, a kernel has raised."""
     word, pointer = cgutils.intp_t, cgutils.voidptr_t
-    table, status = (
-        cgutils.alloca_once(builder, pointer, size=len(buffers) + 1),
-        cgutils.alloca_once(builder, word, size=2),
-    )
+    table = cgutils.alloca_once(builder, pointer, size=len(buffers) + 1)
+    status = cgutils.alloca_once(builder, word, size=2)
     for position, buffer in enumerate(buffers):
         builder.store(builder.bitcast(buffer, pointer), builder.gep(table, [word(position)]))
     builder.store(word(0), status)

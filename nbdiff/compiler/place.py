@@ -70,9 +70,8 @@ def place(
     kept = {*results, *results.values()}
     for position, step in enumerate(steps):  # a large temporary takes over the memory of one that dies as it is made
         if isinstance(step, Loop) and not step.starts_from and step.size >= REUSED_SIZE:
-            dying = sorted(
-                (x for x in step.reads if x in first_write and last_use[x] == position), key=lambda x: x.number
-            )
+            dying = [x for x in step.reads if x in first_write and last_use[x] == position]
+            dying.sort(key=lambda x: x.number)
             for write in (write for write in step.statements if write.target.buffer.storage not in kept):
                 if old := next((x for x in dying if x.merged_into is None and _replaces(step, write, x)), None):
                     old.merged_into = write.target.buffer

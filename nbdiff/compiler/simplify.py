@@ -39,9 +39,9 @@ def _name(var: Var) -> Any:
 def _inner(parameter: Any) -> Any:
     if isinstance(parameter, tuple) and parameter and isinstance(parameter[0], Graph):
         return tuple(map(_inner, parameter))
-    return (
-        parameter.memo("simplified", lambda: simplify(parameter, True)) if isinstance(parameter, Graph) else parameter
-    )
+    if isinstance(parameter, Graph):
+        return parameter.memo("simplified", lambda: simplify(parameter, True))
+    return parameter
 
 
 def replay_pruned(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:

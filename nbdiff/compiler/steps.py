@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nbdiff.compiler.expr import Access, Affine, Buffer, Expr, Site, walk
+from nbdiff.compiler.expr import Access, Affine, Buffer, Expr, Site, combination, walk
 from nbdiff.core.lazy import cached_property
 from nbdiff.core.spec import DType, Shape, dense_strides
 
@@ -31,6 +31,26 @@ class View(NamedTuple):
     @property
     def is_whole(self) -> bool:
         return self.is_dense and not self.offset and self.buffer.size == math.prod(self.shape)
+
+    def mapped(self, shape: Shape, positions: Sequence[Affine]) -> View:
+        """A view in which axis `i` of this one is at `positions[i]`, a function of the new axes."""
+        affine = combination(self.offset, zip(positions, self.strides))
+        strides = tuple(affine.stride(axis) if extent != 1 else 0 for axis, extent in enumerate(shape))
+        return View(self.buffer, shape, strides, affine.offset)
+
+    # As a source of elements, beside `Lazy`
+
+    @property
+    def inputs(self) -> set[View]:
+        return {self}
+
+    @property
+    def cost(self) -> int:
+        return 0
+
+    @property
+    def irregular(self) -> bool:
+        return False
 
 
 def whole(buffer: Buffer, shape: Shape) -> View:
@@ -139,6 +159,7 @@ class Product(Step):
     left: View
     right: View
     out: View
+    labels = ("matmul",)
 
     @property
     def reads(self) -> set[Buffer]:
@@ -147,6 +168,10 @@ class Product(Step):
     @property
     def writes(self) -> list[Buffer]:
         return [self.out.buffer]
+
+    @property
+    def views(self) -> tuple[View, View, View]:
+        return self.left, self.right, self.out
 
     @property
     def extents(self) -> tuple[int, int, int]:
@@ -166,6 +191,10 @@ class KernelCall(Step):
     site: Site
     chunks: int = 1
     fallible = True
+
+    @property
+    def labels(self) -> list[str]:
+        return [self.op.name]
 
     @property
     def reads(self) -> set[Buffer]:
@@ -262,6 +291,10 @@ class Band(Step):
     spans: list[int]
     by_columns: bool = False  # a lone product may be cut the other way
     scratch: dict[Buffer, int] = field(default_factory=dict)  # buffers that exist one chunk at a time, with that size
+
+    @property
+    def labels(self) -> list[str]:
+        return [label for step in self.steps for label in step.labels]
 
     @property
     def reads(self) -> set[Buffer]:

@@ -14,11 +14,9 @@ class Lanes(NamedTuple):
     inside: bool = False  # whether all lie inside every window along their axis
 
     def mask(self, f: Function) -> Value | None:
-        return (
-            None
-            if self.count is None
-            else f.vector(range(self.width)) < f.convert("trunc", f.coerce(self.count), "i32")
-        )
+        if self.count is None:
+            return None
+        return f.vector(range(self.width)) < f.convert("trunc", f.coerce(self.count), "i32")
 
 
 def cast(f: Function, value: Value, source: DType, target: DType) -> Value:

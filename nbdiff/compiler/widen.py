@@ -17,6 +17,7 @@ from nbdiff.runtime.ir import Function, Value, mangled, stored_kind
 _BINARY = {"fadd", "fsub", "fmul", "fdiv", "add", "sub", "mul", "shl", "lshr", "ashr", "and", "or", "xor"}
 _DIVISIONS = {"sdiv", "udiv", "srem", "urem"}
 _CASTS = {"trunc", "zext", "sext", "fptrunc", "fpext", "fptosi", "fptoui", "sitofp", "uitofp", "bitcast"}
+_ACTIONS = {"binary": _BINARY, "convert": _CASTS, "unary": {"fneg", "freeze"}, "select": {"select"}}
 _VECTOR_INTRINSICS = {
     *"fabs sqrt fmuladd copysign floor ceil trunc rint nearbyint roundeven minnum maxnum".split(),
     *"abs smin smax umin umax fshl fshr ctpop is.fpclass".split(),
@@ -84,19 +85,12 @@ class _Flattener:
         if opcode == "ret":
             return self._add("unary", "freeze", str(values[0].type), *operands)
         if opcode in ("icmp", "fcmp"):
-            return self._add(
-                "compare", re.findall(r"(\w+) (?:float|double|i\d+) ", str(instruction))[0], kind, *operands
-            )
+            predicate = re.findall(r"(\w+) (?:float|double|i\d+) ", str(instruction))[0]
+            return self._add("compare", predicate, kind, *operands)
         if opcode in _DIVISIONS:  # lanes that skip this block must not trap
-            return self._add(
-                "binary", opcode, kind, operands[0], self._add("select", "", kind, mask, operands[1], [kind, "1"])
-            )
-        for action, opcodes in (
-            ("binary", _BINARY),
-            ("convert", _CASTS),
-            ("unary", ("fneg", "freeze")),
-            ("select", ("select",)),
-        ):
+            divisor = self._add("select", "", kind, mask, operands[1], [kind, "1"])
+            return self._add("binary", opcode, kind, operands[0], divisor)
+        for action, opcodes in _ACTIONS.items():
             if opcode in opcodes:
                 return self._add(action, opcode, kind, *operands)
         raise _Unsupported
@@ -184,13 +178,8 @@ def _call_each(f: Function, callee: str, kind: str, mask: Value, operands: Seque
             name = f"each{lanes}.{callee}"
             kinds = [x.kind for x in (mask, *operands)]
             if name not in f.module.functions:
-                _write_each(
-                    f.module.define(name, "void", *["ptr"] * (len(kinds) + 1), attributes="noinline"),
-                    callee,
-                    kind,
-                    kinds,
-                    lanes,
-                )
+                each = f.module.define(name, "void", *["ptr"] * (len(kinds) + 1), attributes="noinline")
+                _write_each(each, callee, kind, kinds, lanes)
             spilled = [f.cell(f.to_stored(x)).address for x in (mask, *operands, result.get())]
             f.call(name, "void", *spilled)
             result.set(f.from_stored(f.load(spilled[-1], stored_kind(kind), lanes), kind))

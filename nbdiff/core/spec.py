@@ -1,7 +1,6 @@
 """What is known of an array without its elements."""
 
 import math
-import os
 import threading
 from collections.abc import Sequence
 from functools import lru_cache
@@ -9,6 +8,8 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
+
+from nbdiff.core.forks import hold_across_fork
 
 Shape = tuple[int, ...]
 DType = np.dtype[Any]
@@ -45,14 +46,6 @@ class Spec:
 
 _interned: WeakValueDictionary[tuple[Any, ...], Spec] = WeakValueDictionary()
 _interning = threading.Lock()
-
-
-def hold_across_fork(lock: Any) -> None:
-    """A child must not inherit a lock from a thread that it does not have. Register inner locks first."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
-
-
 hold_across_fork(_interning)
 
 

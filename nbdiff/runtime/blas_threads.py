@@ -6,10 +6,10 @@ process-wide, so the first kernel to enter saves it and the last to leave puts i
 
 import ctypes
 import importlib
-import os
 from functools import partial
 from typing import Any
 
+from nbdiff.core.forks import in_each_child
 from nbdiff.runtime import native
 from nbdiff.runtime.ir import Module
 
@@ -58,8 +58,7 @@ def _library() -> Any:
         state[LOCK], state[INSIDE] = new_lock(), 0
 
     reset()
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=reset)  # the threads that were inside are gone
+    in_each_child(reset)  # the threads that were inside are gone
     return library
 
 

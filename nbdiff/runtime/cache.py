@@ -5,7 +5,6 @@ import os
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 import platformdirs
@@ -22,7 +21,6 @@ def digest(*parts: object) -> str:
     return hashlib.blake2b(repr(parts).encode(), digest_size=_DIGEST_BYTES).hexdigest()
 
 
-@cache
 def source_digest(*packages: str) -> str:
     root = Path(__file__).parent.parent
     files = [file for package in packages for file in sorted((root / package).rglob("*.py"))]
@@ -43,10 +41,10 @@ def entries() -> dict[Path, os.stat_result]:
 
 
 def fetch(key: str, build: Callable[[], bytes]) -> bytes:
-    """The entry for `key`. One that is missing or damaged is built and stored."""
+    """The entry for `key`. One that is missing, damaged or not ours is built and stored."""
     path = folder() / (key + SUFFIX)
-    with suppress(OSError):
-        stored = path.read_bytes()
+    with suppress(OSError), path.open("rb") as file:
+        stored = file.read() if _is_ours(os.fstat(file.fileno())) else b""
         if stored[:_DIGEST_BYTES] == _checksum(key, stored[_DIGEST_BYTES:]):
             return stored[_DIGEST_BYTES:]
     content = build()
@@ -58,6 +56,11 @@ def fetch(key: str, build: Callable[[], bytes]) -> bytes:
             _warned = True
             warn(f"nbdiff cannot write its cache, so each process compiles anew. Set NBDIFF_CACHE_DIR. ({error})")
     return content
+
+
+def _is_ours(status: os.stat_result) -> bool:
+    """An entry is machine code, so one that another user could have written is never run."""
+    return os.name != "posix" or (status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022)
 
 
 def _checksum(key: str, content: bytes) -> bytes:

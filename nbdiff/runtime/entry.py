@@ -182,9 +182,16 @@ def _write_poll(module: Module) -> None:
     module.define("no_poll", "i32", public=True).leave(0)
 
 
+def _write_clock(module: Module) -> None:
+    f = module.define("clock_ns", "i64", public=True)
+    time, utc = f.record([0, 0]), f.constant(1, "i32")
+    f.call("timespec_get", "i32", time, utc)
+    f.leave(f.field(time, 0) * 10**9 + f.field(time, 1))
+
+
 def _write() -> Module:
     module = Module()
-    for write in (_write_new_array, _write_new_tensor, _write_array_of, _write_enter, _write_poll):
+    for write in (_write_new_array, _write_new_tensor, _write_array_of, _write_enter, _write_poll, _write_clock):
         write(module)
     return module
 
@@ -208,7 +215,7 @@ def _runtime() -> tuple[Any, _Method, Any]:
     native.keep_forever(objects)
     imports = {name: id(thing) for name, thing in objects.items()}
     imports |= {"new_from_descr": buffers.numpy_api(94), "set_handler": buffers.numpy_api(304)}
-    library = native.library(("entry", Tensor.__slots__), _write, ["enter", "poll", "no_poll"], imports)
+    library = native.library(("entry", Tensor.__slots__), _write, ["enter", "poll", "no_poll", "clock_ns"], imports)
     pointer, fast_call = ctypes.c_void_p, 0x80
     new_function = buffers.python_api("PyCFunction_NewEx", ctypes.py_object, pointer, ctypes.py_object, pointer)
     return library, _Method(b"compiled_program", library["enter"], fast_call, None), new_function

@@ -15,9 +15,11 @@ import numpy as np
 from numba.core.codegen import get_host_cpu_features
 from numba.core.compiler_lock import global_compiler_lock
 
-from nbdiff.core.spec import hold_across_fork
+from nbdiff.core.forks import hold_across_fork
 from nbdiff.runtime.cache import digest, fetch, source_digest
 
+_FLAGS = "OPT", "BOUNDSCHECK", "DEBUGINFO_DEFAULT", "DEBUG_NRT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "USING_SVML"
+_SOURCES = source_digest("runtime", "compiler", "kernels")  # read now, as the files may change while this process runs
 _library_numbers = itertools.count()
 hold_across_fork(llvm.ffi.lib._lock._lock)
 hold_across_fork(global_compiler_lock)
@@ -53,11 +55,16 @@ def target() -> Target:
     return Target(llvm.get_process_triple(), name or llvm.get_host_cpu_name(), features)
 
 
+def require_numba() -> None:
+    if numba.config.DISABLE_JIT:
+        raise RuntimeError("nbdiff computes with kernels that Numba compiles, so NUMBA_DISABLE_JIT must not be set")
+
+
 @cache
 def environment() -> str:
     """All that compiled code depends on, apart from its own description."""
     versions = sys.version, numba.__version__, llvmlite.__version__, np.__version__
-    return digest(target(), versions, source_digest("runtime", "compiler"))
+    return digest(target(), versions, [repr(getattr(numba.config, flag, None)) for flag in _FLAGS], _SOURCES)
 
 
 @cache
@@ -141,5 +148,4 @@ def once(load: Callable[..., Any]) -> Callable[..., Any]:
 
 def keep_forever(thing: object) -> None:
     """Pool threads and array destructors still run native code while the interpreter shuts down."""
-
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))

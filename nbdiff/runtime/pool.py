@@ -11,6 +11,7 @@ from typing import Any
 
 import numba
 
+from nbdiff.core.forks import in_each_child
 from nbdiff.runtime import native
 from nbdiff.runtime.ir import Function, Module, Value
 
@@ -158,8 +159,7 @@ def _library() -> Any:
         state[LIMIT] = thread_count()
 
     reset()
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=reset)  # the workers are gone, so the next job starts new ones
+    in_each_child(reset)  # the workers are gone, so the next job starts new ones
     return library
 
 
