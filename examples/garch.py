@@ -49,7 +49,8 @@ def main():
 
     returns, variances = simulate(*TRUE, days=5000), np.empty(5000)
     bounds = [(1e-6, None), (0, 1), (0, 1)]
-    fit = nd.scipy.minimize(negative_log_likelihood, [0.2, 0.2, 0.5], args=(returns, variances), bounds=bounds)
+    likelihood = nd.from_numba(negative_log_likelihood)  # compiled code fills no ndarray, so it gets scratch space
+    fit = nd.scipy.minimize(lambda x: likelihood(x, returns, nd.zeros(5000)), [0.2, 0.2, 0.5], bounds=bounds)
     information = nd.hessian(negative_log_likelihood)(fit.x, returns, variances)
     errors = np.sqrt(np.diag(np.linalg.inv(information)))
     for name, estimate, error, true in zip(["omega", "alpha", "beta"], fit.x, errors, TRUE):

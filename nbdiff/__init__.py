@@ -12,7 +12,7 @@ from nbdiff.autodiff.tape import GradientTape
 from nbdiff.autodiff.trees import ravel_tree, stop_gradient
 from nbdiff.checkpoint import restore, save
 from nbdiff.compiler import executable as _executable
-from nbdiff.core import tensor as _tensor
+from nbdiff.core import hooks as _hooks
 from nbdiff.core.errors import Error, GradientError, RetraceWarning, StaleGradientWarning, TapeError, TracingError
 from nbdiff.core.op import registry
 from nbdiff.core.tensor import Tensor
@@ -82,15 +82,9 @@ __all__ = [
 
 globals().update(_namespace.public)
 __all__ += _namespace.public
-_tensor.hooks.update(
-    as_one_op=_fused.as_one_op,
-    compile_plan=_executable.compile_plan,
-    compile_rule=_executable.compile_rule,
-    from_numba=from_numba,
-    numba_forward=_op_kernels.forward_kernel,
-    numba_backward=_op_kernels.backward_kernel,
-    stack=_namespace.public["stack"],
-)
+_hooks.as_one_op, _hooks.from_numba, _hooks.stack = _fused.as_one_op, from_numba, _namespace.public["stack"]
+_hooks.compile_plan, _hooks.compile_rule = _executable.compile_plan, _executable.compile_rule
+_hooks.numba_forward, _hooks.numba_backward = _op_kernels.forward_kernel, _op_kernels.backward_kernel
 _launcher.abort_on_error()
 
 

@@ -125,3 +125,20 @@ def test_other_vector_widths(vector_bytes, tmp_path):
             np.testing.assert_allclose(gradient, -np.diff(slope, prepend=0, append=0), atol=1e-12)
     """
     run_script(script, NBDIFF_CACHE_DIR=tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("length", [2, 3, 13])
+def test_many_short_rows(length, dtype):
+    a, b = (rng.integers(-4, 5, (n, length)).astype(dtype) for n in (301, 37))  # these add up exactly in any order
+    rows, d = rng.integers(37, size=4000), a[:, None] - b
+
+    def f(a, b):
+        return nd.sum(nd.sum((a[:, None] - b) ** 2, axis=2) * 2) + nd.sum(nd.max(b[rows] + nd.arange(length) * 9, 1))
+
+    value, (of_a, of_b) = nd.value_and_grad(f, (0, 1))(a, b)
+    last = np.zeros_like(b)
+    last[:, -1] = np.bincount(rows, minlength=37)
+    assert value == 2 * (d * d).sum() + (b[rows, -1] + 9 * (length - 1)).sum()
+    np.testing.assert_array_equal(of_a, 4 * d.sum(1))
+    np.testing.assert_array_equal(of_b, last - 4 * d.sum(0))

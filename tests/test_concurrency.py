@@ -1,14 +1,6 @@
 """Threads, forks, simultaneous starts, Ctrl-C and idling."""
 
-import os
-import signal
-import time
-
-import pytest
-
-from processes import finish, run_script, start_script
-
-posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
+from processes import finish, posix_only, run_script, start_script
 
 # Large enough to use the pool.
 WORK = """
@@ -70,6 +62,37 @@ def test_a_child_computes_after_a_fork_from_a_busy_parent():
     assert run_script(WORK + script, NUMBA_NUM_THREADS=2) == "done\n"
 
 
+@posix_only
+def test_a_child_inherits_no_lock_from_a_thread_that_traces_or_updates():
+    script = """
+        import signal, threading
+        parent, inside, v = os.getpid(), threading.Event(), nd.Variable(0.0)
+
+        @nd.jit
+        def slow_to_trace(x):
+            if os.getpid() == parent:
+                inside.set()
+                threading.Event().wait()
+            return x + 1
+
+        @nd.jit
+        def slow_to_run(end):
+            v.assign(nd.while_loop(lambda x: x < end, lambda x: x + 1, 0.0))
+
+        slow_to_run(1.0)
+        threading.Thread(target=slow_to_trace, args=[1.0], daemon=True).start()
+        threading.Thread(target=slow_to_run, args=[np.inf], daemon=True).start()
+        inside.wait()
+        time.sleep(0.1)
+        if not (child := os.fork()):
+            signal.alarm(60)
+            slow_to_run(5.0)
+            os._exit(int(slow_to_trace(1.0) + v))
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    assert run_script(script) == "7\n"  # and the interpreter exits under the two threads
+
+
 def test_six_processes_start_at_once_on_an_empty_cache(tmp_path):
     script = WORK + "        check(x); print('right')"
     processes = [start_script(script, NBDIFF_CACHE_DIR=tmp_path / "new", PYTHONWARNINGS="error") for _ in range(6)]
@@ -79,26 +102,36 @@ def test_six_processes_start_at_once_on_an_empty_cache(tmp_path):
 
 @posix_only
 def test_ctrl_c_stops_an_endless_compiled_loop():
+    """Each loop may use two more seconds of CPU, a measure that other load on the machine does not stretch."""
     script = """
-        import signal
+        import numba, signal, threading
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-        spin = nd.jit(lambda x, end: nd.while_loop(lambda s: s[0] < end, lambda s: (s[0] + 1, nd.sin(s[1])), (0.0, x)))
-        for start in np.ones(1), x:
-            spin(start, 1.0)
+
+        @numba.njit(nogil=True)
+        def simulate(x):
+            for _ in range(10**6):
+                x = np.sin(x)
+            return x
+
+        def repeat(body, x, end):
+            return nd.while_loop(lambda s: s[0] < end, lambda s: (s[0] + 1, body(s[1])), (0.0, x))[1]
+
+        def interrupt():
+            sent.append(time.process_time())
+            os.kill(os.getpid(), signal.SIGINT)
+
+        spin, sent = nd.jit(repeat), []
+        nested, opaque = lambda x: repeat(nd.sin, x, 10**6), nd.register_op("simulate", simulate)
+        for body, start in (nd.sin, 1.0), (nd.sin, x), (nested, 1.0), (opaque, 1.0):
+            once = spin(body, start, 1.0)
             try:
-                print("spinning", flush=True)
-                spin(start, np.inf)
+                threading.Timer(0.2, interrupt).start()
+                spin(body, start, np.inf)
             except KeyboardInterrupt:
-                assert spin(start, 3.0)[0] == 3
+                print(time.process_time() - sent[-1] < 2, np.array_equal(spin(body, start, 1.0), once))
         check(x)
-        print("usable")
     """
-    process = start_script(WORK + script, NUMBA_NUM_THREADS=2)
-    for _ in range(2):
-        if process.stdout.readline() == "spinning\n":
-            time.sleep(0.3)
-            process.send_signal(signal.SIGINT)
-    assert finish(process) == "usable\n"
+    assert run_script(WORK + script, NUMBA_NUM_THREADS=2) == "True True\n" * 4
 
 
 def test_an_idle_pool_uses_no_cpu_and_lets_the_interpreter_exit():

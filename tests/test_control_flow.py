@@ -425,3 +425,12 @@ def test_a_traced_condition_cannot_assign():
     count = nd.Variable(0)
     with pytest.raises(nd.TracingError, match="condition"):
         nd.jit(lambda: nd.while_loop(lambda v: count.assign_add(1) < 3, lambda v: v, 0.0))()
+
+
+def test_a_python_float_in_the_carry_does_not_widen_the_rows(mode):
+    assert mode(lambda xs: nd.scan(lambda c, x: (c + x, nd.sin(c)), 0.1, xs)[1])(np.ones(3, "f4")).dtype == "f4"
+
+
+def test_a_length_that_would_wrap_is_refused():
+    with pytest.raises(ValueError, match="length"):
+        nd.jit(lambda: nd.scan(lambda c, _: (c + 1, None), 1.0, length=2**64 + 2))()

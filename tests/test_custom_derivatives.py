@@ -355,3 +355,45 @@ def test_decorated_methods_get_their_instance(mode):
 
     gate = Gate()
     assert_allclose(reverse(mode(lambda x: gate.forward_only(gate.backward_only(x))))(X), 9)
+
+
+NONLINEAR = {
+    "clip": lambda g: nd.clip(g, -1, 1),
+    "where": lambda g: nd.where(g > 0, g, 0.0) / 3,
+    "stop_gradient": lambda g: nd.stop_gradient(g) / 3,
+    "cond": lambda g: nd.cond(g > 0, lambda: g / 3, lambda: g),
+    "matmul": lambda g: g[None] @ g[None] / 9,
+    "jit": nd.jit(lambda g: g * g / 9),
+    "scan": lambda g: nd.scan(lambda c, _: (c * g / 3, None), 1.0, length=2)[0],
+}
+
+
+@pytest.mark.parametrize("rule", NONLINEAR.values(), ids=NONLINEAR)
+def test_a_nonlinear_rule_is_never_transposed(mode, rule):
+    f = mode(lambda x: 3 * nd.custom_gradient(lambda y: (y, rule))(x))
+    assert nd.grad(f)(2.0) == nd.jacobian(f)(2.0) == 1
+    with pytest.raises(nd.GradientError, match="nonlinear"):
+        nd.jvp(f, (2.0,), (1.0,))
+
+
+def test_a_forward_rule_around_numpy_code_works_in_reverse():
+    sine = nd.custom_jvp(lambda x: np.sin(x.numpy()))
+    sine.defjvp(lambda primals, tangents: (sine(*primals), np.cos(primals[0].numpy()) * tangents[0]))
+    assert_allclose(reverse(sine)(X), np.cos(X))
+
+
+def test_a_rule_that_takes_the_values_of_its_gradient_is_not_transposed():
+    f = nd.custom_gradient(lambda x: (x * 2, lambda g: g.numpy() * 2))
+    with pytest.raises(nd.GradientError, match="only in the mode"):
+        forward(f)(X)
+
+
+def test_a_rule_sees_the_frozen_variables_that_its_body_saw(mode):
+    scale = nd.Variable(3.0, trainable=False)
+
+    def f(x):
+        y = nd.custom_gradient(lambda y: (y * scale, lambda g: g * scale))(x)
+        scale.assign(7.0)
+        return y
+
+    assert mode(nd.grad(f))(2.0) == 3

@@ -134,3 +134,53 @@ def test_a_diagonal_is_a_read_only_view():
     assert_array_equal(diagonal, [1, 1])
     with pytest.raises(ValueError, match="read-only"):
         diagonal[0] = 2
+
+
+def test_a_loop_over_elements_shares_its_plans():
+    def filtered(p, y):
+        v = nd.zeros((2, len(y)))
+        for i in range(1, len(y)):
+            v[1, i] = p[0] * v[1, i - 1] + p[-1] * y[i]
+        return v.sum()
+
+    y, powers = np.linspace(0, 1, 300), np.arange(299)
+    nd.grad(filtered)(np.array([0.5, 2.0]), nd.asarray(y[:5]))
+    before = sum(len(op.plans) for op in nd.registry.values())
+    found = nd.grad(filtered)(np.array([0.5, 2.0]), nd.asarray(y))
+    assert sum(len(op.plans) for op in nd.registry.values()) - before < 20
+    reach = np.cumsum(y[1:])[::-1]  # the terms that each power of p[0] multiplies
+    assert_allclose(found, [2 * (powers * 0.5 ** (powers - 1.0)) @ reach, 0.5**powers @ reach])
+
+
+@pytest.mark.parametrize("key", [1, slice(1, 3), [1, 1]], ids=["element", "slice", "array"])
+def test_the_backward_pass_overwrites_no_gradient_that_is_shared(key):
+    x, seed = nd.Variable(np.ones(4)), nd.asarray([1.0, 2.0, 3.0, 4.0])
+    with nd.GradientTape(persistent=True) as tape:
+        y = x * 2
+        part, whole = y[key].sum(), y + 0.0
+        z = y.copy()
+        z[key] = 0.0
+        total = z + whole
+    cleared, counts = seed.numpy().copy(), np.zeros(4)
+    cleared[key] = 0
+    np.add.at(counts, key, 1)
+    for _ in range(2):
+        of_z, of_x = tape.gradient([total, part], [z, x], [seed, None])
+        assert_array_equal(of_z, [1, 2, 3, 4])
+        assert_array_equal(of_x, 2 * (cleared + np.arange(1, 5) + counts))
+
+
+def test_a_chain_of_views_far_deeper_than_pythons_stack():
+    x = root = nd.asarray([1.0, 2.0, 3.0])
+    for _ in range(1501):
+        x = x[::-1].reshape(3, 1).reshape(3)
+    x[0] = 7.0
+    assert (root.tolist(), x.tolist()) == ([1, 2, 7], [7, 2, 1])
+
+
+def test_flat_writes_through_and_reads_copies():
+    matrix = nd.eye(2)
+    diagonal = matrix.flat[::3]
+    matrix.flat[::3] += 1
+    assert (diagonal.tolist(), matrix.tolist()) == ([1, 1], [[2, 0], [0, 2]])
+    assert nd.grad(lambda x: np.sum(x.flat) + x.flat[1])(matrix).tolist() == [[1, 2], [1, 1]]

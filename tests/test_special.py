@@ -73,3 +73,10 @@ def test_every_ufunc_of_scipy_reaches_ours():
 def test_the_order_of_polygamma_is_an_integer():
     with pytest.raises(TypeError, match="must be an integer"):
         nd.special.polygamma(1.5, 2.0)
+
+
+def test_logit_keeps_its_digits_near_a_half_and_near_one():
+    points = [0.5 + 1e-12, 1 - 1e-12, 0.25]
+    with mpmath.workdps(50):
+        expected = [float(mpmath.log(p / (1 - p))) for p in map(mpmath.mpf, points)]
+    np.testing.assert_allclose(nd.special.logit(points), expected, rtol=1e-15)

@@ -1,6 +1,8 @@
 """Reverse mode: what a tape answers, what it saves, and how a lost gradient makes itself heard."""
 
+import copy
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -279,3 +281,55 @@ def test_conventions_at_singular_points(f, x, expected, mode):
 
 def test_a_zero_cotangent_keeps_its_second_derivative(mode):
     assert mode(nd.grad(nd.grad(lambda x: nd.sin(x) ** 2)))(0.0) == 2
+
+
+def test_a_view_of_a_variable_that_was_taken_before_the_tape(mode):
+    encoder = nd.Variable([[1.0, 2.0]])
+    decoder = encoder.T
+
+    @mode
+    def step():
+        with nd.GradientTape() as tape:
+            loss = (decoder * decoder).sum() + encoder.sum()
+        gradient = tape.gradient(loss, encoder)
+        encoder.assign_add(1.0)
+        return gradient
+
+    assert [step().tolist() for _ in range(2)] == [[[3, 5]], [[5, 7]]]
+
+
+def test_a_view_of_a_variable_is_watched_only_while_it_is_current():
+    v = nd.Variable([1.0, 2.0])
+    part = v[1:]
+    with nd.GradientTape() as tape:
+        tape.watch(part)
+        y = part * part
+    assert tape.gradient(y, part).tolist() == [4]
+    v.assign_add(1.0)
+    with pytest.raises(nd.TapeError, match="slice"):
+        nd.GradientTape().watch(part)
+
+
+def test_a_watched_variable_is_connected_to_itself_and_none_is_no_target():
+    v = nd.Variable(2.0)
+    with nd.GradientTape(persistent=True) as tape:
+        tape.watch(v)
+    assert tape.gradient(v, v) == 1
+    with pytest.raises(TypeError, match="None"):
+        tape.gradient(None, v)
+
+
+def test_making_a_variable_stops_gradients(mode):
+    with warnings.catch_warnings(action="ignore"):
+        assert nd.grad(mode(lambda x: nd.Variable(x) * x))(3.0) == 3
+    with pytest.warns(UserWarning, match="assignment"):
+        nd.grad(lambda x: nd.Variable(x) ** 2)(3.0)
+    with pytest.raises(TypeError, match="trainable"):
+        nd.Variable([1, 2], np.float32)
+
+
+def test_copies_keep_the_gradient(mode):
+    assert mode(nd.grad(lambda x: copy.copy(x) * copy.deepcopy({"x": x})["x"]))(3.0) == 6
+    v = nd.Variable(1.0, name="v")
+    copy.deepcopy(v).assign(2.0)
+    assert v == 1 and copy.copy(v).name == "v"

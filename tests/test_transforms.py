@@ -218,3 +218,18 @@ def test_recompute_grad_replays_its_random_draws(mode):
     (gradient, y), (later, _) = run(X), run(X)
     assert_allclose(gradient * X, y)
     assert nd.all(gradient != later)
+
+
+def test_a_jacobian_by_a_variable_gives_no_warning():
+    np.testing.assert_allclose(nd.jacobian(nd.sin)(nd.Variable([1.0, 2.0])), np.diag(np.cos([1, 2])))
+
+
+def test_results_are_handles_of_their_own():
+    kept = nd.ones(2)
+    result, _ = nd.jvp(lambda x: kept, (1.0,), (1.0,))
+    result[0] = 5.0
+    assert kept.tolist() == [1, 1]
+
+
+def test_argnums_may_be_a_numpy_integer():
+    assert nd.grad(lambda x, y: x * y, np.int64(1))(2.0, 3.0) == 2

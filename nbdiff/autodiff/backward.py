@@ -7,16 +7,17 @@ from itertools import compress, repeat
 from operator import is_not
 from typing import Any
 
-from nbdiff.core.aliasing import consume
+from nbdiff.core.aliasing import consume, owns_buffer
 from nbdiff.core.op import Gradients, Mask, ops
+from nbdiff.core.pullback import Pullback
 from nbdiff.core.recorder import EAGER, current
-from nbdiff.core.rules import Pullback
 from nbdiff.core.tensor import Tensor
 
 IN_PLACE_BYTES = 128 << 10  # from here on, adding to a cotangent in place saves more than its checks cost
 
 # A recorded op: how to differentiate it, the serials of its operands and then its results, and what it saved.
 Entry = tuple[Pullback, list[int], list[Any]]
+Lookup = tuple[Tensor, Tensor]  # the cotangent of some rows of a table, and their indices
 
 
 def reached_from(entries: Iterable[Entry], sources: Iterable[int]) -> set[int]:
@@ -34,11 +35,11 @@ def walk(
     sources: set[int],
     reached: set[int] | None,
     release: bool,
-    rows: Mapping[int, list[tuple[Any, Tensor]]],
+    lookups: Mapping[int, list[Lookup]],
 ) -> dict[int, Tensor]:
     """Carry the cotangents in `pending` back to the sources, through the `reached` values only if that is given.
 
-    Lookups in the tables named in `rows` are listed there, and left out of the result.
+    The gradients of the tables named in `lookups` are listed there by rows, and left out of the result.
     """
     found: dict[int, Tensor] = {}
     recorder = current()
@@ -48,12 +49,16 @@ def walk(
         if reached is not None and not reached.issuperset(compress(serials, needed)):
             needed = tuple([tracked and serial in reached for tracked, serial in zip(needed, serials)])
         gradients: Gradients = ()
-        if plain and pullback.is_simple:  # most ops, so this way is kept short
+        if plain and pullback.has_kernel:  # most ops, so this way is kept short
             if (g := pending.pop(serials[-1], None)) is not None:
                 if serials[-1] in sources:
                     found[serials[-1]] = g
-                if True in needed:
-                    gradients = (pullback.kernels.get((needed, g._spec)) or pullback.kernel(needed, g._spec))(g, *saved)
+                if pullback.can_overwrite and needed[0]:
+                    g = g._snapshot()  # so that `owns_buffer` can tell whether others hold it
+                    gradients = _in_place(pullback, needed, g, serials[0], saved, pending)
+                elif True in needed:
+                    key = needed, g._spec, False
+                    gradients = (pullback.kernels.get(key) or pullback.kernel(*key))(g, *saved)
         elif pullback.live:
             cotangents = []
             for serial in serials[len(needed) :]:
@@ -63,7 +68,8 @@ def walk(
             g = None
             if True in needed and any(map(is_not, cotangents, repeat(None))):
                 recorder.note_backward(serials[len(needed)])
-                gradients = _step(pullback, needed, cotangents, serials, saved, pending, rows)
+                gradients = _step(pullback, needed, cotangents, serials, saved, pending, lookups)
+            del cotangents
         for serial, g in zip(serials, gradients):
             if g is None:
                 continue
@@ -81,6 +87,23 @@ def walk(
     return found
 
 
+def _in_place(
+    pullback: Pullback, needed: Mask, g: Tensor, first: int, saved: list[Any], pending: dict[int, Tensor]
+) -> Gradients:
+    """The gradients of an op that reads or writes part of its `first` operand, at a cost that follows that part."""
+    if pullback.plan.op.overwrites:
+        g = _writable(g)
+        return pullback.kernel(needed, g._spec, True)(g, *saved)
+    if first in pending:
+        return pullback.kernel(needed, g._spec, True)(_writable(pending.pop(first)._snapshot()), g, *saved)
+    return pullback.kernel(needed, g._spec, False)(g, *saved)
+
+
+def _writable(handle: Tensor) -> Tensor:
+    """A handle that the caller gives up or, if anything else can see its array, a copy."""
+    return handle if owns_buffer(handle) else ops.positive(handle)
+
+
 def _step(
     pullback: Pullback,
     needed: Mask,
@@ -88,15 +111,16 @@ def _step(
     serials: list[int],
     saved: list[Any],
     pending: dict[int, Tensor],
-    rows: Mapping[int, list[tuple[Any, Tensor]]],
+    lookups: Mapping[int, list[Lookup]],
 ) -> Gradients:
+    """One op's gradients, as ops that open recorders see."""
     op = pullback.plan.op
-    if op is ops.gather_rows and serials[0] in rows:
-        rows[serials[0]].append((cotangents[0], pullback.restore(serials, saved)[1]))
+    if op.gives_rows and serials[0] in lookups:
+        lookups[serials[0]].append((cotangents[0], pullback.restore(serials, saved)[1]))
         return ()
     if op.accumulate and serials[0] in pending:
         operands, total = pullback.restore(serials, saved)[:-1], pending.pop(serials[0])._snapshot()
         return (op.accumulate(total, cotangents[0], *operands, **pullback.plan.params),)
-    if op.updates:  # a handle of its own, so that the rule can tell whether it may overwrite the buffer
+    if op.overwrites:  # a handle of its own, so that the rule can tell whether it may reuse the buffer
         cotangents[0] = cotangents[0]._snapshot()
     return pullback(needed, cotangents, serials, saved)

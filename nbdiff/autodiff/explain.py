@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from itertools import compress
 
+from nbdiff.autodiff.recording import Recording
+from nbdiff.core.graph import Graph
+from nbdiff.core.op import Mask, Plan, ops
 from nbdiff.core.tensor import Tensor
-
-if TYPE_CHECKING:
-    from nbdiff.autodiff.tape import GradientTape
 
 CONNECTED = ""
 ASSIGNED = "the path from the source goes through an assignment to a Variable, which stops gradients"
 EXITED = "a value computed from the source left through numpy() or item(), and what came back is a constant"
 
 
-def cuts(tape: GradientTape, sources: Iterable[int]) -> dict[int, str]:
+def cuts(tape: Recording, sources: Iterable[int]) -> dict[int, str]:
     """For each value that derives from the sources, what cuts its derivative off, if anything does."""
     reasons = dict.fromkeys(sources, CONNECTED)
     stored: dict[int, list[int]] = {}
-    for value, variable in tape._assignments:
+    for value, variable in tape.assignments:
         stored.setdefault(value, []).append(variable)
 
     def note(serial: int, reason: str) -> None:
@@ -29,50 +29,60 @@ def cuts(tape: GradientTape, sources: Iterable[int]) -> dict[int, str]:
 
     for serial in list(reasons):
         note(serial, CONNECTED)
-    for pullback, serials, _ in tape._entries:
+    for pullback, serials, _ in tape.entries:
         plan, count = pullback.plan, len(pullback.tracked)
         met = [(reasons[serial], passes) for serial, passes in zip(serials, pullback.tracked) if serial in reasons]
-        for serial, spec, flows in zip(serials[count:], plan.results, pullback.flows) if met else ():
+        for position, (serial, flows) in enumerate(zip(serials[count:], pullback.flows)) if met else ():
             if (CONNECTED, True) in met and flows:
                 note(serial, CONNECTED)
             elif earlier := next((reason for reason, _ in met if reason), None):
                 note(serial, earlier)
-            elif spec.floating:
-                note(serial, f"the path from the source ends at {plan.op.name}, which {plan.op.severs}")
             else:
-                note(
-                    serial,
-                    f"the path from the source goes through the {spec.dtype} result of {plan.op.name}, "
-                    "and integer and bool values have no gradient",
-                )
+                note(serial, _ends_at(plan, position, pullback.tracked))
     return reasons
 
 
-def cause(tape: GradientTape, targets: Sequence[Tensor], sources: Iterable[int]) -> str | None:
+def _ends_at(plan: Plan, position: int, tracked: Mask) -> str:
+    """Why one result of an op has no derivative."""
+    op, spec = plan.op, plan.results[position]
+    if not spec.floating:
+        return (
+            f"the path from the source goes through the {spec.dtype} result of {op.name}, "
+            "and integer and bool values have no gradient"
+        )
+    if (graph := plan.params.get("graph")) is not None:
+        path = Graph(graph.inputs, [graph.outputs[position]])
+        reached = path.reached_from(compress(graph.inputs, tracked))
+        if any(node.op is ops.reassigned and node.inputs[0] in reached for node in path.nodes):
+            return ASSIGNED
+    return f"the path from the source ends at {op.name}, which {op.severs}"
+
+
+def cause(tape: Recording, targets: Sequence[Tensor], sources: Iterable[int]) -> str | None:
     """What cuts the targets off from the sources, or None if the tape saw no path at all."""
     reasons = cuts(tape, sources)
     found = [reasons[x._serial] for x in targets if x._serial in reasons]
     if found:
         return min(found, key=bool)
-    return EXITED if any(reasons.get(serial) == CONNECTED for serial in tape._exits) else None
+    return EXITED if any(reasons.get(serial) == CONNECTED for serial in tape.exits) else None
 
 
-def explain(tape: GradientTape, targets: Sequence[Tensor], source: Tensor) -> str:
+def explain(tape: Recording, targets: Sequence[Tensor], source: Tensor) -> str:
     if not source._spec.floating:
         return f"The source has dtype {source.dtype}, and integer and bool values have no gradient."
     if not any(target._spec.floating for target in targets):
         return "The target has an integer or bool dtype, so it has no gradient."
-    if not tape._serials(source):
+    if not tape.serials_of(source):
         if not source._is_variable:
             return "The source is not watched. Call tape.watch on it before it is used."
-        if id(source) not in tape._watched and not (source.trainable and tape._watches_accessed):
+        if id(source) not in tape.watched and not (source.trainable and tape.watches_reads):
             why = "the tape has watch_accessed_variables=False" if source.trainable else "it is not trainable"
             return f"The source is not watched, because {why}. Call tape.watch on it before it is used."
         return (
             "The source was not read while the tape was recording: "
             "the target was computed outside the tape, or does not depend on it."
         )
-    reason = cause(tape, targets, tape._serials(source))
+    reason = cause(tape, targets, tape.serials_of(source))
     if reason is None:
         return (
             "No recorded op leads from the source to the target: "

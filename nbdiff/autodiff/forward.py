@@ -1,156 +1,32 @@
-"""Forward mode."""
+"""Forward mode, as users see it."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, Self
 
-from nbdiff.autodiff import explain
-from nbdiff.autodiff.tape import GradientTape
+from nbdiff.autodiff.tangents import Tangents
 from nbdiff.autodiff.trees import tensors_of, unconnected, vectors_for
-from nbdiff.core.errors import GradientError, TapeError
-from nbdiff.core.op import Gradients, Plan, ops
-from nbdiff.core.recorder import Recorder, under
-from nbdiff.core.rules import TracedRule
-from nbdiff.core.spec import Spec
-from nbdiff.core.tensor import Tensor
-from nbdiff.core.tracer import spread
-from nbdiff.core.variable import Variable
+from nbdiff.core.aliasing import check_watchable
 from nbdiff.kernels.families import zeros
 
 
-def transposed(linear: Callable[..., Gradients], specs: Sequence[Spec], vectors: Gradients) -> Gradients:
-    """Apply the transpose of a linear function, whose arguments have `specs`. Trace this, and `linear` never runs."""
-    with GradientTape(watch_accessed_variables=False) as tape:
-        points = [zeros(spec) for spec in specs]
-        tape.watch(points)
-        results = linear(*points)
-    pairs = [(result, vector) for result, vector in zip(results, vectors) if result is not None and vector is not None]
-    return tape._backward([result for result, _ in pairs], [vector for _, vector in pairs], points)
-
-
-def _tangent_rule(plan: Plan, tangents: Gradients, values: Sequence[Tensor]) -> Gradients:
-    op, operands, out = plan.op, values[: len(plan.specs)], plan.pack(values[len(plan.specs) :])
-    if (result := op.jvp(tangents, out, *operands, **plan.params)) is not NotImplemented:
-        return plan.unpack(result)
-    needed, floating = tuple(t is not None for t in tangents), [spec.floating for spec in plan.results]
-
-    def backward(*g: Tensor) -> Gradients:
-        return op.vjp(needed, plan.pack(spread(floating, g)), out, *operands, **plan.params)
-
-    return spread(floating, transposed(backward, [spec for spec in plan.results if spec.floating], tangents))
-
-
-def _push_forward(plan: Plan, tangents: Gradients, values: Sequence[Tensor]) -> Gradients:
-    specs = tuple([None if t is None else t._spec for t in tangents])
-    if (rule := plan.derived.get(specs)) is None:
-        if plan.op.reads(plan, tuple(spec is not None for spec in specs)) is not None:
-            return _tangent_rule(plan, tangents, values)
-        rule = plan.derived[specs] = TracedRule(
-            f"{plan.op.name} tangent",
-            lambda *inputs: _tangent_rule(plan, spread(specs, inputs), inputs[-len(values) :]),
-            [*filter(None, specs), *(x._spec for x in values)],
-        )
-    return rule([t for t in tangents if t is not None] + list(values))
-
-
-def _forget(table: weakref.ref[_Tangents], serial: int, _: object) -> None:
-    if (tangents := table()) is not None:
-        tangents.pop(serial, None)
-
-
-class _Tangents(dict[int, tuple[Any, Any]]):
-    """Tangents by serial. Each lasts as long as its value's array, which a tape may hold longer than any Tensor."""
-
-    def put(self, value: Tensor, tangent: Tensor | GradientError) -> None:
-        self[value._serial] = tangent, weakref.ref(value._data, partial(_forget, weakref.ref(self), value._serial))
-
-    def of(self, value: Tensor) -> Any:
-        return self[value._serial][0] if value._serial in self else None
-
-
-class ForwardAccumulator(Recorder):
+class ForwardAccumulator:
     """Carries tangents along with the ops that run while it is open. It may be entered more than once."""
 
     def __init__(self, primals: Any, tangents: Any) -> None:
         handles, structure = tensors_of(primals, "a primal")
-        vectors = vectors_for(structure, tangents, [x._spec for x in handles], "tangent")
-        self._primals = {id(x): (x, None if v is None else v._snapshot()) for x, v in zip(handles, vectors)}
-        if len(self._primals) < len(handles):
-            raise ValueError("a primal is listed twice, so its tangent would be ambiguous")
-        self._tangents = _Tangents()
-        self._cut = ""  # how a tangent was last left behind
-        for handle, tangent in self._primals.values():
-            if tangent is not None and not handle._is_variable:
-                self._tangents.put(handle, tangent)
+        check_watchable(handles)
+        self._tangents = Tangents(handles, vectors_for(structure, tangents, [x._spec for x in handles], "tangent"))
+
+    def __enter__(self) -> Self:
+        self._tangents.__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._tangents.__exit__()
 
     def jvp(self, y: Any, unconnected_gradients: str = "none") -> Any:
         """The tangent of each tensor in `y`: None, or zeros if so asked, where it does not depend on the primals."""
         wants_zeros, (handles, structure) = unconnected(unconnected_gradients), tensors_of(y, "what jvp is asked for")
-        tangents = []
-        for handle in handles:
-            tangent = (
-                self._primals[id(handle)][1]
-                if handle._is_variable and id(handle) in self._primals
-                else self._tangents.of(handle)
-            )
-            if isinstance(tangent, GradientError):
-                raise GradientError(*tangent.args)
-            tangents.append(
-                tangent._snapshot() if tangent is not None else zeros(handle._spec) if wants_zeros else None
-            )
-        return structure.unflatten(tangents)
-
-    # As a recorder
-
-    def apply(self, plan: Plan, operands: Sequence[Tensor]) -> Any:
-        known, parent = self._tangents, self.parent
-        tangents = [known.of(x) if passes else None for x, passes in zip(operands, plan.differentiable)]
-        if all(t is None for t in tangents) or not any(spec.floating for spec in plan.results):
-            return parent.apply(plan, operands)
-        result = None
-        with under(parent):
-            try:
-                for tangent in tangents:
-                    if isinstance(tangent, GradientError):
-                        raise tangent
-                if (both := plan.op.with_tangents(plan, operands, tangents)) is not NotImplemented:
-                    result, found = both
-                else:
-                    result = parent.apply(plan, operands)
-                    found = _push_forward(plan, tangents, [*operands, *plan.unpack(result)])
-                given = {t._serial for t in tangents if t is not None}  # a tangent that is handed on needs its own name
-                found = [ops.alias(t) if t is not None and t._serial in given else t for t in found]
-            except GradientError as error:  # raised when somebody asks for a tangent that depends on it
-                result = parent.apply(plan, operands) if result is None else result
-                found = [GradientError(*error.args)] * len(plan.results)
-        for out, tangent in zip(plan.unpack(result), found):
-            if tangent is not None and out._spec.floating:
-                known.put(out, tangent)
-        return result
-
-    def read(self, variable: Variable) -> Tensor:
-        value = self.parent.read(variable)
-        if id(variable) in self._primals and (tangent := self._primals[id(variable)][1]) is not None:
-            self._tangents.put(value, tangent)
-        return value
-
-    def write(self, variable: Variable, value: Tensor) -> Tensor:
-        if value._serial in self._tangents:
-            self._cut = explain.ASSIGNED
-        return self.parent.write(variable, value)
-
-    def note_exit(self, tensor: Tensor) -> None:
-        if tensor._serial in self._tangents:
-            self._cut = explain.EXITED
-        self.parent.note_exit(tensor)
-
-    def tracks(self, tensor: Tensor) -> bool:
-        return tensor._serial in self._tangents or self.parent.tracks(tensor)
-
-    def check_writable(self, handle: Tensor) -> None:
-        if id(handle) in self._primals:
-            raise TapeError("cannot write to a primal of an open ForwardAccumulator. Write to a copy.")
-        self.parent.check_writable(handle)
+        found = map(self._tangents.of, handles)
+        return structure.unflatten([zeros(x._spec) if t is None and wants_zeros else t for x, t in zip(handles, found)])

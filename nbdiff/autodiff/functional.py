@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from numbers import Integral
 from typing import Any
 
 from nbdiff.autodiff import explain
-from nbdiff.autodiff.forward import ForwardAccumulator, transposed
 from nbdiff.autodiff.jacobians import over_basis
-from nbdiff.autodiff.tape import GradientTape
-from nbdiff.autodiff.trees import LEAF, flatten, tree_map, vectors_for
+from nbdiff.autodiff.recording import Recording
+from nbdiff.autodiff.tangents import Tangents, transposed
+from nbdiff.autodiff.trees import LEAF, flatten, own_handle, tree_map, vectors_for
 from nbdiff.autodiff.wrappers import transform
 from nbdiff.core.errors import GradientError, name_of, warn
 from nbdiff.core.op import Gradients, ops
@@ -20,6 +21,7 @@ from nbdiff.core.tensor import Tensor, as_function
 from nbdiff.core.variable import Variable
 from nbdiff.kernels.families import cast, filled, move_axis, zeros
 from nbdiff.ops.creation import asarray
+from nbdiff.transforms.linearity import Linearity
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]
@@ -27,10 +29,12 @@ Argnums = int | Sequence[int]
 
 def _own(leaf: Any) -> Tensor:
     """An argument to differentiate by. A Variable is taken by reference."""
-    if isinstance(leaf, Variable):
-        value: Tensor = leaf
+    if type(leaf) is Tensor and current() is EAGER:
+        value = Tensor(leaf._data, leaf._spec)
+    elif hasattr(leaf, "trainable_variables"):
+        raise TypeError("to differentiate by a module, pass its trainable_variables or use nd.implicit_value_and_grad")
     else:
-        value = Tensor(leaf._data, leaf._spec) if type(leaf) is Tensor and current() is EAGER else asarray(leaf)
+        value = leaf if isinstance(leaf, Variable) else asarray(leaf)
     if not value._spec.floating:
         raise TypeError(f"cannot differentiate by an argument of dtype {value.dtype}. Pass floats, such as 2.0 for 2.")
     return value
@@ -47,17 +51,18 @@ def _of_chosen(f: Function, argnums: Argnums, args: Sequence[Any], kwargs: Any) 
     """`f` as a function of one tree that holds the chosen arguments, and that tree."""
     if argnums == 0 and args:
         return lambda chosen: f(chosen, *args[1:], **kwargs), args[0]
-    positions = [argnums] if isinstance(argnums, int) else list(argnums)
+    is_single = isinstance(argnums, Integral)
+    positions: Any = [argnums] if is_single else argnums
     if len({i % len(args) for i in positions if -len(args) <= i < len(args)}) < len(positions):
         raise TypeError(f"argnums={argnums} does not fit the {len(args)} positional arguments given to {name_of(f)}")
 
     def of_chosen(chosen: Any) -> Any:
         given = list(args)
-        for position, value in zip(positions, [chosen] if isinstance(argnums, int) else chosen):
+        for position, value in zip(positions, [chosen] if is_single else chosen):
             given[position] = value
         return f(*given, **kwargs)
 
-    return of_chosen, args[argnums] if isinstance(argnums, int) else tuple(args[i] for i in positions)
+    return of_chosen, args[positions[0]] if is_single else tuple(args[i] for i in positions)
 
 
 def _split_aux(f: Function, result: Any, has_aux: bool) -> tuple[Any, Any]:
@@ -66,16 +71,12 @@ def _split_aux(f: Function, result: Any, has_aux: bool) -> tuple[Any, Any]:
     return result if has_aux else (result, None)
 
 
-def _result(leaf: Any) -> Tensor:
-    return leaf if type(leaf) is Tensor and not leaf._spec.weak else asarray(leaf)
-
-
 def _scalar(f: Function, value: Any) -> Tensor:
     if value is None or isinstance(value, tuple | list | dict):
         raise TypeError(
             f"{name_of(f)} must return a scalar, not {type(value).__name__}. For extra results, use has_aux=True."
         )
-    value = _result(value)
+    value = own_handle(value)
     if value._spec.shape or not value._spec.floating:
         raise TypeError(
             f"{name_of(f)} must return a floating-point scalar, not {value._spec}. Sum it, or use nd.jacobian."
@@ -84,18 +85,18 @@ def _scalar(f: Function, value: Any) -> Tensor:
 
 
 def _with_zeros(
-    f: Function, tape: GradientTape, targets: Sequence[Tensor], sources: Sequence[Tensor], found: Gradients
+    f: Function, tape: Recording, targets: Sequence[Tensor], sources: Sequence[Tensor], found: Gradients
 ) -> list[Tensor]:
-    if (tape._exits or tape._assignments) and all(g is None for g in found):
-        reason = explain.cause(tape, targets, [serial for source in sources for serial in tape._serials(source)])
+    if (tape.exits or tape.assignments) and all(g is None for g in found):
+        reason = explain.cause(tape, targets, [serial for source in sources for serial in tape.serials_of(source)])
         if reason in (explain.ASSIGNED, explain.EXITED):
             warn(f"the derivative of {name_of(f)} is zero, because {reason}")
     return [zeros(x._spec) if g is None else g for x, g in zip(sources, found)]
 
 
-def _gradients(f: Function, tape: GradientTape, value: Tensor, sources: Sequence[Tensor]) -> list[Tensor]:
-    tape._begin_answer(sources)
-    found = tape._backward([value], [filled(value._spec, 1)], sources, release=True, sparse=True)
+def _gradients(f: Function, tape: Recording, value: Tensor, sources: Sequence[Tensor]) -> list[Tensor]:
+    tape.begin_answer(sources)
+    found = tape.backward([value], [filled(value._spec, 1)], sources, release=True, sparse=True)
     return _with_zeros(f, tape, [value], sources, found)
 
 
@@ -106,8 +107,7 @@ def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> 
     def both(*args: Any, **kwargs: Any) -> Any:
         of_chosen, chosen = _of_chosen(f, argnums, args, kwargs)
         sources, structure = _owned(chosen)
-        with GradientTape(watch_accessed_variables=False) as tape:
-            tape._watch(sources)
+        with Recording(sources) as tape:
             value, aux = _split_aux(f, of_chosen(structure.unflatten(sources)), has_aux)
             value = _scalar(f, value)
         return (value, aux) if has_aux else value, structure.unflatten(_gradients(f, tape, value, sources))
@@ -132,9 +132,9 @@ def implicit_value_and_grad(f: Function) -> Function:
     """A function that returns `f(...)` and a `(gradient, variable)` pair for each trainable Variable that it read."""
 
     def both(*args: Any, **kwargs: Any) -> Any:
-        with GradientTape() as tape:
+        with Recording(watches_reads=True) as tape:
             value = _scalar(f, f(*args, **kwargs))
-        variables = tape.watched_variables()
+        variables = tape.variables()
         return value, list(zip(_gradients(f, tape, value, variables), variables))
 
     return both
@@ -143,16 +143,15 @@ def implicit_value_and_grad(f: Function) -> Function:
 def vjp(f: Function, *primals: Any, has_aux: bool = False) -> Any:
     """`(f(*primals), pullback)`, and `aux` with `has_aux`. `pullback(cotangent)` gives one gradient per primal."""
     sources, structure = _owned(primals)
-    with GradientTape(persistent=True, watch_accessed_variables=False) as tape:
-        tape._watch(sources)
+    with Recording(sources, persistent=True) as tape:
         result, aux = _split_aux(f, as_function(f)(*structure.unflatten(sources)), has_aux)
         leaves, layout = flatten(result := tree_map(asarray, result))
         targets = [leaf._snapshot() for leaf in leaves]
 
     def pullback(cotangent: Any) -> Any:
         seeds = vectors_for(layout, cotangent, [x._spec for x in targets], "cotangent")
-        tape._begin_answer(sources)
-        return structure.unflatten(_with_zeros(f, tape, targets, sources, tape._backward(targets, seeds, sources)))
+        tape.begin_answer(sources)
+        return structure.unflatten(_with_zeros(f, tape, targets, sources, tape.backward(targets, seeds, sources)))
 
     return (result, pullback, aux) if has_aux else (result, pullback)
 
@@ -163,12 +162,13 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: b
         raise TypeError("jvp takes its primals and tangents as tuples, with one entry per argument")
     sources, structure = _owned(tuple(primals))
     vectors = vectors_for(structure, tuple(tangents), [x._spec for x in sources], "tangent")
-    with ForwardAccumulator(sources, vectors) as accumulator:
+    with Tangents(sources, vectors) as carried:
         result, aux = _split_aux(f, as_function(f)(*structure.unflatten(sources)), has_aux)
-        result = tree_map(_result, result)
-    if accumulator._cut and not any(x._serial in accumulator._tangents for x in flatten(result)[0]):
-        warn(f"the derivative of {name_of(f)} is zero, because {accumulator._cut}")
-    tangent = accumulator.jvp(result, "zero")
+        outs, layout = flatten(result := tree_map(own_handle, result))
+    found = [carried.of(out) for out in outs]
+    if carried.cut and all(t is None for t in found):
+        warn(f"the derivative of {name_of(f)} is zero, because {carried.cut}")
+    tangent = layout.unflatten([zeros(out._spec) if t is None else t for out, t in zip(outs, found)])
     return (result, tangent, aux) if has_aux else (result, tangent)
 
 
@@ -217,8 +217,12 @@ def _reverse_row(pull: Function, outs: Sequence[Tensor], i: int, sources: Sequen
 def _forward_column(pull: Function, outs: Sequence[Tensor], sources: Sequence[Tensor], j: int) -> Sequence[Tensor]:
     """Tangents come from transposing the recorded pass, so `f` runs once, whatever it branches on or assigns."""
 
+    def checked(*seeds: Tensor) -> Gradients:
+        with Linearity("the backward pass", seeds):
+            return pull(seeds)
+
     def push(tangent: Tensor) -> Gradients:
-        return transposed(lambda *seeds: pull(seeds), [x._spec for x in outs], _only(len(sources), j, tangent))
+        return transposed(checked, [x._spec for x in outs], _only(len(sources), j, tangent))
 
     source, blocks = sources[j], []
     for column, out in zip(over_basis(push, source.shape, source.dtype), outs):

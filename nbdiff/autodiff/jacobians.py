@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from nbdiff.autodiff.trees import tensors_of
+from nbdiff.autodiff.recording import Recording
 from nbdiff.core.errors import TracingError
 from nbdiff.core.op import Gradients, ops
 from nbdiff.core.recorder import current
@@ -16,9 +16,6 @@ from nbdiff.kernels.families import broadcast, move_axis, reshape, zeros
 from nbdiff.ops.creation import eye
 from nbdiff.ops.shapes import stack
 from nbdiff.transforms.vmap import vmap
-
-if TYPE_CHECKING:
-    from nbdiff.autodiff.tape import GradientTape
 
 
 def over_basis(linear: Callable[[Tensor], Gradients], shape: Shape, dtype: DType) -> Gradients:
@@ -33,27 +30,26 @@ def over_basis(linear: Callable[[Tensor], Gradients], shape: Shape, dtype: DType
     return [None if column[0] is None else stack(column) for column in zip(*map(linear, basis))]  # a rule needs values
 
 
-def of_tape(tape: GradientTape, target: Tensor, sources: Any, wants_zeros: bool, per_example: bool) -> Any:
-    if not isinstance(target, Tensor):
-        raise TypeError(f"the target of a Jacobian must be one Tensor, not {type(target).__name__}")
-    target, (handles, structure) = target._read(), tensors_of(sources, "a source")
-    if per_example and not all(x.ndim and x.shape[:1] == target.shape[:1] for x in handles):
+def of_recording(
+    tape: Recording, target: Tensor, sources: Sequence[Tensor], wants_zeros: bool, per_example: bool
+) -> Gradients:
+    if per_example and not all(x.ndim and x.shape[:1] == target.shape[:1] for x in sources):
         raise ValueError(
-            f"batch_jacobian needs a common first axis, not shapes {[x.shape for x in (target, *handles)]}"
+            f"batch_jacobian needs a common first axis, not shapes {[x.shape for x in (target, *sources)]}"
         )
 
     def pull(seed: Tensor) -> Gradients:
-        return tape._backward([target], [broadcast(seed, target.shape)], handles)
+        return tape.backward([target], [broadcast(seed, target.shape)], sources)
 
-    tape._begin_answer(handles)
+    tape.begin_answer(sources)
     rows: Sequence[Any] = over_basis(pull, target.shape[per_example:], target.dtype)
-    if not tape._persistent:
-        tape._release()
+    if not tape.persistent:
+        tape.release()
     blocks = []
-    for row, source in zip(rows, handles):
+    for row, source in zip(rows, sources):
         spec = make_spec(target.shape + source.shape[per_example:], source.dtype)
         if row is None:
             blocks.append(zeros(spec) if wants_zeros else None)
         else:
             blocks.append(ops.reshape(move_axis(row, 0, 1) if per_example else row, shape=spec.shape))
-    return structure.unflatten(blocks)
+    return blocks

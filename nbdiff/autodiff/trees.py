@@ -14,10 +14,16 @@ from nbdiff.kernels.families import cast
 from nbdiff.ops.creation import asarray
 
 flatten, tree_map = optree.tree_flatten, optree.tree_map
+LEAF = optree.treespec_leaf()
 
 
 def is_array(leaf: Any) -> bool:
     return isinstance(leaf, Tensor | int | float) or (hasattr(leaf, "__array__") and not isinstance(leaf, type))
+
+
+def own_handle(leaf: Any) -> Tensor:
+    """A result as a Tensor that nobody else holds."""
+    return leaf._snapshot() if type(leaf) is Tensor and not leaf._spec.weak else asarray(leaf)
 
 
 def tensors_of(tree: Any, role: str) -> tuple[list[Tensor], Any]:
@@ -26,11 +32,10 @@ def tensors_of(tree: Any, role: str) -> tuple[list[Tensor], Any]:
     leaves, structure = flatten(tree)
     for leaf in leaves:
         if not isinstance(leaf, Tensor):
-            raise TypeError(f"{role} must be a Tensor or a Variable, not {type(leaf).__name__}. Use nd.asarray.")
+            advice = " Pass its trainable_variables." if hasattr(leaf, "trainable_variables") else ""
+            advice = " Make one with nd.asarray, and compute from that." if is_array(leaf) else advice
+            raise TypeError(f"{role} must be a Tensor or a Variable, not {type(leaf).__name__}.{advice}")
     return leaves, structure
-
-
-LEAF = optree.treespec_leaf()
 
 
 def vectors_for(structure: Any, tree: Any, specs: Sequence[Spec], role: str) -> list[Tensor | None]:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
+from nbdiff.core.errors import TapeError
 from nbdiff.core.op import Op, Plan
 from nbdiff.core.recorder import EAGER, Recorder, current, under
 from nbdiff.core.tensor import Tensor
@@ -17,10 +18,12 @@ from nbdiff.core.tensor import Tensor
 class Links:
     """How a handle is tied to others."""
 
-    __slots__ = ("base", "frozen", "plan", "prune_at", "recorder", "seen", "views")
+    __slots__ = ("base", "frozen", "plan", "prune_at", "recorder", "root", "seen", "strides", "views")
 
-    def __init__(self, base: Tensor | None = None, plan: Any = None) -> None:
+    def __init__(self, base: Tensor | None = None, plan: Any = None, root: Any = None) -> None:
         self.base, self.plan = base, plan  # for a view: how it is taken from its base
+        self.root = root  # for a view: the handle that owns the memory
+        self.strides: tuple[int, ...] | None = None  # for a view: those that NumPy's would have, once asked for
         self.frozen = ""  # why it cannot be written to
         self.views: list[weakref.ref[Tensor]] = []  # for a root: the views that are up to date
         self.prune_at = 16
@@ -32,17 +35,20 @@ class _StaleView(Tensor):
     """A view whose base was written to. It holds no value until somebody asks for it."""
 
     __slots__ = ()
+    _links: Links
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("_data", "_spec", "_serial"):
             raise AttributeError(name)
-        links: Any = self._links
-        recorder, links.recorder = links.recorder, EAGER
-        with under(recorder):
-            value = links.plan.op(links.base, **links.plan.params)
-        self.__class__ = Tensor  # type: ignore[assignment]
-        _point(self, value)
-        _enlist(self)
+        stale = [self]
+        while type(base := stale[-1]._links.base) is _StaleView:
+            stale.append(base)
+        for handle in reversed(stale):
+            links = handle._links
+            with under(links.recorder):
+                _point(handle, links.plan.op(links.base, **links.plan.params))
+            handle.__class__, links.recorder = Tensor, EAGER  # type: ignore[assignment]
+            _enlist(handle, links)
         return getattr(self, name)
 
 
@@ -50,11 +56,28 @@ class _VariableView(Tensor):
     """A view of a Variable. Native code updates those without telling anyone, so the view checks at each read."""
 
     __slots__ = ()
+    _links: Links
 
     def _read(self) -> Tensor:
-        variable, plans = lineage(self)
-        value, links = variable._read(), self._links
-        return self._snapshot() if links and value._serial == links.seen else _take(value, plans)
+        value, recorder = self._links.root._read(), current()
+        # A tape that was opened after the view was taken has to see it taken, as in tied weights.
+        if value._serial == self._links.seen and (recorder.tracks(self) or not recorder.tracks(value)):
+            return self._snapshot()
+        return _take(value, lineage(self)[1])
+
+
+def viewed_variable(handle: Any) -> Tensor | None:
+    return handle._links.root if type(handle) is _VariableView else None
+
+
+def check_watchable(handles: Iterable[Tensor]) -> None:
+    """A view of a Variable names one value only until the Variable is assigned, or read by another trace."""
+    for handle in handles:
+        if type(handle) is _VariableView and handle._links.root._read()._serial != handle._links.seen:
+            raise TapeError(
+                "cannot watch this slice of a Variable, as it was taken before an assignment or outside the trace. "
+                "Watch the Variable, or take the slice again."
+            )
 
 
 def view(op: Op, base: Tensor, **params: Any) -> Tensor:
@@ -63,8 +86,9 @@ def view(op: Op, base: Tensor, **params: Any) -> Tensor:
     plan = op.plans.get((value._spec, *params.items())) or op.plan((value,), params)
     result = current().apply(plan, (value,))
     if result._spec.shape:
-        result._links = Links(base, plan)
-        _enlist(result)
+        root = base if base._links is None or base._links.base is None else base._links.root
+        result._links = Links(base, plan, root)
+        _enlist(result, result._links)
     return result
 
 
@@ -83,14 +107,12 @@ def lineage(handle: Tensor) -> tuple[Tensor, list[Plan]]:
     return handle, plans[::-1]
 
 
-def _enlist(handle: Tensor) -> None:
-    root = handle
-    while (links := root._links) is not None and links.base is not None:
-        root = links.base
+def _enlist(handle: Tensor, own: Links) -> None:
+    root = own.root
     if root._is_variable:
-        handle.__class__, handle._links.seen = _VariableView, root._read()._serial  # type: ignore[union-attr]
+        handle.__class__, own.seen = _VariableView, root._read()._serial
         return
-    if links is None:
+    if (links := root._links) is None:
         links = root._links = Links()
     links.views.append(weakref.ref(handle))
     if len(links.views) > links.prune_at:
@@ -160,11 +182,15 @@ def _take(root: Tensor, plans: list[Plan]) -> Tensor:
     return root
 
 
-def _changed(base: Tensor, plans: list[Plan], change: Callable[[Tensor], Tensor]) -> Tensor:
-    if not plans:
-        return change(base)
-    op: Any = plans[0].op
-    return op.put_back(base, _changed(_take(base, plans[:1]), plans[1:], change), **plans[0].params)
+def _changed(root: Tensor, plans: list[Plan], change: Callable[[Tensor], Tensor]) -> Tensor:
+    """The root after a change to the view that `plans` lead to."""
+    bases = [root]
+    for plan in plans:
+        bases.append(plan.op(bases[-1], **plan.params))
+    value = change(bases.pop())
+    for plan in reversed(plans):
+        value = plan.op.put_back(bases.pop(), value, **plan.params)
+    return value
 
 
 def _release_views(links: Links, recorder: Recorder) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nbdiff.core.lazy import cached_property
-from nbdiff.core.op import Mask, Params
+from nbdiff.core.op import Mask, Params, Plan
 from nbdiff.core.recorder import Recorder, current
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
@@ -37,6 +37,9 @@ class Node:
         self.op, self.params, self.inputs, self.source = op, params, inputs, source
         self.outputs: Sequence[Var] = ()
         self.order = next(_order)
+
+    def plan(self) -> Plan:
+        return self.op.plan([Tensor(var, var.spec) for var in self.inputs], self.params)
 
 
 class Graph:
@@ -105,10 +108,15 @@ class Graph:
 
     def flows(self, tracked: Mask) -> Mask:
         """Which outputs have a derivative with respect to the tracked inputs."""
-        reached = set(itertools.compress(self.inputs, tracked))
+        reached = self.reached_from(itertools.compress(self.inputs, tracked))
+        return tuple(var in reached for var in self.outputs)
+
+    def reached_from(self, sources: Iterable[Var]) -> set[Var]:
+        """The values that have a derivative with respect to the sources."""
+        reached = set(sources)
         for node in self.nodes:
             if not reached.isdisjoint(node.inputs):
-                plan = node.op.plan([Tensor(var, var.spec) for var in node.inputs], node.params)
+                plan = node.plan()
                 mask = tuple(var in reached and passes for var, passes in zip(node.inputs, plan.differentiable))
                 reached.update(itertools.compress(node.outputs, node.op.flows(plan, mask)))
-        return tuple(var in reached for var in self.outputs)
+        return reached

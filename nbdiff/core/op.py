@@ -6,15 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
+from nbdiff.core import hooks
 from nbdiff.core.errors import GradientError, user_line
 from nbdiff.core.lazy import cached_property
 from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.spec import Spec
-from nbdiff.core.tensor import Tensor, hooks, operand
+from nbdiff.core.tensor import Tensor, operand
 
 Params = dict[str, Any]
 Mask = tuple[bool, ...]
 Gradients = Sequence[Tensor | None]
+Kernel = Callable[..., Gradients]
 MAX_PLANS = 2048
 
 _registry: dict[str, Op] = {}
@@ -45,9 +47,11 @@ class Op:
     aliases = False  # whether a result may share memory with an operand
     fallible = False  # whether it can fail on some values, so that a trace notes the user's line
     updates = False  # whether the result is operand 0 with some elements changed, which no rule reads
+    overwrites = False  # whether such an update replaces those elements, so that their gradient ends there
+    gives_rows = False  # whether a Variable that only such ops read gets its gradient as IndexedSlices
     specialised = False  # whether even its eager kernel is compiled for the shapes
     severs = "has no derivative"  # what `tape.explain` says when a path ends here
-    eager_vjp: Callable[..., Any] | None = None  # given a plan, makes its backward kernel without tracing
+    eager_vjp: Callable[..., Kernel] | None = None  # makes `Pullback.kernel` without tracing, where plans are many
     accumulate: Callable[..., Tensor] | None = None  # adds operand 0's gradient to a running total, sparsely
 
     def __init__(self, name: str, forward: Any = None, register: bool = True) -> None:
@@ -63,11 +67,11 @@ class Op:
     @cached_property
     def forward(self) -> Any:
         """The op's Numba kernel. Where the compiler writes all of it, this takes and returns whole arrays."""
-        return hooks["numba_forward"](self)
+        return hooks.numba_forward(self)
 
     def backward(self, needed: Sequence[bool], **params: Any) -> Any:
         """The Numba function `(g, out, *inputs) -> gradients`, compiled from the rules for just the inputs needed."""
-        return hooks["numba_backward"](self, tuple(map(bool, needed)), tuple(params.items()))
+        return hooks.numba_backward(self, tuple(map(bool, needed)), tuple(params.items()))
 
     def __call__(self, *operands: Any, **params: Any) -> Any:
         key = []
@@ -103,15 +107,15 @@ class Op:
 
     def runner(self, plan: Plan) -> Callable[..., Any]:
         """The function that computes a plan eagerly."""
-        return hooks["compile_plan"](plan)
+        return hooks.compile_plan(plan)
 
     def differentiable(self, *specs: Spec, **params: Any) -> Mask:
         """Which operands a derivative passes through."""
-        return tuple(spec.floating for spec in specs)
+        return tuple([spec.floating for spec in specs])
 
     def flows(self, plan: Plan, tracked: Mask) -> Mask:
         """Which results have a derivative with respect to the tracked operands."""
-        return tuple(spec.floating and any(tracked) for spec in plan.results)
+        return tuple([spec.floating and True in tracked for spec in plan.results])
 
     def recorded_as(self, plan: Plan, tracked: Mask) -> Plan:
         """The plan that a tape runs in place of this one. It may append results for its backward pass."""
@@ -144,6 +148,10 @@ class Op:
     def without_unused(self, operands: Sequence[Tensor], used: Sequence[bool], **params: Any) -> Any:
         """The results from a cheaper op that leaves out unused ones, with None in their place. Or None."""
         return None
+
+    def put_back(self, base: Tensor, value: Tensor, **params: Any) -> Tensor:
+        """For a view: its base after `value` is written through it."""
+        raise NotImplementedError
 
     def no_derivative(self, reason: str = "") -> GradientError:
         return GradientError(f"{self.name} has no derivative{reason} (asked for at {user_line()})")

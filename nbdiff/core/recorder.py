@@ -73,7 +73,7 @@ class Recorder:
 
     def __enter__(self) -> Self:
         if self.is_open:
-            raise TapeError(f"this {type(self).__name__} is already open")
+            raise TapeError("this tape, accumulator or profile is already open")
         parent = current()
         if parent.depth >= MAX_NESTING:
             raise RecursionError(f"tapes, accumulators and traces nest at most {MAX_NESTING} deep")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nbdiff.core import hooks
 from nbdiff.core.errors import TracingError
 from nbdiff.core.recorder import EAGER, current, under
 from nbdiff.core.spec import BOOL, FLOAT64, INT64, DType, Shape, Spec, array_spec, make_spec, supported
@@ -23,6 +24,11 @@ if TYPE_CHECKING:
 
 serials = itertools.count(1)
 WEAK_FLOAT, WEAK_INT = make_spec((), FLOAT64, None, True), make_spec((), INT64, None, True)
+
+_USE_CONTROL_FLOW = "Branch with nd.cond or nd.where, loop with nd.while_loop or nd.scan, or return the tensor."
+_BUILD_TENSORS = "Build arrays with nd.array, nd.stack or nd.zeros, in place of NumPy's, and index nd.asarray(table)."
+_AVOID_FLOATS = "Use nbdiff's functions in place of those in `math`, and write into an array from nd.zeros."
+_INDEX_WITH_ARRAYS = "Pass an axis or a size as a Python int, and write x[i : i + n] as x[i + nd.arange(n)]."
 
 
 class Tensor:
@@ -79,38 +85,36 @@ class Tensor:
         """A second handle on the same value, which later writes to this one leave alone."""
         return Tensor(self._data, self._spec, self._serial)
 
-    def _concrete(self, use: str) -> np.ndarray:
+    def _concrete(self, use: str, advice: str = "") -> np.ndarray:
         if type(self._data) is np.ndarray:
             return self._data
         if not self._data.tracer_is_open():
             raise escaped()
-        raise TracingError(
-            f"{use} needs the value of a {self._spec} tensor, which is unknown while tracing. "
-            "Branch with nd.cond or nd.where, loop with nd.while_loop or nd.scan, or return the tensor."
-        )
+        problem = f"{use} needs the value of a {self._spec} tensor, which is unknown while tracing."
+        raise TracingError(" ".join(filter(None, [problem, advice, _USE_CONTROL_FLOW])))
 
-    def _untracked(self, use: str) -> np.ndarray:
+    def _untracked(self, use: str, advice: str = "Use nbdiff's functions on it.") -> np.ndarray:
         tensor = self._read()
-        data = tensor._concrete(use)
+        data = tensor._concrete(use, advice)
         if current().tracks(tensor):
             raise TypeError(
-                f"{use} would drop the gradient of a tracked tensor. "
-                "Use nbdiff's or NumPy's functions on it, or take the value out on purpose with numpy() or item()."
+                f"{use} would drop the gradient of a tracked tensor. {advice} "
+                "To take the value out on purpose, use numpy() or item()."
             )
         return data
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        data = self._untracked("converting to an ndarray")
+        data = self._untracked("converting to an ndarray", _BUILD_TENSORS)
         return np.array(self.numpy() if copy is False else data, dtype, copy=copy is not False, order="C")
 
     def __float__(self) -> float:
-        return float(_only_element(self._untracked("float()")))
+        return float(_only_element(self._untracked("float()", _AVOID_FLOATS)))
 
     def __int__(self) -> int:
         return int(_only_element(self._read()._concrete("int()")))
 
     def __index__(self) -> int:
-        return self._read()._concrete("a Python index or size").__index__()
+        return self._read()._concrete("a Python index or size", _INDEX_WITH_ARRAYS).__index__()
 
     def __bool__(self) -> bool:
         return bool(self._read()._concrete("a Python `if`, `while`, `and`, `or` or `not`"))
@@ -170,7 +174,8 @@ class Tensor:
         __ne__: _Binary  # type: ignore[assignment]
         __neg__: _Unary
         __invert__: _Unary
-        __getitem__: _Binary
+
+        def __getitem__(self, key: Any) -> Tensor: ...
 
         def __abs__(self) -> Tensor: ...
 
@@ -181,8 +186,8 @@ class Tensor:
 
 def escaped() -> TracingError:
     return TracingError(
-        "a traced tensor was used after its trace ended. It left through a side effect, such as a list, "
-        "an attribute or a global: return it from the traced function, or assign it to a Variable."
+        "a traced tensor was used after its trace ended. It left in a list, a global or an object's attribute: "
+        "return it from the traced function, in a tuple, list or dict, or assign it to a Variable."
     )
 
 
@@ -196,6 +201,8 @@ def from_array(array: np.ndarray) -> Tensor:
     """Wrap an ndarray that nobody will write to. One that kernels would misread is copied."""
     spec = array_spec(array.shape, array.dtype, array.strides)
     if spec is None or not array.flags.aligned:
+        if array.dtype == object and array.size:
+            raise TypeError(f"nbdiff computes with numbers, not objects such as a {type(array.flat[0]).__name__}")
         return from_array(np.array(array, supported(array.dtype), order="C"))
     return Tensor(array, spec)
 
@@ -233,7 +240,7 @@ def operand(value: Any, borrow: bool = False) -> Tensor:
     if type(value) in (float, int, bool):
         return literal(value)
     if isinstance(value, list | tuple) and holds_tensor(value):
-        return hooks["stack"](value)
+        return hooks.stack(value)
     return from_array(to_array(value, copy=None if borrow and current() is EAGER else True))
 
 
@@ -245,10 +252,6 @@ def holds_tensor(items: list[Any] | tuple[Any, ...]) -> bool:
     return nested and any(isinstance(item, list | tuple) and holds_tensor(item) for item in items)
 
 
-# What `core` needs from the layers above it. The package root fills this in.
-hooks: dict[str, Callable[..., Any]] = {}
-
-
 def as_function(f: Any) -> Any:
     """What a transform works on: `f` itself or, for an `@njit` function, its op."""
-    return hooks["from_numba"](f) if hasattr(f, "py_func") else f
+    return hooks.from_numba(f) if hasattr(f, "py_func") else f

@@ -26,6 +26,7 @@ class VariableState:
     variable: Variable
     initial: Var | None  # None for a Variable that lives only inside the trace
     value: Tensor
+    read: bool = False
     written: bool = False
 
 
@@ -75,6 +76,9 @@ class Tracer(Recorder):
             self.captured[tensor._serial] = handle, self.new_input(spec)._data
         return self.captured[tensor._serial][1]
 
+    def has_captured(self, value: object) -> bool:
+        return type(value) is Tensor and type(value._data) is np.ndarray and value._serial in self.captured
+
     def apply(self, plan: Plan, operands: Sequence[Tensor]) -> Any:
         self.size += 1
         if self.size > MAX_NODES:
@@ -90,7 +94,8 @@ class Tracer(Recorder):
             if isinstance(recorder, Tracer):
                 recorder.created[id(variable)] = variable
         if type(value._data) is Var:
-            self.variables[id(variable)] = VariableState(variable, None, Tensor(value._data, value._spec))
+            with under(self):
+                self.variables[id(variable)] = VariableState(variable, None, ops.stop_gradient(value))
 
     def _state(self, variable: Variable) -> VariableState:
         if id(variable) not in self.variables:
@@ -103,10 +108,12 @@ class Tracer(Recorder):
         return self.variables[id(variable)]
 
     def read(self, variable: Variable) -> Tensor:
-        return self._state(variable).value._snapshot()
+        self._state(variable).read = True
+        return self.peek(variable)
 
-    def peek(self, tensor: Tensor) -> Tensor:
-        return self.read(tensor) if tensor._is_variable else tensor  # type: ignore[arg-type]
+    def peek(self, variable: Variable) -> Tensor:
+        """The value, with no tape told."""
+        return self._state(variable).value._snapshot()
 
     def write(self, variable: Variable, value: Tensor) -> Tensor:
         state = self._state(variable)
@@ -117,6 +124,14 @@ class Tracer(Recorder):
                 state.value = ops.reassigned(value, Tensor(state.initial, state.initial.spec))
         state.written = True
         return state.value
+
+    def rewind(self) -> dict[Variable, Var]:
+        """What has been assigned to each Variable. Those from outside go back to their initial values."""
+        assigned = {state.variable: self.var(state.value) for state in self.variables.values() if state.written}
+        for state in self.variables.values():
+            if state.initial is not None:
+                state.value, state.written = Tensor(state.initial, state.initial.spec), False
+        return assigned
 
     def check_writable(self, handle: Tensor) -> None:
         if handle._serial < self.start:

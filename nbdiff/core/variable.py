@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,24 +13,39 @@ from nbdiff.core.op import ops
 from nbdiff.core.recorder import current
 from nbdiff.core.tensor import Tensor, from_array, operand, serials, to_array
 
+_flips = 0  # how often `trainable` has been set, on any Variable
+
 
 class Variable(Tensor):
     """An array of fixed shape and dtype that tapes watch by default. Assignment stops gradients."""
 
-    __slots__ = ("name", "trainable")
+    __slots__ = ("_trainable", "name")
     _is_variable = True
     __hash__ = object.__hash__  # type: ignore[assignment]
+    __copy__ = __deepcopy__ = None  # so that `__reduce__` makes another Variable
 
     def __init__(self, value: Any, trainable: bool = True, name: str | None = None) -> None:
+        if isinstance(trainable, str | type | np.dtype):
+            raise TypeError(f"a Variable's second argument is `trainable`, a bool, not {trainable!r}")
         tensor = operand(value)
         super().__init__(tensor._data, tensor._spec.dense)
-        self.trainable, self.name = bool(trainable), name
+        self._trainable, self.name = bool(trainable), name
+        if (tracer := current().tracer) is None:
+            current().write(self, tensor)
+            return
         if type(tensor._data) is np.ndarray:
             self._store(tensor)
-        if tracer := current().tracer:
-            tracer.create(self, Tensor(self._data, self._spec))
-        else:
-            tensor._concrete("making a Variable")
+        tracer.create(self, Tensor(self._data, self._spec))
+
+    @property
+    def trainable(self) -> bool:
+        """Whether tapes watch it unasked, and modules list it for training."""
+        return self._trainable
+
+    @trainable.setter
+    def trainable(self, flag: bool) -> None:
+        global _flips
+        self._trainable, _flips = bool(flag), _flips + 1
 
     def read_value(self) -> Tensor:
         """The value now, as a Tensor that later assignments leave alone."""
@@ -78,3 +94,16 @@ class Variable(Tensor):
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         return Variable, (self.numpy(), self.trainable, self.name)
+
+
+def trainable_flags(variables: Sequence[Variable]) -> Callable[[], str]:
+    """A function that tells which of the Variables are trainable, in a time that does not grow with their number."""
+    seen, flags = -1, ""
+
+    def observe() -> str:
+        nonlocal seen, flags
+        if seen != (now := _flips):
+            flags, seen = sys.intern("".join("ft"[x._trainable] for x in variables)), now
+        return flags
+
+    return observe

@@ -271,7 +271,7 @@ class Linear(Op):
         super().__init__(name, forward)
 
     def reads(self, plan: Plan, tracked: Mask) -> Sequence[int] | None:
-        return range(len(plan.specs))[self.linear :] if self.linear else ()
+        return () if self.eager_vjp else None
 
     def jvp(self, tangents: Gradients, out: Tensor, *operands: Tensor, **params: Any) -> Tensor:
         count = self.linear or len(operands)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from nbdiff.core.aliasing import consume
-from nbdiff.core.op import Gradients, Mask, Plan, ops
+from nbdiff.core.op import Gradients, Kernel, Mask, Plan, ops
 from nbdiff.core.spec import INT64, Shape, Spec, broadcast_shapes, make_spec
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.tensor import Tensor, from_array
 from nbdiff.kernels import reductions  # noqa: F401 (defines `sum`)
 from nbdiff.kernels.arithmetic import add
 from nbdiff.kernels.families import (
@@ -25,7 +25,7 @@ from nbdiff.kernels.families import (
     with_batch,
     zeros,
 )
-from nbdiff.kernels.views import WindowIndex, numpy_index
+from nbdiff.kernels.views import WindowIndex, add_into, new_zeros, numpy_index
 
 
 def _check_values(base: Spec, values: Spec, shape: Shape) -> Spec:
@@ -48,7 +48,7 @@ class Update(Linear):
 
     def __init__(self, name: str, adds: bool) -> None:
         super().__init__(name, add.forward if adds else copy)
-        self.reduction = ops.sum if adds else None
+        self.overwrites, self.reduction = not adds, ops.sum if adds else None
 
 
 class WindowUpdate(Update):
@@ -59,16 +59,25 @@ class WindowUpdate(Update):
 
     def runner(self, plan: Plan) -> Callable[..., Tensor]:
         index, spec = numpy_index(plan.params["index"]), plan.results[0]
-        window = ops.window.runner(Plan(ops.window, (spec,), plan.params))
 
         def run(base: Tensor, values: Tensor) -> Tensor:
-            data = base._concrete("an update")
-            result = Tensor(data if plan.in_place else data.copy(), spec)
-            if self.reduction:
-                part = window(result)
-                values = add.plan((part, values), {}).run(part, values)
-            result._data[index] = values._concrete("an update")
-            return result
+            data = base._concrete("an update") if plan.in_place else base._concrete("an update").copy()
+            if self.overwrites:
+                data[index] = values._concrete("an update")
+            else:
+                add_into(data[index], values._concrete("an update"))
+            return Tensor(data, spec)
+
+        return run
+
+    def eager_vjp(self, plan: Plan, needed: Mask, in_place: bool) -> Kernel:
+        index = numpy_index(plan.params["index"])
+
+        def run(g: Tensor) -> Gradients:
+            of_values = unbroadcast(from_array(g._data[index].copy()), plan.specs[1]) if needed[1] else None
+            if in_place:
+                g._data[index] = 0
+            return g if needed[0] else None, of_values
 
         return run
 
@@ -115,9 +124,6 @@ class Gather(Linear):
 
     def infer(self, table: Spec, *indices: Spec, axis: int) -> Spec:
         return make_spec(_indexed_shape(table, indices, axis), table.dtype)
-
-    def reads(self, plan: Plan, tracked: Mask) -> None:
-        return None
 
     def accumulate(self, total: Tensor, g: Tensor, *operands: Tensor, **params: Any) -> Tensor:
         return consume(scatter_add, total, g, *operands[1:], **params)
@@ -173,6 +179,11 @@ class Scatter(Update):
         return move_axis(self(*moved, *_batched_indices(size, batched[2:], indices), axis=axis), axis, 0)
 
 
+def _parts_of(joined: Spec, parts: Sequence[Spec], axis: int) -> list[WindowIndex]:
+    whole, ends = tuple(map(range, joined.shape)), itertools.accumulate((x.shape[axis] for x in parts), initial=0)
+    return [(*whole[:axis], range(*span), *whole[axis + 1 :]) for span in itertools.pairwise(ends)]
+
+
 class Concatenate(Linear):
     lowering = "concatenate"
 
@@ -193,16 +204,19 @@ class Concatenate(Linear):
         axis, spec = plan.params["axis"], plan.results[0]
 
         def run(*parts: Tensor) -> Tensor:
-            result = np.empty(spec.shape, spec.dtype)
-            return Tensor(np.concatenate([part._concrete("joining") for part in parts], axis, result), spec)
+            result = new_zeros(spec)
+            np.concatenate([part._concrete("joining") for part in parts], axis, result._data)
+            return result
 
         return run
 
+    def eager_vjp(self, plan: Plan, needed: Mask, in_place: bool) -> Kernel:
+        indices = [numpy_index(window) for window in _parts_of(plan.results[0], plan.specs, **plan.params)]
+        return lambda g: [from_array(g._data[index]) if wanted else None for wanted, index in zip(needed, indices)]
+
     def vjp(self, needed: Mask, g: Tensor, out: Any, *parts: Tensor, **params: Any) -> Gradients:
-        axis, whole = params["axis"], tuple(map(range, g.shape))
-        ends = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
-        indices = ((*whole[:axis], range(*span), *whole[axis + 1 :]) for span in itertools.pairwise(ends))
-        return [ops.window(g, index=index) if wanted else None for wanted, index in zip(needed, indices)]
+        windows = _parts_of(g._spec, [part._spec for part in parts], **params)
+        return [ops.window(g, index=window) if wanted else None for wanted, window in zip(needed, windows)]
 
     def batch(self, size: int, batched: Mask, *parts: Tensor, **params: Any) -> Tensor:
         return self(
@@ -225,7 +239,7 @@ class Iota(Linear):
 WindowUpdate("window_set", adds=False)
 WindowUpdate("window_add", adds=True)
 gather = Gather("gather")
-Gather("gather_rows")  # along axis 0. A tape gives a Variable that is read only this way a sparse gradient.
+Gather("gather_rows").gives_rows = True  # along axis 0
 Scatter("scatter_set", adds=False)
 scatter_add = Scatter("scatter_add", adds=True)
 Concatenate("concatenate")

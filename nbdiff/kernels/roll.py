@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nbdiff.core.op import Gradients, Mask, Plan, ops
+from nbdiff.core.op import Gradients, Kernel, Mask, Plan, ops
 from nbdiff.core.spec import Shape, Spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.families import Linear
@@ -37,7 +37,7 @@ class Roll(Linear):
     def runner(self, plan: Plan) -> Callable[[Tensor], Tensor]:
         return _roller(plan.results[0], **plan.params)
 
-    def eager_vjp(self, plan: Plan) -> Callable[[Tensor], Gradients]:
+    def eager_vjp(self, plan: Plan, needed: Mask, in_place: bool) -> Kernel:
         back = _roller(plan.results[0], -plan.params["shift"], plan.params["axis"])
         return lambda g: (back(g),)
 

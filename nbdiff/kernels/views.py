@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from nbdiff.core.aliasing import consume
-from nbdiff.core.op import Gradients, Mask, Plan, ops
+from nbdiff.core.op import Gradients, Kernel, Mask, Plan, ops
 from nbdiff.core.spec import Shape, Spec, array_spec, broadcast_shapes, make_spec, reshaped_strides
-from nbdiff.core.tensor import Tensor, escaped
+from nbdiff.core.tensor import Tensor, escaped, from_array
 from nbdiff.core.tracer import made_by
 from nbdiff.kernels import families
 from nbdiff.kernels.families import Linear, aligned, unbroadcast, zeros
+from nbdiff.runtime.buffers import LARGE_BYTES
 
 # Where an operand's axis is, given the result's index: an offset, and (result axis, step) unless it is fixed.
 Position = tuple[int, tuple[tuple[int, int], ...]]
@@ -24,9 +26,6 @@ WindowIndex = tuple[int | range | None, ...]  # None adds an axis; the others ta
 class View(Linear):
     lowering = "view"
     aliases = True
-
-    def reads(self, plan: Plan, tracked: Mask) -> Sequence[int] | None:
-        return None
 
     def viewer(self, spec: Spec, **params: Any) -> Callable[[np.ndarray], np.ndarray]:
         """The NumPy function that takes the view."""
@@ -47,7 +46,7 @@ class View(Linear):
         return run
 
     def put_back(self, base: Tensor, value: Tensor, **params: Any) -> Tensor:
-        """The base after a write through the view. For a rearrangement, that is the transpose."""
+        """For a mere rearrangement, that is the transpose."""
         return self.vjp((True,), value, None, base, **params)[0]  # type: ignore[return-value]
 
 
@@ -82,7 +81,7 @@ class Alias(View):
 
 alias = Alias("alias")
 Alias("weaken", weak=True)
-Alias("stop_gradient", severs="is a stop_gradient")
+Alias("stop_gradient", severs="cuts it on purpose")
 
 
 class Barrier(Alias):
@@ -224,25 +223,43 @@ class Broadcast(View):
 
 def numpy_index(index: WindowIndex) -> tuple[Any, ...]:
     """The NumPy index for a window. Its Ellipsis makes even a single element an array."""
-    slices = (slice(i.start, i.stop if i.stop >= 0 else None, i.step) if isinstance(i, range) else i for i in index)
-    return (*slices, ...)
+    return (*[slice(i.start, i.stop if i.stop >= 0 else None, i.step) if type(i) is range else i for i in index], ...)
+
+
+@np.errstate(all="ignore")
+def add_into(window: np.ndarray, values: np.ndarray) -> None:
+    np.add(window, values, window)
+
+
+def new_zeros(spec: Spec) -> Tensor:
+    """Zeros that may be written to. A kernel makes large ones, in memory that takes no page faults."""
+    return Tensor(np.zeros(spec.shape, spec.dtype), spec) if spec.nbytes < LARGE_BYTES else ops.positive(zeros(spec))
+
+
+def _is_whole(index: WindowIndex, window: Spec, base: Spec) -> bool:
+    return window.size == base.size and all(entry.step == 1 for entry in index if isinstance(entry, range))
 
 
 class Window(View):
-    """Basic indexing."""
+    """Basic indexing. A loop over rows has a plan for each, too many to compile, so eagerly NumPy does the work."""
 
     def infer(self, x: Spec, *, index: WindowIndex) -> Spec:
-        for entry, extent in zip([entry for entry in index if entry is not None], x.shape, strict=True):
-            ends = [entry] if isinstance(entry, int) else [entry[0], entry[-1]] if entry else []
-            if not all(0 <= end < extent for end in ends):
+        shape, extents = [], list(x.shape)
+        for entry in index:
+            extent = 1 if entry is None else extents.pop(0)
+            span = range(1) if entry is None else range(entry, entry + 1) if isinstance(entry, int) else entry
+            if span and not (0 <= span[0] < extent and 0 <= span[-1] < extent):
                 raise IndexError(f"index {entry} is out of bounds for an axis of size {extent}")
-        return make_spec(tuple(1 if i is None else len(i) for i in index if not isinstance(i, int)), x.dtype)
+            if not isinstance(entry, int):
+                shape.append(len(span))
+        assert not extents, "a window names every axis"
+        return make_spec(tuple(shape), x.dtype)
 
     def viewer(self, spec: Spec, **params: Any) -> Callable[[np.ndarray], np.ndarray]:
         index = numpy_index(params["index"])
-        if all(isinstance(entry, int) for entry in params["index"]):  # an element does not keep its array alive
+        if all([type(entry) is int for entry in params["index"]]):  # an element does not keep its array alive
             return lambda data: data[index].copy()
-        return lambda data: data[index]
+        return itemgetter(index)
 
     def positions(self, shape: Shape, *, index: WindowIndex) -> list[Position]:
         positions: list[Position] = []
@@ -253,25 +270,30 @@ class Window(View):
             axis += not isinstance(entry, int)
         return positions
 
-    def reads(self, plan: Plan, tracked: Mask) -> Sequence[int]:
-        return ()  # a loop over rows has a plan for each, too many to trace
+    def eager_vjp(self, plan: Plan, needed: Mask, in_place: bool) -> Kernel:
+        index, base = numpy_index(plan.params["index"]), plan.specs[0].dense
 
-    def eager_vjp(self, plan: Plan) -> Callable[[Tensor], Gradients]:
-        index, spec = numpy_index(plan.params["index"]), plan.specs[0].dense
+        def onto(total: Tensor, g: Tensor) -> Gradients:
+            add_into(total._data[index], g._data)
+            return (total,)
 
-        def run(g: Tensor) -> Gradients:
-            data = np.zeros(spec.shape, spec.dtype)
-            data[index] = g._data
-            return (Tensor(data, spec),)
+        def among_zeros(g: Tensor) -> Gradients:
+            result = new_zeros(base)
+            result._data[index] = g._data
+            return (result,)
 
-        return run
+        if in_place:
+            return onto
+        if _is_whole(plan.params["index"], plan.results[0], base):
+            return lambda g: (from_array(g._data.reshape(base.shape)),)
+        return among_zeros
 
     def accumulate(self, total: Tensor, g: Tensor, *operands: Tensor, **params: Any) -> Tensor:
         return consume(ops.window_add, total, g, **params)
 
     def vjp(self, needed: Mask, g: Tensor, out: Any, *operands: Tensor, **params: Any) -> Gradients:
         (x,) = operands
-        if g.size == x.size and all(entry.step == 1 for entry in params["index"] if isinstance(entry, range)):
+        if _is_whole(params["index"], g._spec, x._spec):
             return [families.reshape(g, x.shape)]
         return [ops.window_add(zeros(x._spec), g, **params)]
 
@@ -291,17 +313,12 @@ Broadcast("broadcast_to")
 Window("window")
 
 
-def view_strides(shape: Shape, strides: Shape, plans: Sequence[Plan]) -> Shape | None:
-    """The strides after a chain of views, or None if NumPy would have had to copy on the way."""
-    for plan in plans:
-        new_shape, op = plan.results[0].shape, getattr(ops, plan.op.name)
-        if isinstance(op, Reshape):
-            if (found := reshaped_strides(shape, strides, new_shape)) is None:
-                return None
-        else:
-            steps = {
-                a: step * s for (_, moves), s in zip(op.positions(shape, **plan.params), strides) for a, step in moves
-            }
-            found = tuple(steps.get(axis, 0) for axis in range(len(new_shape)))
-        shape, strides = new_shape, found
-    return strides
+def strides_after(plan: Plan, strides: Shape) -> Shape | None:
+    """The strides of a view, from those of its base. None if NumPy would have to copy."""
+    op, shape, new_shape = plan.op, plan.specs[0].shape, plan.results[0].shape
+    if isinstance(op, Reshape):
+        return reshaped_strides(shape, strides, new_shape)
+    assert isinstance(op, Alias | Transpose | Broadcast | Window)
+    moves = zip(op.positions(shape, **plan.params), strides)
+    steps = {axis: step * stride for (_, along), stride in moves for axis, step in along}
+    return tuple(steps.get(axis, 0) for axis in range(len(new_shape)))

@@ -7,12 +7,12 @@ from nbdiff.core.tensor import Tensor, operand
 from nbdiff.nn.activations import softplus
 from nbdiff.ops import reductions
 from nbdiff.ops.indexing import take_along_axis
-from nbdiff.special.elementwise import real
+from nbdiff.special.elementwise import ufunc_float
 
 
 def cross_entropy(logits: Any, labels: Any) -> Tensor:
     """The mean softmax cross-entropy over the last axis, for integer labels or for a probability per class."""
-    logits, labels = real(operand(logits, borrow=True)), operand(labels)
+    logits, labels = ufunc_float(operand(logits, borrow=True)), operand(labels)
     if labels.shape != (logits.shape if labels._spec.floating else logits.shape[:-1]) or not logits.ndim:
         raise ValueError(
             f"{labels.dtype} labels of shape {labels.shape} do not fit logits of shape {logits.shape}. "

@@ -10,9 +10,10 @@ from types import FunctionType, MethodType, NoneType, SimpleNamespace
 from typing import Any, Self, SupportsIndex
 
 from nbdiff.autodiff.wrappers import Wrapper
+from nbdiff.core.errors import TracingError
 from nbdiff.core.recorder import current
 from nbdiff.core.tracer import Tracer
-from nbdiff.core.variable import Variable
+from nbdiff.core.variable import Variable, trainable_flags
 from nbdiff.random import Generator
 
 Path = tuple[str, ...]
@@ -26,6 +27,7 @@ class _Watch:
     def __init__(self, attributes: dict[str, Any]) -> None:
         self.attributes = attributes
         self.version = object()
+        self.flags: tuple[object, set[str]] = None, set()  # a trace's token, and the attributes that it has set
         self.readers: list[tuple[list[bool], bool]] = []  # the tokens of open traces, with the mode that they met
 
     def read_by(self, tracer: Tracer) -> None:
@@ -38,6 +40,20 @@ class _Watch:
         mode = next((mode for token, mode in readers if id(token) in enclosing), attributes.get("training", True))
         self.readers = [*readers, (tracer.token, mode)]
         current().depend_on(lambda: self.version if attributes.get("training", True) is mode else object())
+
+    def set_by(self, tracer: Tracer, name: str) -> None:
+        """A trace that leaves a bool or None changed, as `if not self.built:` does, must not serve another call."""
+        before = self.attributes.get(name)
+        if tracer.has_captured(before):
+            raise TracingError(
+                f"traced code read a module's tensor {name!r} and then replaced it, and later calls would not repeat "
+                "that. Keep state in a Variable, and assign that."
+            )
+        if self.flags[0] is not tracer.token:
+            self.flags = tracer.token, set()
+        if name not in self.flags[1] and isinstance(before, bool | None) and name in self.attributes:
+            current().depend_on(lambda: self.attributes.get(name) is before or object())
+        self.flags[1].add(name)
 
 
 class Module:
@@ -71,7 +87,7 @@ class Module:
     def trainable_variables(self) -> list[Variable]:
         """The `variables` that an optimizer should update."""
         variables = self.variables
-        current().depend_on(lambda: tuple([variable.trainable for variable in variables]))
+        current().depend_on(trainable_flags(variables))
         return [variable for variable in variables if variable.trainable]
 
     def train(self, mode: bool = True) -> Self:
@@ -102,6 +118,8 @@ class Module:
         if name == "training":
             value = bool(value)
         elif name not in watch.attributes or watch.attributes[name] is not value:
+            if tracer := current().tracer:
+                watch.set_by(tracer, name)
             watch.version = object()
         object.__setattr__(self, name, value)
 

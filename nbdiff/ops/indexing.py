@@ -1,14 +1,16 @@
 """NumPy's indexing, for reading and writing: a window, then a gather or scatter for the arrays in the index."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbdiff.core.aliasing import consume, view, write
 from nbdiff.core.op import Op, ops
+from nbdiff.core.recorder import current
 from nbdiff.core.spec import INT64, Shape
-from nbdiff.core.tensor import Tensor, from_array, operand, to_array
+from nbdiff.core.tensor import Tensor, from_array, literal, operand, to_array
 from nbdiff.kernels.families import cast, reshape
 from nbdiff.kernels.views import WindowIndex
 from nbdiff.ops.arguments import numpy_function, one_axis, shaping, tensor
@@ -22,7 +24,7 @@ class _Index(NamedTuple):
 
 
 def _span(entry: slice, extent: int) -> range:
-    span = range(*entry.indices(extent))
+    span = range(extent)[entry]
     return span if len(span) > 1 else range(span.start, span.start + 1) if span else range(0)
 
 
@@ -57,42 +59,74 @@ def true_positions(mask: Tensor) -> list[Tensor]:
     return [from_array(positions) for positions in np.atleast_1d(shaping(mask, "a mask")).nonzero()]
 
 
-def _parse(key: Any, shape: Shape) -> _Index:
-    entries = [_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]
-    taken = sum(x.ndim if _is_mask(x) else x is not None and x is not ... for x in entries)
-    if taken > len(shape):
-        raise IndexError(f"too many indices for array: array is {len(shape)}-dimensional, but {taken} were indexed")
-    if sum(entry is ... for entry in entries) > 1:
-        raise IndexError("an index can only have a single ellipsis ('...')")
-    advanced = any(isinstance(entry, Tensor) for entry in entries)
+def _window(entries: Sequence[Any], shape: Shape) -> WindowIndex | None:
+    """The window for an index of plain integers, slices, None and `...`. For any other, None."""
     window: list[Any] = []
+    axis, ndim = 0, len(shape)
+    for entry in entries:
+        if entry is None:
+            window.append(None)
+        elif entry is ...:
+            skipped = ndim - sum([x is not None and x is not ... for x in entries])
+            if skipped < 0 or sum([x is ... for x in entries]) > 1:
+                return None
+            window += map(range, shape[axis : axis + skipped])
+            axis += skipped
+        elif axis == ndim or type(entry) not in (slice, int):
+            return None
+        else:
+            window.append(_span(entry, shape[axis]) if type(entry) is slice else _position(entry, axis, shape[axis]))
+            axis += 1
+    return (*window, *map(range, shape[axis:]))
+
+
+def _parse(key: Any, shape: Shape) -> _Index:
+    given = key if isinstance(key, tuple) else (key,)
+    if (window := _window(given, shape)) is not None:
+        return _Index(window, [], [], True)
+    entries = [_entry(entry) for entry in given]
+    widths = [x.ndim if _is_mask(x) else int(x is not None and x is not ...) for x in entries]  # in axes of the array
+    if (taken := sum(widths)) > len(shape):
+        raise IndexError(f"too many indices for array: array is {len(shape)}-dimensional, but {taken} were indexed")
+    if sum([entry is ... for entry in entries]) > 1:
+        raise IndexError("an index can only have a single ellipsis ('...')")
+    if not any([isinstance(entry, Tensor) for entry in entries]):
+        return _parse(tuple(entries), shape)
+    # The window keeps whole the axes that arrays index. Beside an array, an integer counts as one.
+    basic: list[Any] = []
     arrays: list[Tensor] = []
     axes: list[int] = []
     places, axis = [], 0
-    for place, entry in enumerate(entries):
-        if entry is None or entry is ...:
-            skipped = 0 if entry is None else len(shape) - taken
-            window += [None] if entry is None else map(range, shape[axis : axis + skipped])
-            axis += skipped
-        elif isinstance(entry, slice) or not advanced:
-            window.append(
-                _span(entry, shape[axis]) if isinstance(entry, slice) else _position(entry, axis, shape[axis])
-            )
-            axis += 1
+    for place, (entry, width) in enumerate(zip(entries, widths)):
+        width = len(shape) - taken if entry is ... else width
+        if entry is None or type(entry) is slice:
+            basic.append(entry)
+        elif entry is ...:
+            basic += [slice(None)] * width
         else:
-            covered = shape[axis : axis + (entry.ndim if _is_mask(entry) else 1)]
-            if _is_mask(entry) and entry.shape != covered:
-                raise IndexError(f"a boolean index of shape {entry.shape} does not match axes of sizes {covered}")
-            if isinstance(entry, int):
-                entry = operand(_position(entry, axis, shape[axis]))
-            found = true_positions(entry) if _is_mask(entry) else [entry]
+            found = _as_arrays(entry, axis, shape[axis : axis + width])
             arrays += found
-            axes += range(len(window), len(window) + len(found))
-            window += map(range, covered) if covered else [None]
+            axes += range(len(basic), len(basic) + len(found))
+            basic += [slice(None)] * width or [None]
             places.append(place)
-            axis += len(covered)
-    window += map(range, shape[axis:])
-    return _Index(tuple(window), arrays, axes, not places or places[-1] - places[0] < len(places))
+        axis += width
+    return _Index(_parse(tuple(basic), shape).window, arrays, axes, places[-1] - places[0] < len(places))
+
+
+def _as_arrays(entry: Tensor | int, axis: int, covered: Shape) -> list[Tensor]:
+    if isinstance(entry, int):
+        return [literal(_position(entry, axis, covered[0]))]
+    if not _is_mask(entry):
+        return [entry]
+    if entry.shape != covered:
+        raise IndexError(f"a boolean index of shape {entry.shape} does not match axes of sizes {covered}")
+    return true_positions(entry)
+
+
+def _element(window: Sequence[Any]) -> list[Tensor]:
+    """Eagerly, one element's position as operands, so that a loop over elements needs one plan and not one each."""
+    is_element = current().tracer is None and all([type(entry) is int for entry in window])
+    return [literal(entry) for entry in window] if is_element else []
 
 
 def _arranged(x: Tensor, index: _Index) -> tuple[Tensor, int]:
@@ -106,14 +140,14 @@ def _arranged(x: Tensor, index: _Index) -> tuple[Tensor, int]:
 
 def get_item(x: Tensor, key: Any) -> Tensor:
     shape = x._spec.shape
-    if shape and type(key) in (int, slice):
-        first = _position(key, 0, shape[0]) if type(key) is int else _span(key, shape[0])
-        return view(ops.window, x, index=(first,) if len(shape) == 1 else (first, *map(range, shape[1:])))
-    index = _parse(key, shape)
-    if not index.arrays:
-        return view(ops.window, x, index=index.window)
-    table, axis = _arranged(x, index)
-    return ops.gather(table, *index.arrays, axis=axis)
+    if (window := _window(key if type(key) is tuple else (key,), shape)) is None:
+        if (index := _parse(key, shape)).arrays:
+            table, axis = _arranged(x, index)
+            return ops.gather(table, *index.arrays, axis=axis)
+        window = index.window
+    if window and type(window[-1]) is int and (position := _element(window)):
+        return ops.gather(x, *position, axis=0)
+    return view(ops.window, x, index=window)
 
 
 def _values(value: Any, x: Tensor, ndim: int) -> Tensor:
@@ -171,6 +205,8 @@ def set_item(x: Tensor, key: Any, value: Any) -> None:
         if links and links.base is x and links.plan.params.get("index") == index.window and not x._is_variable:
             return None  # the second half of `x[i] += v`, whose first half has already written through
         values = _values(value, x, sum(not isinstance(entry, int) for entry in index.window))
+        if position := _element(index.window):
+            return write(x, lambda old: consume(ops.scatter_set, old, values, *position, axis=0))
         return write(x, lambda old: consume(ops.window_set, old, values, index=index.window))
     return _scatter(ops.scatter_set, x, index, value)
 

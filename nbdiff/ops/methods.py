@@ -7,7 +7,8 @@ from typing import Any
 from nbdiff.core.aliasing import consume, view, write
 from nbdiff.core.op import Op, ops
 from nbdiff.core.recorder import EAGER, current
-from nbdiff.core.tensor import Tensor, literal
+from nbdiff.core.spec import BOOL, INT64
+from nbdiff.core.tensor import Tensor, literal, operand
 from nbdiff.kernels.families import cast
 from nbdiff.ops import dispatch, elementwise, indexing, searching, shapes, sparse, standard
 from nbdiff.ops.arguments import functions
@@ -25,15 +26,19 @@ _COMPARISONS = {
     "eq": "equal",
     "ne": "not_equal",
 }
+_COUNTING = ops.add, ops.subtract, ops.multiply, ops.negative
 _UNARY = {"neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert"}
 _METHODS = """all any argmax argmin argsort astype clip conj conjugate cumprod cumsum diagonal dot max mean min nonzero
 prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var""".split()
 
 
-def _like_python(result: Tensor, *operands: Any) -> Tensor:
-    """An operator on Python scalars, traced or not, gives a Python scalar."""
-    weak = all(x._spec.weak if isinstance(x, Tensor) else type(x) in (int, float, bool) for x in operands)
-    return ops.weaken(result) if weak else result
+def _like_python(op: Callable[..., Tensor], *operands: Any) -> Tensor:
+    """An operator on Python scalars, traced or not, gives a Python scalar, and counts with bools."""
+    if not all(x._spec.weak if isinstance(x, Tensor) else type(x) in (int, float, bool) for x in operands):
+        return op(*operands)
+    if op in _COUNTING:
+        operands = tuple(ops.weaken(cast(x, INT64)) if x.dtype == BOOL else x for x in map(operand, operands))
+    return ops.weaken(op(*operands))
 
 
 def _binary(op: Op, reflected: bool = False) -> Callable[[Tensor, Any], Any]:
@@ -51,18 +56,17 @@ def _binary(op: Op, reflected: bool = False) -> Callable[[Tensor, Any], Any]:
             return sparse.product(*operands)
         elif other is None or isinstance(other, str) or getattr(other, "__array_ufunc__", True) is None:
             return NotImplemented
-        return _like_python(op(*operands), *operands) if self._spec.weak else op(*operands)
+        return _like_python(op, *operands) if self._spec.weak else op(*operands)
 
     return method
 
 
 def _unary(op: Op) -> Callable[[Tensor], Tensor]:
-    return lambda self: _like_python(op(self), self) if self._spec.weak else op(self)
+    return lambda self: _like_python(op, self) if self._spec.weak else op(self)
 
 
 def _power(self: Tensor, other: Any) -> Tensor:
-    result = elementwise.power(self, other)
-    return _like_python(result, self, other) if self._spec.weak else result
+    return _like_python(elementwise.power, self, other) if self._spec.weak else elementwise.power(self, other)
 
 
 def _in_place(op: Op, out_of_place: Callable[[Tensor, Any], Any]) -> Callable[[Tensor, Any], Tensor]:
@@ -102,6 +106,29 @@ def _transpose(self: Tensor, *axes: Any) -> Tensor:
     return shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
 
+def _copy(self: Tensor, memo: Any = None) -> Tensor:
+    return ops.astype(self, dtype=self.dtype)
+
+
+class _Flat(Tensor):
+    """`tensor.flat`. As in NumPy, a write goes through to the tensor, while indexing gives a copy."""
+
+    __slots__ = ("_view",)
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._view = view(ops.reshape, tensor, shape=(tensor.size,))
+        super().__init__(None, self._view._spec)
+
+    def _read(self) -> Tensor:
+        return self._view._read()
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return ops.alias(self._view[key])
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._view[key] = value
+
+
 def attach() -> None:
     members: dict[str, Any] = {name: functions[name] for name in _METHODS}
     members |= {f"__{name}__": _binary(getattr(ops, op)) for name, op in (_ARITHMETIC | _COMPARISONS).items()}
@@ -127,11 +154,13 @@ def attach() -> None:
         "__round__": _round,
         "device": "cpu",
         "to_device": standard.to_device,
+        "__copy__": _copy,
+        "__deepcopy__": _copy,
         "copy": lambda self, order="C": ops.alias(self),
         "fill": lambda self, value: indexing.set_item(self, ..., value),
         "sort": _sort,
         "flatten": lambda self, order="C": shapes.reshape(self, self.size, order, copy=True),
-        "flat": property(lambda self: view(ops.reshape, self, shape=(self.size,))),
+        "flat": property(_Flat),
         "real": property(elementwise.real),
         "imag": property(elementwise.imag),
         "itemsize": property(lambda self: self.dtype.itemsize),

@@ -6,17 +6,25 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from nbdiff.core.aliasing import freeze, lineage, view
-from nbdiff.core.op import Plan, ops
+from nbdiff.core.aliasing import freeze, view
+from nbdiff.core.op import ops
 from nbdiff.core.spec import Shape, dense_strides, supported
 from nbdiff.core.tensor import Tensor, operand
 from nbdiff.kernels.families import cast, common_dtype
-from nbdiff.kernels.views import view_strides
+from nbdiff.kernels.views import strides_after
 from nbdiff.ops.arguments import Axes, all_axes, as_shape, numpy_function, one_axis, tensor
 
 
-def _strides(root: Tensor, plans: list[Plan]) -> Shape | None:
-    return view_strides(root.shape, dense_strides(root.shape), plans)
+def _strides(a: Tensor) -> Shape:
+    """The strides that NumPy's array would have, which decide whether a reshape is a view. Each view keeps its own."""
+    unknown = []
+    while (links := a._links) is not None and links.base is not None and links.strides is None:
+        unknown.append(links)
+        a = links.base
+    strides = links.strides if links is not None and links.strides is not None else dense_strides(a.shape)
+    for links in reversed(unknown):
+        strides = links.strides = strides_after(links.plan, strides) or dense_strides(links.plan.results[0].shape)
+    return strides
 
 
 def _in_c_order(a: Tensor, order: str) -> Tensor:
@@ -33,8 +41,7 @@ def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None
         return transpose(reshape(_in_c_order(a, order), shape[::-1], copy=copy))
     if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0 and a.size % known == 0:
         shape = tuple(a.size // known if extent == -1 else extent for extent in shape)
-    root, plans = lineage(a)
-    if copy or (plans and _strides(root, [*plans, ops.reshape.plan([a], {"shape": shape})]) is None):
+    if copy or (a._links and strides_after(ops.reshape.plan([a], {"shape": shape}), _strides(a)) is None):
         if copy is False:
             raise ValueError(f"reshaping this view to {shape} needs a copy")
         return ops.reshape(a, shape=shape)  # NumPy would copy, so writes must not go through
@@ -45,9 +52,8 @@ def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None
 def ravel(a: Any, order: str = "C") -> Tensor:
     """The elements in one dimension: a view if they are contiguous."""
     a = _in_c_order(tensor(a), order)
-    strides = _strides(*lineage(a))
-    contiguous = strides and all(n == 1 or s == d for n, s, d in zip(a.shape, strides, dense_strides(a.shape)))
-    return reshape(a, a.size, copy=None if contiguous or not a.ndim else True)
+    contiguous = all(n == 1 or s == d for n, s, d in zip(a.shape, _strides(a), dense_strides(a.shape)))
+    return reshape(a, a.size, copy=None if contiguous else True)
 
 
 @numpy_function("permute_dims")

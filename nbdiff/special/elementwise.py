@@ -6,8 +6,6 @@ from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor, operand
 from nbdiff.ops.arguments import numpy_function, ufunc_float
 
-real = ufunc_float  # the name under which `nn.losses` imports it
-
 
 @numpy_function(namespace="special")
 def expit(x: Any, /) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,11 +17,12 @@ from nbdiff.core.recorder import current
 from nbdiff.core.spec import BOOL, Spec, make_spec
 from nbdiff.core.tensor import Tensor, operand
 from nbdiff.core.tracer import trace
+from nbdiff.core.variable import Variable
 from nbdiff.kernels.families import cast, common_dtype, reshape
 from nbdiff.ops.creation import asarray
 from nbdiff.ops.shapes import stack
 from nbdiff.transforms import loops
-from nbdiff.transforms.staging import Staged, stage
+from nbdiff.transforms.staging import Flattened, Staged, stage
 from nbdiff.transforms.vmap import example_spec
 
 Function = Callable[..., Any]
@@ -72,25 +72,26 @@ def _retyped(graph: Graph, specs: Sequence[Spec]) -> Graph:
 
 def cond(pred: Any, true_fun: Function, false_fun: Function, *operands: Any) -> Any:
     """`true_fun(*operands) if pred else false_fun(*operands)`. Both must return the same shapes and dtypes."""
-    flag, layouts = _flag(pred, "the predicate of cond"), []
-    arguments: Any = operands
-    leaves, structure = optree.tree_flatten(arguments)
+    flag = _flag(pred, "the predicate of cond")
 
-    def branch(function: Function) -> list[Tensor]:
-        given = [leaf if getattr(leaf, "_is_variable", False) else _argument(operand(leaf), "cond") for leaf in leaves]
-        outs, layout = _tensors(function(*structure.unflatten(given)))
-        layouts.append(layout)
-        return outs
+    def branch(function: Function) -> Flattened:
+        return Flattened(lambda: function(*optree.tree_map(_operand_of_cond, operands)))
 
+    first, second = branch(true_fun), branch(false_fun)
     if current().tracer is None:
-        outs = _own(branch(true_fun if flag else false_fun))
-        return layouts[-1].unflatten(outs)
-    staged = stage([functools.partial(branch, true_fun), functools.partial(branch, false_fun)], [])
-    _check_structure(layouts[-2], layouts[-1], "the results of cond's branches")
-    first, second = ([var.spec for var in graph.outputs] for graph in staged.graphs)
-    specs = _agreed(first, second, "the results of cond's branches")
+        taken = first if flag else second
+        outs = _own(taken())
+        return taken.layout.unflatten(outs)
+    staged, role = stage([first, second], []), "the results of cond's branches"
+    _check_structure(first.layout, second.layout, role)
+    on_true, on_false = ([var.spec for var in graph.outputs] for graph in staged.graphs)
+    specs = _agreed(on_true, on_false, role)
     outs = ops.cond(flag, *staged.operands([]), branches=tuple(_retyped(graph, specs) for graph in staged.graphs))
-    return layouts[-1].unflatten(staged.finish(outs))
+    return first.layout.unflatten(staged.finish(outs))
+
+
+def _operand_of_cond(leaf: Any) -> Tensor:
+    return leaf if isinstance(leaf, Variable) else _argument(operand(leaf), "cond")
 
 
 def _argument(x: Tensor, of: str) -> Tensor:
@@ -130,9 +131,8 @@ def _stage_loop(
 
 def _with_strong_inputs(graph: Graph, count: int) -> Graph:
     def run(*inputs: Tensor) -> list[Tensor]:
-        return graph.replay(
-            [ops.weaken(x) if var.spec.weak and not x._spec.weak else x for x, var in zip(inputs, graph.inputs)]
-        )
+        pairs = zip(inputs, graph.input_specs)
+        return graph.replay([ops.weaken(x) if spec.weak and not x._spec.weak else x for x, spec in pairs])
 
     return trace(run, [spec.dense if i < count else spec for i, spec in enumerate(graph.input_specs)])
 
@@ -158,43 +158,46 @@ def while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
     return structure.unflatten(staged.finish(loops.while_loop(*staged.operands(carry), test=condition, body=graph)))
 
 
+def _rounds(sequences: Sequence[Tensor], length: int | None) -> int:
+    lengths = {x.shape[0] if x.ndim else -1 for x in sequences}
+    if length is not None:
+        lengths.add(operator.index(length))
+    if len(lengths) != 1 or not 0 <= min(lengths) < 2**63:
+        shapes = [x.shape for x in sequences]
+        hint = ". A list is a tree of sequences, so make it an array." if () in shapes else ""
+        raise ValueError(f"scan needs one length, but got length={length} and xs of shapes {shapes}{hint}")
+    return lengths.pop()
+
+
 def scan(f: Function, init: Any, xs: Any = None, length: int | None = None, reverse: bool = False) -> tuple[Any, Any]:
     """Fold `f(carry, x) -> (carry, y)` over the first axis of `xs`. Returns the last carry and the stacked `y`."""
     (carry, structure), (sequences, xs_structure) = _tensors(init), _tensors(xs)
-    layouts: list[Any] = []
-    lengths = {x.shape[0] if x.ndim else None for x in sequences} | (
-        {operator.index(length)} if length is not None else set()
-    )
-    if len(lengths) != 1 or (count := lengths.pop()) is None or count < 0:
-        raise ValueError(
-            f"scan needs one length, but got length={length} and xs of shapes {[x.shape for x in sequences]}"
-        )
+    count, carries = _rounds(sequences, length), len(carry)
+    ys_structure: Any = None
 
     def body(*values: Tensor) -> list[Tensor]:
-        state, row = values[: len(carry)], [_argument(x, "scan") for x in values[len(carry) :]]
+        nonlocal ys_structure
+        state, row = values[:carries], [_argument(x, "scan") for x in values[carries:]]
         result = f(structure.unflatten(_carried(state)), xs_structure.unflatten(row))
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(f"the function that scan folds, {name_of(f)}, must return a pair (carry, y)")
-        ys, layout = _tensors(result[1])
-        layouts[:] = [layout]
+        ys, ys_structure = _tensors(result[1])
         return _next_carry(state, structure, result[0], "scan's function") + [y._snapshot() for y in ys]
 
     if current().tracer is None and count:
         rounds = []
         for i in reversed(range(count)) if reverse else range(count):
             outs = body(*carry, *(x[i] for x in sequences))
-            carry = outs[: len(carry)]
-            rounds.append(outs[len(carry) :])
-        outs = _own(carry) + [stack(column[::-1] if reverse else column) for column in zip(*rounds)]
-    else:
-        staged, graph, carry = _stage_loop([body], carry, [example_spec(x) for x in sequences])
-        counts = {"carries": len(staged.written) + len(carry), "scanned": len(sequences), "length": count}
-        outs = list(
-            staged.finish(
-                loops.scan(*staged.operands([*carry, *sequences]), body=graph, **counts, reverse=bool(reverse))
-            )
-        )
-    return structure.unflatten(outs[: len(carry)]), layouts[0].unflatten(outs[len(carry) :])
+            carry = outs[:carries]
+            rounds.append(outs[carries:])
+        # The last round has the dtypes that a Python scalar in the carry settles on.
+        stacked = [stack(ys[::-1] if reverse else ys, dtype=ys[-1].dtype) for ys in zip(*rounds)]
+        return structure.unflatten(_own(carry)), ys_structure.unflatten(stacked)
+    staged, graph, carry = _stage_loop([body], carry, [example_spec(x) for x in sequences])
+    counts = {"carries": len(staged.written) + carries, "scanned": len(sequences), "length": count}
+    operands = staged.operands([*carry, *sequences])
+    results = staged.finish(loops.scan(*operands, body=graph, **counts, reverse=bool(reverse)))
+    return structure.unflatten(results[:carries]), ys_structure.unflatten(results[carries:])
 
 
 @transform
@@ -207,14 +210,8 @@ def recompute_grad(f: Function) -> Function:
     def recomputed(*args: Any, **kwargs: Any) -> Any:
         if current().inspecting:  # so that each op keeps its line
             return f(*args, **kwargs)
-        layouts = []
-
-        def run() -> list[Tensor]:
-            outs, layout = optree.tree_flatten(f(*args, **kwargs))
-            layouts.append(layout)
-            return [asarray(out) for out in outs]
-
+        run = Flattened(lambda: f(*args, **kwargs), asarray)
         staged = stage([run], [])
-        return layouts[-1].unflatten(staged.finish(ops.recompute(*staged.operands([]), graph=staged.graph)))
+        return run.layout.unflatten(staged.finish(ops.recompute(*staged.operands([]), graph=staged.graph)))
 
     return recomputed

@@ -10,14 +10,13 @@ from typing import Any
 
 import optree
 
-from nbdiff.autodiff.trees import is_array
+from nbdiff.autodiff.trees import is_array, own_handle
 from nbdiff.core.errors import GradientError, name_of
 from nbdiff.core.op import Gradients, ops
 from nbdiff.core.recorder import current
 from nbdiff.core.tensor import Tensor, operand
 from nbdiff.kernels.families import cast
-from nbdiff.ops.creation import asarray
-from nbdiff.transforms.custom_op import Rule, Witness, attach
+from nbdiff.transforms.custom_op import CustomRule, Witness, attach
 from nbdiff.transforms.derived import renamed
 
 Function = Callable[..., Any]
@@ -67,9 +66,7 @@ def _run_body(body: Function, args: Any, kwargs: Any) -> tuple[Any, list[Tensor]
 
 def _results(tree: Any) -> tuple[list[Tensor], Any]:
     leaves, layout = optree.tree_flatten(tree)
-    return [
-        leaf._snapshot() if type(leaf) is Tensor and not leaf._spec.weak else asarray(leaf) for leaf in leaves
-    ], layout
+    return [own_handle(leaf) for leaf in leaves], layout
 
 
 def custom_gradient(f: Function) -> Function:
@@ -111,7 +108,7 @@ def custom_gradient(f: Function) -> Function:
                 answer = (answer,)
             return _checked(name, answer, structure, inputs, "gradient")
 
-        rule = Rule(name, False, len(results), len(inputs) + len(values), 0, linear)
+        rule = CustomRule(name, False, len(results), len(inputs) + len(values), 0, linear)
         return layout.unflatten(attach(f, rule, results, [*inputs, *values], witness))
 
     return decorated
@@ -162,7 +159,7 @@ class custom_jvp:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         name = name_of(self._f)
         instance, args = _instance(args)
         returned, inputs, structure, witness = _run_body(functools.partial(self._f, *instance), args, kwargs)
@@ -178,5 +175,5 @@ class custom_jvp:
                 raise GradientError(f"the rule of {name} must return a pair (result, tangent)")
             return _checked(name, answer[1], layout, results, "tangent")
 
-        rule = Rule(name, True, len(results), len(inputs), 0, linear)
+        rule = CustomRule(name, True, len(results), len(inputs), 0, linear)
         return layout.unflatten(attach(self._f, rule, results, inputs, witness))

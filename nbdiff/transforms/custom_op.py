@@ -6,20 +6,19 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import compress
 from typing import Any
 
-from nbdiff.autodiff.forward import transposed
+from nbdiff.autodiff.tangents import transposed
 from nbdiff.core.errors import GradientError, user_line
 from nbdiff.core.op import Gradients, Mask, Op, Params, Plan, ops
 from nbdiff.core.recorder import EAGER, Recorder, current
-from nbdiff.core.rules import Pullback
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor, serials
 from nbdiff.core.tracer import spread
 from nbdiff.core.variable import Variable
-from nbdiff.kernels.families import flat, with_batch
+from nbdiff.kernels.families import with_batch
 from nbdiff.transforms.derived import mask_of, or_zeros, present
+from nbdiff.transforms.linearity import Linearity
 from nbdiff.transforms.staging import stage
 from nbdiff.transforms.vmap import batched_graph
 
@@ -35,7 +34,7 @@ class Witness(Recorder):
         self.start, self.leaked = next(serials), False
         self.variables: dict[int, Variable] = {}
         self.captured: dict[int, Tensor] = {}
-        self.weights: list[tuple[Variable, Tensor]] = []  # the trainable Variables, each with the value read
+        self.reads: list[tuple[Variable, Tensor]] = []
         self._values_of_variables: set[int] = set()
 
     def apply(self, plan: Plan, operands: Sequence[Tensor]) -> Any:
@@ -52,8 +51,7 @@ class Witness(Recorder):
         self._values_of_variables.add(value._serial)
         if value._spec.floating:
             self.variables[id(variable)] = variable
-            if variable.trainable:
-                self.weights.append((variable, value._snapshot()))
+            self.reads.append((variable, value._snapshot()))
         return value
 
     def note_exit(self, tensor: Tensor) -> None:
@@ -75,34 +73,8 @@ class Substitution(Recorder):
         return self.parent.write(variable, value)
 
 
-def _is_nonlinear(plan: Plan, varies: Mask) -> bool:
-    """Whether an arithmetic op is a step function, or has a derivative that reads a value which varies."""
-    if plan.op.lowering not in ("elementwise", "reduction") or not plan.results[0].floating:
-        return False
-    return flat in getattr(plan.op, "rules", ()) or any((*varies, True)[i] for i in Pullback(plan, varies).reads)
-
-
-class _Linearity(Recorder):
-    """Refuses arithmetic that is not linear in the given values, since the transpose of that is meaningless."""
-
-    def __init__(self, name: str, vectors: Sequence[Tensor]) -> None:
-        self.name, self.varying = name, {x._serial for x in vectors}
-
-    def apply(self, plan: Plan, operands: Sequence[Tensor]) -> Any:
-        result = self.parent.apply(plan, operands)
-        if any(varies := tuple(x._serial in self.varying for x in operands)):
-            if _is_nonlinear(plan, varies):
-                raise GradientError(
-                    f"the rule of {self.name} works only in the mode that it was written for, because "
-                    f"{plan.op.name} makes it nonlinear in the gradients or tangents that it is given"
-                )
-            flows = plan.op.flows(plan, tuple(a and b for a, b in zip(varies, plan.differentiable)))
-            self.varying.update(out._serial for out in compress(plan.unpack(result), flows))
-        return result
-
-
 @dataclass(frozen=True, eq=False)
-class Rule:
+class CustomRule:
     """A linear map from cotangents of the results to those of the inputs or, if `forward`, from tangents.
 
     The op's operands are `(*results, *inputs, *closed, *extras)`. `closed` are tensors that the body captured, and
@@ -135,7 +107,7 @@ class Custom(Op):
     def plan_cache(self, params: Params) -> dict[Any, Any]:
         return {}
 
-    def infer(self, *specs: Spec, rule: Rule) -> tuple[Spec, ...]:
+    def infer(self, *specs: Spec, rule: CustomRule) -> tuple[Spec, ...]:
         return tuple(spec.dense for spec in specs[: rule.results])
 
     def differentiable(self, *specs: Spec, **params: Any) -> Mask:
@@ -153,7 +125,7 @@ class Custom(Op):
         return range(len(plan.specs))
 
     def _apply(
-        self, rule: Rule, operands: Sequence[Tensor], asked: Sequence[object], vectors: Gradients, forward: bool
+        self, rule: CustomRule, operands: Sequence[Tensor], asked: Sequence[object], vectors: Gradients, forward: bool
     ) -> Gradients:
         end = rule.results + rule.inputs
         results, inputs, extras = operands[: rule.results], operands[rule.results : end], operands[end + rule.closed :]
@@ -162,14 +134,14 @@ class Custom(Op):
         domain = [x._spec.dense for x in (inputs if rule.forward else results)]
 
         def linear(*points: Tensor) -> Gradients:
-            with _Linearity(rule.name, points):
+            with Linearity(f"the rule of {rule.name}", points):
                 return rule.linear(points, extras)
 
         with Witness() as witness:
             if forward == rule.forward:
                 found = rule.linear(or_zeros(vectors, domain, [True] * len(domain)), extras)
             else:
-                found = _traced_once(lambda: transposed(linear, domain, vectors))
+                found = _pruned(partial(transposed, linear, domain, vectors))
         if current() is not EAGER and (rule.leaked or witness.leaked):
             behind = [*inputs, *present(vectors) * witness.leaked]
             found = [None if x is None else opaque_to_derivatives(x, *behind, name=rule.name) for x in found]
@@ -250,13 +222,17 @@ def _staged(function: Callable[..., Gradients], specs: Sequence[Spec]) -> tuple[
     return staged, found[-1]
 
 
-def _traced_once(function: Callable[[], Gradients]) -> Gradients:
-    """Run only the ops that the results need."""
+def _pruned(function: Callable[[], Gradients]) -> Gradients:
+    """In a trace, leave out the ops that the results do not need. Eagerly all run, since a rule may need values."""
+    if current().tracer is None:
+        return function()
     staged, found = _staged(function, [])
     return spread(found, staged.graph.replay(staged.operands([])))
 
 
-def attach(owner: Function, rule: Rule, results: Sequence[Tensor], inputs: Sequence[Tensor], witness: Witness) -> Any:
+def attach(
+    owner: Function, rule: CustomRule, results: Sequence[Tensor], inputs: Sequence[Tensor], witness: Witness
+) -> Any:
     recorder = current()
     if recorder is EAGER:
         return [ops.alias(x) for x in results]
@@ -269,19 +245,19 @@ def attach(owner: Function, rule: Rule, results: Sequence[Tensor], inputs: Seque
     rule = replace(rule, closed=len(closed), leaked=witness.leaked)
     extras: list[Tensor] = []
     if recorder.tracer:  # the graph may be differentiated after this trace ends, so the rule has to become part of it
-        rule, extras = _with_traced_rule(owner, rule, [x._spec.dense for x in (inputs if rule.forward else results)])
-    elif witness.weights:
-        rule = replace(rule, linear=partial(_as_recorded, rule.linear, witness.weights))
+        rule, extras = _traced(owner, rule, [x._spec.dense for x in (inputs if rule.forward else results)])
+    elif witness.reads:
+        rule = replace(rule, linear=partial(_as_recorded, rule.linear, witness.reads))
     return custom(*results, *inputs, *closed, *extras, rule=rule)
 
 
-def _as_recorded(linear: Function, weights: Sequence[tuple[Variable, Tensor]], *arguments: Any) -> Gradients:
-    """Run a rule on the weights that its body saw, whatever has been assigned since."""
-    with Substitution(weights):
+def _as_recorded(linear: Function, reads: Sequence[tuple[Variable, Tensor]], *arguments: Any) -> Gradients:
+    """Run a rule on the values of Variables that its body saw, whatever has been assigned since."""
+    with Substitution(reads):
         return linear(*arguments)
 
 
-def _with_traced_rule(owner: Function, rule: Rule, specs: Sequence[Spec]) -> tuple[Rule, list[Tensor]]:
+def _traced(owner: Function, rule: CustomRule, specs: Sequence[Spec]) -> tuple[CustomRule, list[Tensor]]:
     active = _tracing_rules.get()
     token = _tracing_rules.set((*active, owner))
     try:

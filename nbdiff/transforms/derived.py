@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
-from nbdiff.autodiff.forward import ForwardAccumulator
-from nbdiff.autodiff.tape import GradientTape
+from nbdiff.autodiff.recording import Recording
+from nbdiff.autodiff.tangents import Tangents
 from nbdiff.core.errors import GradientError
 from nbdiff.core.graph import Graph, Var
 from nbdiff.core.op import Gradients, Mask, ops
@@ -45,9 +45,9 @@ def _distinct(inputs: Sequence[Tensor], chosen: Sequence[object]) -> list[Tensor
 def push_forward(function: Any, inputs: Sequence[Tensor], tangents: Gradients) -> tuple[Sequence[Tensor], Gradients]:
     """The results of `function(inputs)`, and their tangents."""
     inputs = _distinct(inputs, mask_of(tangents))
-    with ForwardAccumulator(list(compress(inputs, mask_of(tangents))), present(tangents)) as accumulator:
+    with Tangents(list(compress(inputs, mask_of(tangents))), present(tangents)) as carried:
         outs = list(function(inputs))
-    return outs, accumulator.jvp(outs)
+    return outs, [carried.of(out) for out in outs]
 
 
 def pull_back(
@@ -56,10 +56,9 @@ def pull_back(
     """The results of `function(inputs)`, and the gradients of the needed inputs."""
     inputs = _distinct(inputs, needed)
     sources = list(compress(inputs, needed))
-    with GradientTape(watch_accessed_variables=False) as tape:
-        tape._watch(sources)
+    with Recording(sources) as tape:
         outs = function(inputs)
-    return outs, spread(needed, tape._backward(outs, cotangents, sources, release=True))
+    return outs, spread(needed, tape.backward(outs, cotangents, sources, release=True))
 
 
 def _joint(graph: Graph, needed: Mask, given: Mask) -> tuple[Graph, list[Var], list[Var | None], Tracer]:

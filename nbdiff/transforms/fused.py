@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
 from nbdiff.core.graph import Graph
-from nbdiff.core.op import Gradients, Mask, Op, Plan
+from nbdiff.core.op import Gradients, Kernel, Mask, Op, Plan
 from nbdiff.core.recorder import current
 from nbdiff.core.rules import TracedRule
 from nbdiff.core.spec import Spec
@@ -42,15 +42,15 @@ class Fused(Op):
         return self._pack(self.graph.replay(operands))
 
 
-def as_one_op(rule: TracedRule) -> Callable[..., Gradients]:
-    """The rule as a function that shows the open recorders a single op, where that saves any."""
+def as_one_op(rule: TracedRule) -> Kernel | None:
+    """The rule as a function that shows the open recorders a single op, or None if that would save none."""
     graph = rule.graph
     is_plain = all(
         node.op.lowering in ("elementwise", "reduction", "matmul", "view", "reshape") for node in graph.nodes
     )
     is_computed = all(var.node for var in graph.outputs) and not all(node.op.aliases for node in graph.nodes)
     if len(graph.nodes) < 2 or not (is_plain and is_computed):
-        return rule.replay
+        return None
     op = Fused(rule.name, Graph(compress(graph.inputs, rule.reads), graph.outputs))
     plan, present = Plan(op, tuple(compress(rule.specs, rule.reads)), {}), rule.present
     return lambda *inputs: spread(present, plan.unpack(current().apply(plan, [*compress(inputs, rule.reads)])))

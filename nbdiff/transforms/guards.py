@@ -1,12 +1,21 @@
-"""What a trace assumes about the names that its function reads."""
+"""What a trace assumes about the world outside its function."""
 
 from __future__ import annotations
 
 import dis
 import functools
+import inspect
+import pickle
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from types import CodeType, FunctionType
 from typing import Any
+
+import numpy as np
+
+from nbdiff.core.errors import TracingError, name_of, warn
+from nbdiff.core.graph import Var
+from nbdiff.core.tensor import Tensor
 
 Observer = Callable[[], object]
 _UNBOUND = object()
@@ -18,6 +27,8 @@ def _functions(f: Any) -> Iterator[FunctionType]:
         f = getattr(f, "__func__", f)
         if isinstance(f, FunctionType) and not f.__globals__.get("__name__", "").startswith("nbdiff."):
             yield f
+        elif isinstance(method := inspect.getattr_static(type(f), "__call__", None), FunctionType):
+            yield from _functions(method)
         f = f.func if isinstance(f, functools.partial) else getattr(f, "__wrapped__", None)
 
 
@@ -34,38 +45,61 @@ def _content(cell: Any) -> object:
         return _UNBOUND
 
 
-def observers(f: Any) -> list[Observer]:
+def _observers(f: Any) -> Iterator[tuple[str, Observer]]:
     """One for each global and closure name that `f` itself reads."""
-    found: list[Observer] = []
     for function in _functions(f):
-        found += [
-            functools.partial(function.__globals__.get, name, _UNBOUND) for name in _global_names(function.__code__)
-        ]
-        for cell in function.__closure__ or ():
-            bound = _content(cell) is not _UNBOUND
-            found.append(
-                functools.partial(getattr, cell, "cell_contents") if bound else functools.partial(_content, cell)
-            )
-    return found
+        for name in _global_names(function.__code__):
+            yield name, functools.partial(function.__globals__.get, name, _UNBOUND)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+            read = _content if _content(cell) is _UNBOUND else attrgetter("cell_contents")  # the second is faster
+            yield name, functools.partial(read, cell)
 
 
-def _same(a: object, b: object) -> bool:
+def _same(a: Any, b: Any) -> bool:
     if a is b or type(a) is not type(b):
         return a is b
     if type(a) is tuple:
-        return len(a) == len(b) and all(map(_same, a, b))  # type: ignore[arg-type,call-overload]
+        return len(a) == len(b) and all(map(_same, a, b))
     return type(a) in (int, float, str) and repr(a) == repr(b)
 
 
 class Guards:
-    def __init__(self, names: Sequence[Observer], before: Sequence[object], others: Sequence[Observer]) -> None:
-        """`before` is what the `names` gave before tracing. One that the function itself rebinds is left out."""
-        steady = [observe for observe, value in zip(names, before) if observe() is value]
-        self.expected = [(observe, observe()) for observe in (*steady, *others)]
+    """Made before `f` is traced, and settled afterwards."""
+
+    def __init__(self, f: Any, arguments: Sequence[Any]) -> None:
+        self._function = name_of(f)
+        self._names = [(name, observe, observe()) for name, observe in _observers(f)]
+        reachable = [*arguments, *(value for _, _, value in self._names)]
+        self._generators = [x for x in reachable if isinstance(x, np.random.Generator | np.random.RandomState)]
+        self._random_states = pickle.dumps(self._generators)
+        self._expected: list[tuple[Observer, object]] = []
+
+    def settle(self, dependencies: Sequence[Observer], is_kept: bool) -> None:
+        """Expect what is so now. A name that the function itself rebinds is left out if it is, say, a counter.
+
+        One that was a bool or None marks a first call, whose trace must not serve another.
+        """
+        for name, observe, before in self._names:
+            if (now := observe()) is before:
+                self._expected.append((observe, now))
+            elif isinstance(before, bool | None):
+                self._expected.append((object, None))
+            elif type(now) is Tensor and type(now._data) is Var and isinstance(before, Tensor | np.ndarray | float):
+                raise TracingError(
+                    f"{self._function} rebinds {name!r} to a traced value, and later calls would not repeat that. "
+                    "Return the value, or keep it in a Variable."
+                )
+        self._expected += [(observe, observe()) for observe in dependencies]
+        if is_kept and pickle.dumps(self._generators) != self._random_states:
+            warn(
+                f"{self._function} draws from a NumPy generator, so under jit every call gets the same numbers. "
+                "Use nd.random.default_rng, or pass the numbers in."
+            )
+        del self._names, self._generators
 
     def hold(self) -> bool:
         try:
-            for observe, value in self.expected:
+            for observe, value in self._expected:
                 if observe() is not value and not _same(observe(), value):
                     return False
         except ValueError:  # a closure's name was deleted

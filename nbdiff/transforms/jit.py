@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Sequence
-from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,113 +12,47 @@ import optree
 
 from nbdiff.autodiff.wrappers import Wrapper
 from nbdiff.compiler.executable import Program, Refused
-from nbdiff.core.aliasing import freeze
-from nbdiff.core.errors import RetraceWarning, name_of, warn
+from nbdiff.core.errors import RetraceWarning, TracingError, name_of, warn
+from nbdiff.core.forks import Locking
 from nbdiff.core.graph import Graph
 from nbdiff.core.lazy import cached_property
 from nbdiff.core.op import ops
 from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.spec import Spec, array_spec
 from nbdiff.core.tensor import WEAK_FLOAT, Tensor, as_function, operand
-from nbdiff.core.variable import Variable
-from nbdiff.transforms.guards import Guards, observers
+from nbdiff.transforms.guards import Guards
 from nbdiff.transforms.regions import call
+from nbdiff.transforms.signature import Signature, flatten, is_live
 from nbdiff.transforms.staging import Staged
 from nbdiff.transforms.update import run_updating
 
 MAX_TRACES, WARN_AFTER = 64, 32
 
 
-class _Same:
-    """A key that matches only this very object."""
-
-    __slots__ = ("thing",)
-
-    def __init__(self, thing: object) -> None:
-        self.thing = thing
-
-    def __hash__(self) -> int:
-        return id(self.thing)
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is _Same and other.thing is self.thing
-
-
-def _is_live(leaf: Any) -> bool:
-    """Whether a leaf's value is passed at each call, as opposed to selecting a trace."""
-    if isinstance(leaf, Tensor):
-        return not leaf._is_variable
-    return isinstance(leaf, float) or (hasattr(leaf, "__array__") and not isinstance(leaf, type | str))
-
-
-class _Arguments:
-    """One call's arguments, split into live values and a key."""
-
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.leaves, self.structure = optree.tree_flatten((args, kwargs))
-        self.live: list[Tensor] = []
-        self.places: list[int | None] = []  # of each leaf among the live values
-        seen: dict[int, int] = {}  # a Tensor that is passed twice is one tensor inside too, as a tape can tell
-        parts: list[Any] = []
-        for leaf in self.leaves:
-            if not _is_live(leaf):
-                self.places.append(None)
-                parts.append(self._static(leaf))
-                continue
-            place = seen.setdefault(id(leaf), len(self.live)) if isinstance(leaf, Tensor) else len(self.live)
-            self.places.append(place)
-            if place < len(self.live):
-                parts.append(place)
-            else:
-                self.live.append(value := operand(leaf, borrow=True))
-                parts.append(value._spec if value._spec.weak or value._spec.contiguous else value._spec.dense)
-        self.specs = [part for part in parts if isinstance(part, Spec)]
-        is_flat = not kwargs and len(self.live) == len(args) == len(parts) and all(map(is_, self.leaves, args))
-        self.key = tuple(parts) if is_flat else (*parts, self.structure)
-
-    @staticmethod
-    def _static(leaf: Any) -> Any:
-        if isinstance(leaf, Variable):
-            return _Same(leaf)
-        if type(leaf).__hash__ is None:
-            raise TypeError(
-                f"jit cannot take an argument of type {type(leaf).__name__}: it is no array, and is not hashable"
-            )
-        return type(leaf), leaf
-
-    def apply(self, f: Callable[..., Any], live: Sequence[Tensor]) -> Any:
-        given = [freeze(x._snapshot(), "it is an argument of a jit function; write to a copy") for x in live]
-        args, kwargs = self.structure.unflatten(
-            [x if i is None else given[i] for x, i in zip(self.leaves, self.places)]
-        )
-        return f(*args, **kwargs)
-
-
 def _is_result(leaf: Any) -> bool:
-    return _is_live(leaf) or isinstance(leaf, int)
+    return is_live(leaf) or isinstance(leaf, int)
 
 
-class Timed(NamedTuple):
+class Compiled(NamedTuple):
     run: Callable[..., Any]
-    labels: list[str]
+    labels: list[str]  # of the steps that it times, if it does
 
 
-class Trace:
+class Trace(Locking):
     """A function as a graph for one kind of arguments, and the program compiled from that."""
 
-    def __init__(self, f: Callable[..., Any], arguments: _Arguments, created_are_local: bool) -> None:
+    def __init__(self, f: Callable[..., Any], signature: Signature, created_are_local: bool) -> None:
         def run(*live: Tensor) -> list[Tensor]:
-            leaves, self.structure = optree.tree_flatten(arguments.apply(f, live))
-            created: Any = current().tracer
-            by_value = [_is_result(x) or (created_are_local and id(x) in created.created) for x in leaves]
+            leaves, self.structure = flatten(signature.call(f, live))
+            tracer: Any = current().tracer
+            by_value = [_is_result(x) or (created_are_local and id(x) in tracer.created) for x in leaves]
             self.leaves = [None if value else leaf for leaf, value in zip(leaves, by_value)]
             return [operand(leaf) for leaf, value in zip(leaves, by_value) if value]
 
-        names = observers(f)
-        before = [observe() for observe in names]
-        self.staged = staged = Staged([run], arguments.specs, created_are_local)
-        self.guards = Guards(names, before, staged.dependencies)
-        self.name, self._updating = name_of(f), threading.RLock()  # so that no thread's update is lost
+        super().__init__()  # the lock keeps one thread's update from undoing another's
+        self.name, self.guards = name_of(f), Guards(f, signature.leaves)
+        self.staged = staged = Staged([run], signature.specs, created_are_local)
+        self.guards.settle(staged.dependencies, is_kept=not staged.is_first_call)
         self.written, self.hidden = staged.written, staged.hidden
         self.graph = Graph(staged.graph.inputs, [*staged.graph.outputs, *(var for _, var in staged.newborn)])
         self.count = sum(x is None for x in self.leaves)
@@ -130,32 +62,32 @@ class Trace:
             self.structure.is_leaf() or self.structure == optree.tree_structure((0,) * self.count)
         )
 
-    def _compile(self, timed: bool) -> tuple[Callable[..., Any], list[str]]:
+    def _compile(self, timed: bool) -> Compiled:
         updates, is_single = len(self.written), self.is_direct and self.structure.is_leaf()
         program = Program(self.graph, self.graph.input_specs, updates=updates, timed=timed)
         returns = updates if is_single else range(updates, len(self.graph.outputs))
-        return program.function(returns, updates, Refused), program.labels
+        return Compiled(program.function(returns, updates, Refused), program.labels)
 
     @cached_property
     def run(self) -> Callable[..., Any]:
-        return self._compile(timed=False)[0]
+        return self._compile(timed=False).run
 
     @cached_property
-    def timed(self) -> Timed:
-        return Timed(*self._compile(timed=True))
+    def timed(self) -> Compiled:
+        return self._compile(timed=True)
 
     def call(self, live: Sequence[Any], run: Callable[..., Any] | None = None) -> Any:
         """Run with no recorder open, updating Variables in place."""
         try:
             if self.written:
-                with self._updating:
+                with self._lock:
                     outs = (run or self.run)(*self.written, *live, *self.hidden)
             else:
                 outs = (run or self.run)(*live, *self.hidden)
         except Refused:
             outs = Refused  # what goes wrong next is not this exception's fault
         if outs is Refused:
-            with self._updating:
+            with self._lock:
                 outs = run_updating(run or self.run, self.written, (*live, *self.hidden))
         return outs if self.is_direct else self._result(outs)
 
@@ -172,16 +104,17 @@ class Trace:
         return self.structure.unflatten([next(remaining) if leaf is None else leaf for leaf in self.leaves])
 
 
-class Jitted(Wrapper):
+class Jitted(Wrapper, Locking):
     """A function under `jit`."""
 
     def __init__(self, f: Callable[..., Any]) -> None:
-        super().__init__(f, functools.partial(Jitted, f))  # a copy leaves the traces behind
+        Wrapper.__init__(self, f, functools.partial(Jitted, f))  # a copy leaves the traces behind
+        Locking.__init__(self)
         self._f = f
         self._traces: dict[Any, list[Trace]] = {}
-        self._lock, self._count = threading.RLock(), 0
+        self._count = 0
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not kwargs and current() is EAGER:  # the short way, for plain arrays and a known trace
             key: list[Spec | None] = []
             passed: list[int] = []
@@ -197,52 +130,69 @@ class Jitted(Wrapper):
             for trace in self._traces.get(tuple(key), ()):
                 if trace.guards.hold():
                     return trace.call(args)
-        return self._call(_Arguments(args, kwargs))
+        return self._call(Signature(args, kwargs))
 
-    def _call(self, arguments: _Arguments) -> Any:
+    def _call(self, signature: Signature) -> Any:
         recorder = current()
         if recorder.tracer or recorder.inspecting:
-            leaves, structure = optree.tree_flatten(arguments.apply(self._f, arguments.live))
-            return structure.unflatten([ops.alias(leaf) if _is_result(leaf) else leaf for leaf in leaves])
-        if trace := self._find(arguments):
-            return recorder.run_compiled(trace, arguments.live)
-        with self._lock:
-            trace = self._find(arguments) or Trace(self._f, arguments, False)
-            if trace.staged.is_first_call:
-                # This trace is the first call, and the next shows which Variables every call makes anew.
-                result = recorder.run_compiled(trace, arguments.live)
-                self._keep(arguments, Trace(self._f, arguments, True))
-                return result
-            self._keep(arguments, trace)
-        return recorder.run_compiled(trace, arguments.live)
+            return self._inlined(signature)
+        if (trace := self._find(signature)) is None:
+            with self._lock:
+                trace = self._find(signature) or Trace(self._f, signature, False)
+                if trace.staged.is_first_call:
+                    if recorder is not EAGER and any(variable.trainable for variable, _ in trace.staged.newborn):
+                        warn(f"{trace.name} made Variables that open tapes miss in this call. Call it once before.")
+                    # This trace is the first call, and the next shows which Variables every call makes anew.
+                    result = self._run(trace, signature)
+                    self._keep(signature, Trace(self._f, signature, True))
+                    return result
+                self._keep(signature, trace)
+        return self._run(trace, signature)
 
-    def _find(self, arguments: _Arguments) -> Trace | None:
-        return next((trace for trace in self._traces.get(arguments.key, ()) if trace.guards.hold()), None)
+    def _inlined(self, signature: Signature) -> Any:
+        serials = [x._read()._serial for x in signature.sliced]
+        leaves, structure = flatten(signature.call(self._f, signature.live))
+        if serials != [x._read()._serial for x in signature.sliced]:
+            raise self._assigns_under_a_slice()
+        return structure.unflatten([ops.alias(leaf) if _is_result(leaf) else leaf for leaf in leaves])
 
-    def _keep(self, arguments: _Arguments, trace: Trace) -> None:
-        if trace in self._traces.get(arguments.key, ()):
+    def _run(self, trace: Trace, signature: Signature) -> Any:
+        if signature.sliced and not set(signature.sliced).isdisjoint(trace.written):
+            raise self._assigns_under_a_slice()
+        return current().run_compiled(trace, signature.live)
+
+    def _assigns_under_a_slice(self) -> TracingError:
+        return TracingError(
+            f"{name_of(self._f)} assigns a Variable and is passed a slice of it, which under jit would not see the "
+            "assignment. Pass the Variable, or a copy of the slice."
+        )
+
+    def _find(self, signature: Signature) -> Trace | None:
+        return next((trace for trace in self._traces.get(signature.key, ()) if trace.guards.hold()), None)
+
+    def _keep(self, signature: Signature, trace: Trace) -> None:
+        if trace in self._traces.get(signature.key, ()):
             return
         self._count += 1
         if self._count == WARN_AFTER:
-            warn(f"{name_of(self._f)} has been traced {WARN_AFTER} times, {self._cause(arguments)}", RetraceWarning)
-        self._traces[arguments.key] = [trace, *self._traces.pop(arguments.key, ())]
+            warn(f"{name_of(self._f)} has been traced {WARN_AFTER} times, {self._cause(signature)}", RetraceWarning)
+        self._traces[signature.key] = [trace, *self._traces.pop(signature.key, ())]
         if sum(map(len, self._traces.values())) > MAX_TRACES:
             oldest = next(iter(self._traces))
             self._traces[oldest] = self._traces[oldest][:-1]
             if not self._traces[oldest]:
                 del self._traces[oldest]
 
-    def _cause(self, arguments: _Arguments) -> str:
+    def _cause(self, signature: Signature) -> str:
         last = next(reversed(self._traces))
-        if last == arguments.key:
+        if last == signature.key:
             return "because a global, a closure value or a module's attribute keeps changing. Pass it as an argument."
-        for (kind, place, *_), old, new in zip(arguments.structure.paths(), last, arguments.key):
+        for (kind, place, *_), old, new in zip(signature.structure.paths(), last, signature.key):
             if old != new:
                 code = getattr(inspect.unwrap(self._f), "__code__", None)
                 name = code.co_varnames[place] if not kind and code and place < code.co_argcount else place
-                return (
-                    f"because argument {name!r} keeps changing. Pad arrays to one shape, and pass integers as arrays."
-                )
+                advice = "Pad arrays to one shape, and pass integers as arrays."
+                return f"because argument {name!r} keeps changing. {advice}"
         return "because the structure of its arguments keeps changing."
 
 

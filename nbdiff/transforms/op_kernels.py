@@ -17,8 +17,8 @@ from numba.extending import overload
 from numba.np.numpy_support import as_dtype
 
 from nbdiff.core.op import Mask, Op
+from nbdiff.core.pullback import Pullback
 from nbdiff.core.recorder import EAGER, under
-from nbdiff.core.rules import Pullback
 from nbdiff.core.tensor import Tensor, from_array, to_array
 from nbdiff.kernels.families import zeros
 

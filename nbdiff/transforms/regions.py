@@ -30,7 +30,7 @@ class RegionOp(Op):
     """Its rules build other graphs, so they run as they are, and may read every operand and result."""
 
     multiple = specialised = True
-    severs = "has no derivative with respect to it: see what cuts the path inside, by running it without jit"
+    severs = "is a traced function: run it without jit to see what cuts the path inside"
     graph_parameter = "graph"
 
     def __init__(self, name: str) -> None:
@@ -56,11 +56,10 @@ def tangent_graph(graph: Graph, given: Mask, wanted: Mask) -> Graph:
     return graph.memo(("tangent", given, wanted), lambda: trace(run, specs))
 
 
-def without_unused_inputs(graph: Graph, operands: Sequence[Tensor]) -> tuple[Graph, list[Tensor]]:
+def _without_unused_inputs(graph: Graph, operands: Sequence[Tensor]) -> tuple[Graph, list[Tensor]]:
     used = [var in graph.used for var in graph.inputs]
-    return graph.memo("used inputs", lambda: Graph(compress(graph.inputs, used), graph.outputs)), list(
-        compress(operands, used)
-    )
+    smaller = graph.memo("used inputs", lambda: Graph(compress(graph.inputs, used), graph.outputs))
+    return smaller, list(compress(operands, used))
 
 
 class Call(RegionOp):
@@ -78,7 +77,7 @@ class Call(RegionOp):
 
     def vjp(self, needed: Mask, g: Gradients, out: Any, *operands: Tensor, **params: Any) -> Gradients:
         backward, found = backward_graph(params["graph"], needed, mask_of(g))
-        backward, inputs = without_unused_inputs(backward, [*operands, *out, *present(g)])
+        backward, inputs = _without_unused_inputs(backward, [*operands, *out, *present(g)])
         return spread(found, self(*inputs, graph=backward) if any(found) else ())
 
     def with_tangents(self, plan: Plan, operands: Sequence[Tensor], tangents: Gradients) -> Any:
@@ -162,10 +161,8 @@ class Cond(RegionOp):
     def without_unused(self, operands: Sequence[Tensor], used: Sequence[bool], **params: Any) -> Any:
         if all(used):
             return None
-        return spread(
-            used,
-            self(*operands, branches=tuple(Graph(x.inputs, compress(x.outputs, used)) for x in params["branches"])),
-        )
+        branches = tuple(Graph(graph.inputs, compress(graph.outputs, used)) for graph in params["branches"])
+        return spread(used, self(*operands, branches=branches))
 
 
 def _is_harmless(op: Op) -> bool:

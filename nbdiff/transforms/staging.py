@@ -5,13 +5,29 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import optree
+
 from nbdiff.core.graph import Graph
+from nbdiff.core.recorder import current
 from nbdiff.core.spec import Spec
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.tensor import Tensor, operand
 from nbdiff.core.tracer import Tracer
-from nbdiff.core.variable import Variable
+from nbdiff.core.variable import Variable, trainable_flags
 
 FlatFunction = Callable[..., Sequence[Tensor]]
+
+
+class Flattened:
+    """A function that returns a tree, as one that returns its leaves. `layout` is that of the latest result."""
+
+    layout: Any
+
+    def __init__(self, function: Callable[..., Any], convert: Callable[[Any], Tensor] = operand) -> None:
+        self._function, self._convert = function, convert
+
+    def __call__(self, *arguments: Tensor) -> list[Tensor]:
+        leaves, self.layout = optree.tree_flatten(self._function(*arguments))
+        return [self._convert(leaf) for leaf in leaves]
 
 
 class Staged:
@@ -22,43 +38,40 @@ class Staged:
     """
 
     def __init__(self, functions: Sequence[FlatFunction], specs: Sequence[Spec], created_are_local: bool) -> None:
-        results, finals = [], []
+        results, assigned = [], []  # for each function
         with Tracer(created_are_local, of_user=True) as tracer:
             arguments = [tracer.new_input(spec)._data for spec in specs]
             for function in functions:
                 outs = function(*(Tensor(var, var.spec) for var in arguments))
                 results.append([tracer.var(out._read()) for out in outs])
-                finals.append(
-                    {key: tracer.var(state.value) for key, state in tracer.variables.items() if state.written}
-                )
-                for state in tracer.variables.values():
-                    if state.initial is not None:
-                        state.value, state.written = Tensor(state.initial, state.initial.spec), False
+                assigned.append(tracer.rewind())
             local = [state for state in tracer.variables.values() if state.initial is None]
             # Variables that start from a traced value, with their last one. They outlive only a first call.
             self.newborn = [] if created_are_local else [(state.variable, tracer.var(state.value)) for state in local]
             for state in local:
                 state.variable._data = tracer.new_input(state.variable._spec)._data  # so that any later use raises
-        outside = {key: state for key, state in tracer.variables.items() if state.initial is not None}
-        written = {key: state for key, state in outside.items() if any(key in final for final in finals)}
-        read = [state for key, state in outside.items() if key not in written]
-        self.written: list[Variable] = [state.variable for state in written.values()]
-        self.hidden: list[Tensor] = [state.variable for state in read] + [x for x, _ in tracer.captured.values()]
+        outside = {state.variable: state.initial for state in tracer.variables.values() if state.initial is not None}
+        self.written = [x for x in outside if any(x in values for values in assigned)]
+        self.writes = [not outside.keys().isdisjoint(values) for values in assigned]
+        unchanged = [x for x in outside if not any(x in values for values in assigned)]
+        self.hidden: list[Tensor] = [*unchanged, *(x for x, _ in tracer.captured.values())]
+        self._unread = {state.variable for state in tracer.variables.values() if not state.read}
         self.is_first_call = bool(tracer.created) and not created_are_local
-        self.dependencies = tracer.dependencies
-        self.writes = [any(key in final for key in written) for final in finals]
-        inputs: list[Any] = (
-            [state.initial for state in written.values()] + arguments + [state.initial for state in read]
-        )
+        self.dependencies = [*tracer.dependencies, *([trainable_flags(list(outside))] if outside else [])]
+        inputs = [*(outside[x] for x in self.written), *arguments, *(outside[x] for x in unchanged)]
         inputs += [var for _, var in tracer.captured.values()]
         self.graphs = [
-            Graph(inputs, [*(final.get(key, state.initial) for key, state in written.items()), *outs])  # type: ignore[list-item]
-            for final, outs in zip(finals, results)
+            Graph(inputs, [*(values.get(x, outside[x]) for x in self.written), *outs])
+            for values, outs in zip(assigned, results)
         ]
         self.graph = self.graphs[0]
 
     def operands(self, arguments: Sequence[Tensor]) -> list[Tensor]:
-        return [x._read() for x in (*self.written, *arguments, *self.hidden)]
+        """The graphs' inputs. Open tapes do not hear of a Variable that is only overwritten."""
+        tracer = current().tracer
+        unheard = tracer.peek if tracer else Variable._snapshot
+        written = [unheard(x) if x in self._unread else x._read() for x in self.written]
+        return [*written, *(x._read() for x in (*arguments, *self.hidden))]
 
     def finish(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Assign the written Variables, and return the other outputs."""

@@ -7,6 +7,7 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 import optree
+from numpy.exceptions import AxisError
 
 from nbdiff.autodiff.wrappers import transform
 from nbdiff.core.aliasing import freeze
@@ -18,7 +19,7 @@ from nbdiff.core.tensor import Tensor, operand
 from nbdiff.core.tracer import trace
 from nbdiff.kernels.families import Elementwise, cast, move_axis, with_batch
 from nbdiff.ops.arguments import one_axis, tensor
-from nbdiff.transforms.staging import stage
+from nbdiff.transforms.staging import Flattened, stage
 
 
 class _Batch(NamedTuple):
@@ -107,20 +108,24 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         leaves, structure = optree.tree_flatten(arguments)
         axes = _axes_for((in_axes, 0), arguments, "in_axes")
         arrays = [(operand(leaf), axis) for leaf, axis in zip(leaves, axes) if axis is not None]
+        if not all(x.ndim for x, _ in arrays):
+            raise AxisError(
+                f"vmap cannot map {name_of(f)} over a scalar. Give that argument None in in_axes or, if it is a list "
+                "of numbers, make it an array."
+            )
         inputs = [move_axis(x, one_axis(axis, x.ndim), 0) for x, axis in arrays]
         if len(sizes := {len(x) for x in inputs}) != 1:
             raise ValueError(
                 f"vmap needs mapped axes of one size, but {name_of(f)} got sizes {[len(x) for x in inputs]}"
             )
-        size, layouts = sizes.pop(), []
+        size = sizes.pop()
 
-        def example(*given: Tensor) -> list[Tensor]:
+        def on_example(*given: Tensor) -> Any:
             remaining = (freeze(x, "it is an argument of vmap") for x in given)
             one: Any = structure.unflatten([x if axis is None else next(remaining) for x, axis in zip(leaves, axes)])
-            outs, layout = optree.tree_flatten(f(*one[0], **one[1]))
-            layouts.append(layout)
-            return [tensor(out) for out in outs]
+            return f(*one[0], **one[1])
 
+        example = Flattened(on_example, tensor)
         staged = stage([example], [example_spec(x) for x in inputs])
         if staged.written:
             raise TracingError(
@@ -129,13 +134,13 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
             )
         batched = [True] * len(inputs) + [False] * len(staged.hidden)
         outs, varies = replay_batched(staged.graph, size, batched, staged.operands(inputs))
-        places = _axes_for(out_axes, layouts[-1].unflatten(outs), "out_axes")
+        places = _axes_for(out_axes, example.layout.unflatten(outs), "out_axes")
         if any(compress(varies, (axis is None for axis in places))):
             raise ValueError(f"out_axes is None for a result of {name_of(f)} that differs between examples")
         for i, axis in enumerate(places):
             if axis is not None:
                 outs[i] = with_batch(outs[i], varies[i], size)
                 outs[i] = move_axis(outs[i], 0, one_axis(axis, outs[i].ndim))
-        return layouts[-1].unflatten([ops.alias(out) for out in outs])
+        return example.layout.unflatten([ops.alias(out) for out in outs])
 
     return mapped

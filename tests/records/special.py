@@ -39,7 +39,7 @@ def weighted(function, a, b):
 
 
 RECORDS = [
-    special("logit", probability, points=[[[0.5 + 1e-12, 1 - 1e-12, 0.25]]]),
+    special("logit", probability),
     special("log_expit", slopes=[([[-800.0, 0.0, 40.0]], [1, 0.5, np.exp(-40)])]),
     special("xlogy", positive, 2),
     special("xlog1py", positive, 2),

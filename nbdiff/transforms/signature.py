@@ -1,0 +1,104 @@
+"""How `jit` reads a call: which arguments are live, and which select a trace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from operator import is_
+from typing import Any
+
+import numpy as np
+import optree
+
+from nbdiff.autodiff.slices import IndexedSlices
+from nbdiff.core.aliasing import freeze, viewed_variable
+from nbdiff.core.spec import Spec
+from nbdiff.core.tensor import Tensor, operand
+
+# In the trees that cross a jit boundary, sparse gradients stay sparse and the order of a dict's keys counts.
+_TREES = "nbdiff.jit"
+_forever = ExitStack()
+_forever.enter_context(optree.dict_insertion_ordered(True, namespace=_TREES))
+optree.register_pytree_node(
+    IndexedSlices,
+    lambda slices: ((slices.values, slices.indices), slices.dense_shape),
+    lambda shape, parts: IndexedSlices(parts[0], parts[1], shape),
+    namespace=_TREES,
+)
+flatten = partial(optree.tree_flatten, namespace=_TREES)
+
+
+class _Same:
+    """A key that matches only this very object."""
+
+    __slots__ = ("thing",)
+
+    def __init__(self, thing: object) -> None:
+        self.thing = thing
+
+    def __hash__(self) -> int:
+        return id(self.thing)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Same and other.thing is self.thing
+
+
+def is_live(leaf: Any) -> bool:
+    """Whether a leaf's value is passed at each call, as opposed to selecting a trace."""
+    if isinstance(leaf, Tensor):
+        return not leaf._is_variable
+    return isinstance(leaf, np.ndarray | float) or (hasattr(leaf, "__array__") and not isinstance(leaf, type | str))
+
+
+def _static_key(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return _Same(leaf)
+    if isinstance(leaf, slice):
+        return slice, *map(_static_key, (leaf.start, leaf.stop, leaf.step))
+    if type(leaf).__hash__ is None:
+        raise TypeError(
+            f"jit cannot take an argument of type {type(leaf).__name__}: it is no array, and is not hashable. "
+            "Hold arrays in a tuple, a list, a dict, a NamedTuple or an nd.nn.Module."
+        )
+    return type(leaf), leaf
+
+
+class Signature:
+    """One call's arguments, split into live values and a key."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.leaves, self.structure = flatten((args, kwargs))
+        self.live: list[Tensor] = []
+        self.specs: list[Spec] = []
+        self.places: list[int | None] = []  # of each leaf among the live values
+        self.sliced: list[Tensor] = []  # the Variables that arguments are views of
+        seen: dict[int, int] = {}  # a Tensor that is passed twice is one tensor inside too, as a tape can tell
+        parts: list[Any] = []
+        for leaf in self.leaves:
+            place, value = None, leaf
+            if type(leaf) is not Tensor and not is_live(leaf):
+                parts.append(_static_key(leaf))
+            elif (place := seen.get(id(leaf))) is not None:
+                parts.append(place)
+            else:
+                place = len(self.live)
+                if isinstance(leaf, Tensor):
+                    seen[id(leaf)] = place
+                if type(leaf) is not Tensor:
+                    value = operand(leaf, borrow=True)
+                    if (variable := viewed_variable(leaf)) is not None:
+                        self.sliced.append(variable)
+                parts.append(spec := value._spec if value._spec.contiguous else value._spec.dense)
+                self.live.append(value)
+                self.specs.append(spec)
+            self.places.append(place)
+        is_flat = not kwargs and len(self.live) == len(args) == len(parts) and all(map(is_, self.leaves, args))
+        self.key = tuple(parts) if is_flat else (*parts, self.structure)
+
+    def call(self, f: Callable[..., Any], live: Sequence[Tensor]) -> Any:
+        """Call `f` with these values for the live arguments."""
+        given = [freeze(x._snapshot(), "it is an argument of a jit function; write to a copy") for x in live]
+        leaves = [leaf if place is None else given[place] for leaf, place in zip(self.leaves, self.places)]
+        args, kwargs = self.structure.unflatten(leaves)
+        return f(*args, **kwargs)
