@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, TypeVar, cast
 
+from nbdiff.core.errors import name_of
 from nbdiff.core.tensor import as_function
 
 Function = Callable[..., Any]
@@ -23,7 +24,7 @@ class Wrapper:
         if not callable(f):
             raise TypeError(f"expected a function, not {type(f).__name__}")
         functools.update_wrapper(cast(Function, self), f, updated=())  # `jit` follows `__wrapped__` to `f`
-        self._remake = remake
+        self.__name__, self._remake = name_of(f), remake
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(cast(Function, self), instance)

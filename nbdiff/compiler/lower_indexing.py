@@ -34,7 +34,7 @@ def _window_update(block: Block, node: Node, base: Source, values: Source) -> So
     if 0 in shape:
         return base
     unit_steps = all(step == 1 for position in positions for _, step in position.strides)
-    if not (unit_steps and 2 * math.prod(shape) > math.prod(base.shape)):
+    if not (block.specialised and unit_steps and 2 * math.prod(shape) > math.prod(base.shape)):
         values = _apart_from(block, values, base)
         how = {"reduction": reduction, "accumulates": reduction is not None}
         return _update(block, base, lambda out: block.write(out.mapped(shape, positions), values, **how))

@@ -18,17 +18,16 @@ from nbdiff.core.tensor import Tensor
 class Links:
     """How a handle is tied to others."""
 
-    __slots__ = ("base", "frozen", "plan", "prune_at", "recorder", "root", "seen", "strides", "views")
+    frozen = ""  # why it cannot be written to
+    strides: tuple[int, ...] | None = None  # for a view: those that NumPy's would have, once asked for
+    seen = 0  # for a view of a Variable: the serial of the value that it shows
+    recorder = EAGER  # for a stale view: the recorders that saw the write
+    prune_at = 16
 
     def __init__(self, base: Tensor | None = None, plan: Any = None, root: Any = None) -> None:
         self.base, self.plan = base, plan  # for a view: how it is taken from its base
         self.root = root  # for a view: the handle that owns the memory
-        self.strides: tuple[int, ...] | None = None  # for a view: those that NumPy's would have, once asked for
-        self.frozen = ""  # why it cannot be written to
         self.views: list[weakref.ref[Tensor]] = []  # for a root: the views that are up to date
-        self.prune_at = 16
-        self.seen = 0  # for a view of a Variable: the serial of the value that it shows
-        self.recorder = EAGER  # for a stale view: the recorders that saw the write
 
 
 class _StaleView(Tensor):

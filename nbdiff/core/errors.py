@@ -1,6 +1,7 @@
 """The exceptions and warnings, and how they find the user's line."""
 
 import contextlib
+import functools
 import sys
 import warnings
 from pathlib import Path
@@ -52,4 +53,6 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
 
 
 def name_of(function: object) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
     return getattr(function, "__name__", None) or type(function).__name__

@@ -142,7 +142,7 @@ class Op:
         return NotImplemented
 
     def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Any:
-        """A cheaper way to the same value, or None. Unless `specialised`, the choice must not depend on extents."""
+        """A cheaper way to the same value, or None. Unless `specialised`, each choice costs another kernel."""
         return None
 
     def without_unused(self, operands: Sequence[Tensor], used: Sequence[bool], **params: Any) -> Any:

@@ -237,6 +237,8 @@ def operand(value: Any, borrow: bool = False) -> Tensor:
     """What an op sees of any argument. `borrow` says that the op keeps no view of it."""
     if isinstance(value, Tensor):
         return value._read()
+    if type(value) is np.ndarray:
+        return from_array(value if borrow and current() is EAGER else value.copy())
     if type(value) in (float, int, bool):
         return literal(value)
     if isinstance(value, list | tuple) and holds_tensor(value):

@@ -11,7 +11,7 @@ import numpy as np
 
 from nbdiff.core.op import Gradients, Mask, Op, Plan, ops
 from nbdiff.core.spec import FLOAT32, DType, Shape, Spec, broadcast_shapes, make_spec
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.tensor import Tensor, operand
 from nbdiff.core.tracer import constant_of, made_by
 from nbdiff.kernels.scalar import kernel
 
@@ -111,7 +111,7 @@ class Elementwise(Op):
         self.__doc__ = forward.__doc__ or (f"Elementwise, as `{self.name}` in NumPy or SciPy." if self.ufunc else None)
 
     def admit(self, operands: Sequence[Any]) -> tuple[Tensor, ...]:
-        admitted = super().admit(operands)
+        admitted = tuple([operand(x, borrow=True) for x in operands])
         for x in operands:
             if type(x) is int and not 0 <= x <= 127:
                 dtypes, result = self.signature(*(y._spec for y in admitted))

@@ -1,8 +1,7 @@
-"""Ops that pick, replace and join elements."""
+"""Ops that pick and replace elements by arrays of indices."""
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from nbdiff.core.aliasing import consume
-from nbdiff.core.op import Gradients, Kernel, Mask, Plan, ops
+from nbdiff.core.op import Gradients, Mask, Plan, ops
 from nbdiff.core.spec import INT64, Shape, Spec, broadcast_shapes, make_spec
-from nbdiff.core.tensor import Tensor, from_array
+from nbdiff.core.tensor import Tensor
 from nbdiff.kernels import reductions  # noqa: F401 (defines `sum`)
 from nbdiff.kernels.arithmetic import add
 from nbdiff.kernels.families import (
@@ -25,10 +24,9 @@ from nbdiff.kernels.families import (
     with_batch,
     zeros,
 )
-from nbdiff.kernels.views import WindowIndex, add_into, new_zeros, numpy_index
 
 
-def _check_values(base: Spec, values: Spec, shape: Shape) -> Spec:
+def check_values(base: Spec, values: Spec, shape: Shape) -> Spec:
     if values.ndim > len(shape) or any(n not in (1, m) for n, m in zip(values.shape[::-1], shape[::-1])):
         raise ValueError(f"could not broadcast input array from shape {values.shape} into shape {shape}")
     if values.dtype != base.dtype:
@@ -36,7 +34,7 @@ def _check_values(base: Spec, values: Spec, shape: Shape) -> Spec:
     return base.dense
 
 
-def _zero(like: Tensor) -> Tensor:
+def zero_like(like: Tensor) -> Tensor:
     return zeros(make_spec((), like.dtype))
 
 
@@ -49,50 +47,6 @@ class Update(Linear):
     def __init__(self, name: str, adds: bool) -> None:
         super().__init__(name, add.forward if adds else copy)
         self.overwrites, self.reduction = not adds, ops.sum if adds else None
-
-
-class WindowUpdate(Update):
-    lowering = "window_update"
-
-    def infer(self, base: Spec, values: Spec, *, index: WindowIndex) -> Spec:
-        return _check_values(base, values, ops.window.infer(base, index=index).shape)
-
-    def runner(self, plan: Plan) -> Callable[..., Tensor]:
-        index, spec = numpy_index(plan.params["index"]), plan.results[0]
-
-        def run(base: Tensor, values: Tensor) -> Tensor:
-            data = base._concrete("an update") if plan.in_place else base._concrete("an update").copy()
-            if self.overwrites:
-                data[index] = values._concrete("an update")
-            else:
-                add_into(data[index], values._concrete("an update"))
-            return Tensor(data, spec)
-
-        return run
-
-    def eager_vjp(self, plan: Plan, needed: Mask, in_place: bool) -> Kernel:
-        index = numpy_index(plan.params["index"])
-
-        def run(g: Tensor) -> Gradients:
-            of_values = unbroadcast(from_array(g._data[index].copy()), plan.specs[1]) if needed[1] else None
-            if in_place:
-                g._data[index] = 0
-            return g if needed[0] else None, of_values
-
-        return run
-
-    def vjp(self, needed: Mask, g: Tensor, out: Any, *operands: Tensor, **params: Any) -> Gradients:
-        of_values = unbroadcast(ops.window(g, **params), operands[1]._spec) if needed[1] else None
-        if self.reduction or not needed[0]:
-            return g if needed[0] else None, of_values
-        if of_values is not None and of_values.ndim:
-            of_values = ops.positive(of_values)  # a copy, so that `g` can be changed in place
-        return consume(self, g, _zero(g), **params), of_values
-
-    def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Tensor:
-        (base, values), index = operands, params["index"]
-        values = aligned(values, batched[1], sum(not isinstance(entry, int) for entry in index))
-        return self(with_batch(base, batched[0], size), values, index=(range(size), *index))
 
 
 def _indexed_shape(table: Spec, indices: Sequence[Spec], axis: int) -> Shape:
@@ -148,7 +102,7 @@ class Scatter(Update):
     fallible = True
 
     def infer(self, base: Spec, values: Spec, *indices: Spec, axis: int) -> Spec:
-        return _check_values(base, values, _indexed_shape(base, indices, axis))
+        return check_values(base, values, _indexed_shape(base, indices, axis))
 
     def vjp(self, needed: Mask, g: Tensor, out: Any, *operands: Tensor, **params: Any) -> Gradients:
         _, values, *indices = operands
@@ -158,7 +112,7 @@ class Scatter(Update):
             if not self.reduction and any(index.size > 1 for index in indices):
                 of_values = ops.where(self._wins(g.shape, indices, **params), of_values, 0)
             of_values = unbroadcast(of_values, values._spec)
-        of_base = None if not needed[0] else g if self.reduction else consume(self, g, _zero(g), *indices, **params)
+        of_base = None if not needed[0] else g if self.reduction else consume(self, g, zero_like(g), *indices, **params)
         return of_base, of_values, *[None] * len(indices)
 
     def _wins(self, shape: Shape, indices: Sequence[Tensor], axis: int) -> Tensor:
@@ -179,51 +133,6 @@ class Scatter(Update):
         return move_axis(self(*moved, *_batched_indices(size, batched[2:], indices), axis=axis), axis, 0)
 
 
-def _parts_of(joined: Spec, parts: Sequence[Spec], axis: int) -> list[WindowIndex]:
-    whole, ends = tuple(map(range, joined.shape)), itertools.accumulate((x.shape[axis] for x in parts), initial=0)
-    return [(*whole[:axis], range(*span), *whole[axis + 1 :]) for span in itertools.pairwise(ends)]
-
-
-class Concatenate(Linear):
-    lowering = "concatenate"
-
-    def infer(self, *parts: Spec, axis: int) -> Spec:
-        first = parts[0]
-        for part in parts:
-            if part.ndim != first.ndim or any(
-                n != m for i, (n, m) in enumerate(zip(part.shape, first.shape)) if i != axis
-            ):
-                raise ValueError(f"cannot join arrays of shapes {first.shape} and {part.shape} along axis {axis}")
-            if part.dtype != first.dtype:
-                raise TypeError(f"cannot join {first.dtype} and {part.dtype} arrays without a cast")
-        return make_spec(
-            (*first.shape[:axis], sum(part.shape[axis] for part in parts), *first.shape[axis + 1 :]), first.dtype
-        )
-
-    def runner(self, plan: Plan) -> Callable[..., Tensor]:
-        axis, spec = plan.params["axis"], plan.results[0]
-
-        def run(*parts: Tensor) -> Tensor:
-            result = new_zeros(spec)
-            np.concatenate([part._concrete("joining") for part in parts], axis, result._data)
-            return result
-
-        return run
-
-    def eager_vjp(self, plan: Plan, needed: Mask, in_place: bool) -> Kernel:
-        indices = [numpy_index(window) for window in _parts_of(plan.results[0], plan.specs, **plan.params)]
-        return lambda g: [from_array(g._data[index]) if wanted else None for wanted, index in zip(needed, indices)]
-
-    def vjp(self, needed: Mask, g: Tensor, out: Any, *parts: Tensor, **params: Any) -> Gradients:
-        windows = _parts_of(g._spec, [part._spec for part in parts], **params)
-        return [ops.window(g, index=window) if wanted else None for wanted, window in zip(needed, windows)]
-
-    def batch(self, size: int, batched: Mask, *parts: Tensor, **params: Any) -> Tensor:
-        return self(
-            *(with_batch(part, is_batched, size) for part, is_batched in zip(parts, batched)), axis=params["axis"] + 1
-        )
-
-
 class Iota(Linear):
     """`arange(size)`, which takes no memory when compiled."""
 
@@ -236,11 +145,8 @@ class Iota(Linear):
         return lambda: Tensor(np.arange(plan.params["size"], dtype=INT64), plan.results[0])
 
 
-WindowUpdate("window_set", adds=False)
-WindowUpdate("window_add", adds=True)
 gather = Gather("gather")
 Gather("gather_rows").gives_rows = True  # along axis 0
 Scatter("scatter_set", adds=False)
 scatter_add = Scatter("scatter_add", adds=True)
-Concatenate("concatenate")
 iota = Iota("iota")

@@ -14,6 +14,7 @@ from nbdiff.core.tracer import made_by
 from nbdiff.kernels.families import aligned, cast, flipped, reshape, total, unbroadcast
 
 SHALLOW = 4  # with so few terms per element, plain loops win, as they fuse with their neighbours
+LARGE_MATRIX = 1 << 16  # elements; from here on, even eager code multiplies by a vector in a plain loop
 
 
 def _as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,7 +71,8 @@ class Matmul(Op):
         (m, k), n = a.shape[-2:], b.shape[-1]
         if specialised and out.floating and b.ndim == 2 and a.ndim > 2 and m == 1:
             return reshape(self(_folded(a), b), out.shape)
-        if out.floating and not (specialised and (k <= SHALLOW or m == 1 or n == 1)):
+        by_vector = (m == 1 or n == 1) and (specialised or m * k * n >= LARGE_MATRIX)
+        if out.floating and not (by_vector or (specialised and k <= SHALLOW)):
             return None
         terms = reshape(a, (*a.shape, 1)) * reshape(b, (*b.shape[:-2], 1, k, n))
         combine = ops.max if out.dtype.kind == "b" else ops.sum

@@ -9,7 +9,8 @@ from nbdiff.core.op import Gradients, Kernel, Mask, Plan, ops
 from nbdiff.core.spec import Shape, Spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.families import Linear
-from nbdiff.kernels.views import WindowIndex, numpy_index
+from nbdiff.kernels.windows import WindowIndex, numpy_index
+from nbdiff.runtime.entry import allocator
 
 
 def _parts(shape: Shape, shift: int, axis: int) -> list[WindowIndex]:
@@ -20,10 +21,12 @@ def _parts(shape: Shape, shift: int, axis: int) -> list[WindowIndex]:
 
 def _roller(spec: Spec, shift: int, axis: int) -> Callable[[Tensor], Tensor]:
     first, second = map(numpy_index, _parts(spec.shape, shift, axis))
+    allocate = allocator(spec)
 
     def run(x: Tensor) -> Tensor:
-        data = x._concrete("rolling")
-        return Tensor(np.concatenate((data[first], data[second]), axis, np.empty(spec.shape, spec.dtype)), spec)
+        data, result = x._concrete("rolling"), allocate()
+        np.concatenate((data[first], data[second]), axis, result._data)
+        return result
 
     return run
 

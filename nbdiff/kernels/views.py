@@ -4,23 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from nbdiff.core.aliasing import consume
-from nbdiff.core.op import Gradients, Kernel, Mask, Plan, ops
+from nbdiff.core.op import Gradients, Mask, Plan, ops
 from nbdiff.core.spec import Shape, Spec, array_spec, broadcast_shapes, make_spec, reshaped_strides
-from nbdiff.core.tensor import Tensor, escaped, from_array
+from nbdiff.core.tensor import Tensor, escaped
 from nbdiff.core.tracer import made_by
 from nbdiff.kernels import families
-from nbdiff.kernels.families import Linear, aligned, unbroadcast, zeros
-from nbdiff.runtime.buffers import LARGE_BYTES
+from nbdiff.kernels.families import Linear, aligned, unbroadcast
 
 # Where an operand's axis is, given the result's index: an offset, and (result axis, step) unless it is fixed.
 Position = tuple[int, tuple[tuple[int, int], ...]]
-WindowIndex = tuple[int | range | None, ...]  # None adds an axis; the others take one each, and are in range
 
 
 class View(Linear):
@@ -155,10 +151,10 @@ class Reshape(View):
         (x,), shape = operands, params["shape"]
         if source := made_by(x, self):
             return families.reshape(families.cast(source[0][0], x.dtype), shape)
-        return _of_constant(x, shape)
+        return view_of_constant(x, shape)
 
 
-def _of_constant(x: Tensor, shape: Shape) -> Tensor | None:
+def view_of_constant(x: Tensor, shape: Shape) -> Tensor | None:
     """Any view of a repeated scalar is that scalar, repeated."""
     scalar = source[0][0] if (source := made_by(x, ops.broadcast_to)) else x
     return None if scalar.ndim else families.broadcast(families.cast(scalar, x.dtype), shape)
@@ -189,7 +185,7 @@ class Transpose(View):
             return self(source[0][0], axes=tuple(source[1]["axes"][axis] for axis in axes))
         if list(axes) == sorted(axes):
             return families.cast(x, x.dtype)
-        return _of_constant(x, tuple(x.shape[axis] for axis in axes))
+        return view_of_constant(x, tuple(x.shape[axis] for axis in axes))
 
 
 class Broadcast(View):
@@ -221,104 +217,17 @@ class Broadcast(View):
         return self(source[0][0], **params) if (source := made_by(x, self)) else None
 
 
-def numpy_index(index: WindowIndex) -> tuple[Any, ...]:
-    """The NumPy index for a window. Its Ellipsis makes even a single element an array."""
-    return (*[slice(i.start, i.stop if i.stop >= 0 else None, i.step) if type(i) is range else i for i in index], ...)
-
-
-@np.errstate(all="ignore")
-def add_into(window: np.ndarray, values: np.ndarray) -> None:
-    np.add(window, values, window)
-
-
-def new_zeros(spec: Spec) -> Tensor:
-    """Zeros that may be written to. A kernel makes large ones, in memory that takes no page faults."""
-    return Tensor(np.zeros(spec.shape, spec.dtype), spec) if spec.nbytes < LARGE_BYTES else ops.positive(zeros(spec))
-
-
-def _is_whole(index: WindowIndex, window: Spec, base: Spec) -> bool:
-    return window.size == base.size and all(entry.step == 1 for entry in index if isinstance(entry, range))
-
-
-class Window(View):
-    """Basic indexing. A loop over rows has a plan for each, too many to compile, so eagerly NumPy does the work."""
-
-    def infer(self, x: Spec, *, index: WindowIndex) -> Spec:
-        shape, extents = [], list(x.shape)
-        for entry in index:
-            extent = 1 if entry is None else extents.pop(0)
-            span = range(1) if entry is None else range(entry, entry + 1) if isinstance(entry, int) else entry
-            if span and not (0 <= span[0] < extent and 0 <= span[-1] < extent):
-                raise IndexError(f"index {entry} is out of bounds for an axis of size {extent}")
-            if not isinstance(entry, int):
-                shape.append(len(span))
-        assert not extents, "a window names every axis"
-        return make_spec(tuple(shape), x.dtype)
-
-    def viewer(self, spec: Spec, **params: Any) -> Callable[[np.ndarray], np.ndarray]:
-        index = numpy_index(params["index"])
-        if all([type(entry) is int for entry in params["index"]]):  # an element does not keep its array alive
-            return lambda data: data[index].copy()
-        return itemgetter(index)
-
-    def positions(self, shape: Shape, *, index: WindowIndex) -> list[Position]:
-        positions: list[Position] = []
-        axis = 0
-        for entry in index:
-            if entry is not None:
-                positions.append((entry, ()) if isinstance(entry, int) else (entry.start, ((axis, entry.step),)))
-            axis += not isinstance(entry, int)
-        return positions
-
-    def eager_vjp(self, plan: Plan, needed: Mask, in_place: bool) -> Kernel:
-        index, base = numpy_index(plan.params["index"]), plan.specs[0].dense
-
-        def onto(total: Tensor, g: Tensor) -> Gradients:
-            add_into(total._data[index], g._data)
-            return (total,)
-
-        def among_zeros(g: Tensor) -> Gradients:
-            result = new_zeros(base)
-            result._data[index] = g._data
-            return (result,)
-
-        if in_place:
-            return onto
-        if _is_whole(plan.params["index"], plan.results[0], base):
-            return lambda g: (from_array(g._data.reshape(base.shape)),)
-        return among_zeros
-
-    def accumulate(self, total: Tensor, g: Tensor, *operands: Tensor, **params: Any) -> Tensor:
-        return consume(ops.window_add, total, g, **params)
-
-    def vjp(self, needed: Mask, g: Tensor, out: Any, *operands: Tensor, **params: Any) -> Gradients:
-        (x,) = operands
-        if _is_whole(params["index"], g._spec, x._spec):
-            return [families.reshape(g, x.shape)]
-        return [ops.window_add(zeros(x._spec), g, **params)]
-
-    def put_back(self, base: Tensor, value: Tensor, **params: Any) -> Tensor:
-        return consume(ops.window_set, base, value, **params)
-
-    def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Tensor:
-        return self(*operands, index=(range(size), *params["index"]))
-
-    def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Tensor | None:
-        return _of_constant(operands[0], self.infer(operands[0]._spec, **params).shape)
-
-
 Reshape("reshape")
 Transpose("transpose")
 Broadcast("broadcast_to")
-Window("window")
 
 
 def strides_after(plan: Plan, strides: Shape) -> Shape | None:
     """The strides of a view, from those of its base. None if NumPy would have to copy."""
-    op, shape, new_shape = plan.op, plan.specs[0].shape, plan.results[0].shape
+    op: Any = plan.op
+    shape, new_shape = plan.specs[0].shape, plan.results[0].shape
     if isinstance(op, Reshape):
         return reshaped_strides(shape, strides, new_shape)
-    assert isinstance(op, Alias | Transpose | Broadcast | Window)
     moves = zip(op.positions(shape, **plan.params), strides)
     steps = {axis: step * stride for (_, along), stride in moves for axis, step in along}
     return tuple(steps.get(axis, 0) for axis in range(len(new_shape)))

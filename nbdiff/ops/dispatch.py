@@ -199,9 +199,23 @@ def _written(function: Callable[..., Any], args: Arguments, kwargs: Keywords) ->
     return args[0] if args else kwargs[_WRITERS[function]]
 
 
+@cache
+def _taking_as_is(function: Callable[..., Any], count: int, *keywords: str) -> Callable[..., Any] | None:
+    """Our function, if it reads so many arguments and these keywords just as NumPy's does. Most calls are such."""
+    ours = functions.get(f"{function.__module__}.{function.__name__}".removeprefix("numpy."))
+    if not ours or function in _WRITERS or "out" in (*(_positional(function) or [])[:count], *keywords):
+        return None
+    args, kwargs = (object(),) * count, dict.fromkeys(keywords, object())
+    call = _bound(ours, function, args, kwargs)
+    return ours if isinstance(call, partial) and (call.args, call.keywords) == (args, kwargs) else None
+
+
 def array_function(self: Tensor, function: Callable[..., Any], types: Any, args: Arguments, kwargs: Keywords) -> Any:
     if function in _OF_THE_SPEC:
         return function(*map(_blank, args), **{key: _blank(value) for key, value in kwargs.items()})
+    if current() is not EAGER and (direct := _taking_as_is(function, len(args), *kwargs)):
+        if id(_NO_VALUE) not in map(id, kwargs.values()):
+            return direct(*args, **kwargs)
     name = f"{function.__module__}.{function.__name__}"
     ours = functions.get(name.removeprefix("numpy."))
     if "out" in (names := _positional(function) or []):

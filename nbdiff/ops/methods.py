@@ -4,6 +4,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from nbdiff.core.aliasing import consume, view, write
 from nbdiff.core.op import Op, ops
 from nbdiff.core.recorder import EAGER, current
@@ -47,6 +49,8 @@ def _binary(op: Op, reflected: bool = False) -> Callable[[Tensor, Any], Any]:
     def method(self: Tensor, other: Any) -> Any:
         if type(other) is float or (type(other) is int and self._spec.floating):
             other = literal(other)
+        elif type(other) is np.ndarray:
+            other = operand(other, borrow=True)
         operands = (other, self) if reflected else (self, other)
         if type(self) is Tensor and type(other) is Tensor and not self._spec.weak:  # the short way, for speed
             if (plan := plans.get((operands[0]._spec, operands[1]._spec))) is not None:

@@ -6,6 +6,7 @@ arguments and from new results, calls the program, and wraps the results as Tens
 
 import ctypes
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import numpy as np
@@ -179,7 +180,7 @@ def _write_poll(module: Module) -> None:
     raised = f.call("PyErr_CheckSignals", "i32")
     f.call("PyGILState_Release", "void", state)
     f.leave(raised)
-    module.define("no_poll", "i32", public=True).leave(0)
+    module.define("do_nothing", "i32", public=True).leave(0)
 
 
 def _write_clock(module: Module) -> None:
@@ -215,7 +216,7 @@ def _runtime() -> tuple[Any, _Method, Any]:
     native.keep_forever(objects)
     imports = {name: id(thing) for name, thing in objects.items()}
     imports |= {"new_from_descr": buffers.numpy_api(94), "set_handler": buffers.numpy_api(304)}
-    library = native.library(("entry", Tensor.__slots__), _write, ["enter", "poll", "no_poll", "clock_ns"], imports)
+    library = native.library(("entry", Tensor.__slots__), _write, ["enter", "poll", "do_nothing", "clock_ns"], imports)
     pointer, fast_call = ctypes.c_void_p, 0x80
     new_function = buffers.python_api("PyCFunction_NewEx", ctypes.py_object, pointer, ctypes.py_object, pointer)
     return library, _Method(b"compiled_program", library["enter"], fast_call, None), new_function
@@ -228,14 +229,14 @@ def address(name: str) -> int:
 def bind(
     library: Any,
     *,
-    numbers: Sequence[int],
-    arguments: Sequence[Spec],
     results: Sequence[Spec],
     returns: Sequence[int | None] | int,
-    variables: int,
-    workspace: int,
-    releases_gil: bool,
-    on_failure: Callable[[int, int], NoReturn],
+    numbers: Sequence[int] = (),
+    arguments: Sequence[Spec] = (),
+    variables: int = 0,
+    workspace: int = 0,
+    releases_gil: bool = False,
+    on_failure: Callable[[int, int], NoReturn] | None = None,
 ) -> Callable[..., Any]:
     """A builtin function that runs `library["program"]`.
 
@@ -255,3 +256,9 @@ def bind(
     _, method, new_function = _runtime()
     owner = np.array(record, np.int64), library, words, tuple(arguments), allocated, on_failure
     return new_function(ctypes.addressof(method), owner, None)
+
+
+@lru_cache(1024)
+def allocator(spec: Spec) -> Callable[[], Tensor]:
+    """A function that gives a new Tensor to fill. Unlike NumPy's, a large one takes no page faults."""
+    return bind({"program": address("do_nothing")}, results=[spec], returns=0)

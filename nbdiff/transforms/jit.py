@@ -18,7 +18,7 @@ from nbdiff.core.graph import Graph
 from nbdiff.core.lazy import cached_property
 from nbdiff.core.op import ops
 from nbdiff.core.recorder import EAGER, current
-from nbdiff.core.spec import Spec, array_spec
+from nbdiff.core.spec import array_spec
 from nbdiff.core.tensor import WEAK_FLOAT, Tensor, as_function, operand
 from nbdiff.transforms.guards import Guards
 from nbdiff.transforms.regions import call
@@ -115,21 +115,25 @@ class Jitted(Wrapper, Locking):
         self._count = 0
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs and current() is EAGER:  # the short way, for plain arrays and a known trace
-            key: list[Spec | None] = []
-            passed: list[int] = []
+        if not kwargs and current() is EAGER:  # the short way, for a known trace and the key that `Signature` gives
+            key: list[Any] = []
+            live, passed = [], []
             for x in args:
                 kind = type(x)
-                if kind is Tensor:
-                    key.append(None if x._serial in passed else x._spec)
+                if kind is Tensor and x._serial not in passed:
+                    key.append(x._spec)
                     passed.append(x._serial)
                 elif kind is np.ndarray:
                     key.append(array_spec(x.shape, x.dtype, x.strides))
+                elif kind is float:
+                    key.append(WEAK_FLOAT)
                 else:
-                    key.append(WEAK_FLOAT if kind is float else None)
+                    key.append((kind, x) if kind in (int, bool, str) else None)
+                    continue
+                live.append(x)
             for trace in self._traces.get(tuple(key), ()):
                 if trace.guards.hold():
-                    return trace.call(args)
+                    return trace.call(live)
         return self._call(Signature(args, kwargs))
 
     def _call(self, signature: Signature) -> Any:

@@ -93,7 +93,7 @@ class Signature:
                 self.live.append(value)
                 self.specs.append(spec)
             self.places.append(place)
-        is_flat = not kwargs and len(self.live) == len(args) == len(parts) and all(map(is_, self.leaves, args))
+        is_flat = not kwargs and len(args) == len(parts) and all(map(is_, self.leaves, args))
         self.key = tuple(parts) if is_flat else (*parts, self.structure)
 
     def call(self, f: Callable[..., Any], live: Sequence[Tensor]) -> Any:
