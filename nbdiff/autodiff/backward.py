@@ -15,15 +15,15 @@ from nbdiff.core.tensor import Tensor
 
 IN_PLACE_BYTES = 128 << 10  # from here on, adding to a cotangent in place saves more than its checks cost
 
-# A recorded op: how to differentiate it, the serials of its operands and then its results, and what it saved.
-Entry = tuple[Pullback, list[int], list[Any]]
+Entry = tuple[Pullback, tuple[int, ...]]  # a recorded op, with the serials of its operands and then its results
+Saved = Sequence[Any]  # the arrays that its backward pass reads
 Lookup = tuple[Tensor, Tensor]  # the cotangent of some rows of a table, and their indices
 
 
 def reached_from(entries: Iterable[Entry], sources: Iterable[int]) -> set[int]:
     """The values that have a derivative with respect to the sources."""
     reached = set(sources)
-    for pullback, serials, _ in entries:
+    for pullback, serials in entries:
         if not reached.isdisjoint(compress(serials, pullback.tracked)):
             reached.update(serials[len(pullback.tracked) :])
     return reached
@@ -31,34 +31,36 @@ def reached_from(entries: Iterable[Entry], sources: Iterable[int]) -> set[int]:
 
 def walk(
     entries: Sequence[Entry],
+    all_saved: list[Saved],
     pending: dict[int, Tensor],
     sources: set[int],
     reached: set[int] | None,
-    release: bool,
     lookups: Mapping[int, list[Lookup]],
 ) -> dict[int, Tensor]:
     """Carry the cotangents in `pending` back to the sources, through the `reached` values only if that is given.
 
-    The gradients of the tables named in `lookups` are listed there by rows, and left out of the result.
+    It empties `all_saved` as it goes. The gradients of the tables named in `lookups` are listed there by rows, and
+    left out of the result.
     """
     found: dict[int, Tensor] = {}
     recorder = current()
-    plain = recorder is EAGER
-    for pullback, serials, saved in reversed(entries):
-        needed: Mask = pullback.tracked
+    plain, additions = recorder is EAGER, ops.add.plans
+    for pullback, serials in reversed(entries):
+        saved, needed = all_saved.pop(), pullback.tracked
         if reached is not None and not reached.issuperset(compress(serials, needed)):
             needed = tuple([tracked and serial in reached for tracked, serial in zip(needed, serials)])
         gradients: Gradients = ()
         if plain and pullback.has_kernel:  # most ops, so this way is kept short
-            if (g := pending.pop(serials[-1], None)) is not None:
-                if serials[-1] in sources:
-                    found[serials[-1]] = g
-                if pullback.can_overwrite and needed[0]:
+            if (g := pending.pop(serials[-1], None)) is None:
+                continue
+            if serials[-1] in sources:
+                found[serials[-1]] = g
+            if needed is pullback.tracked and (kernel := pullback.whole.get(g._spec)):
+                gradients = kernel(g, *saved)
+            elif True in needed:
+                if pullback.plan.op.overwrites:
                     g = g._snapshot()  # so that `owns_buffer` can tell whether others hold it
-                    gradients = _in_place(pullback, needed, g, serials[0], saved, pending)
-                elif True in needed:
-                    key = needed, g._spec, False
-                    gradients = (pullback.kernels.get(key) or pullback.kernel(*key))(g, *saved)
+                gradients = _by_kernel(pullback, needed, g, serials[0], saved, pending)
         elif pullback.live:
             cotangents = []
             for serial in serials[len(needed) :]:
@@ -68,33 +70,37 @@ def walk(
             g = None
             if True in needed and any(map(is_not, cotangents, repeat(None))):
                 recorder.note_backward(serials[len(needed)])
-                gradients = _step(pullback, needed, cotangents, serials, saved, pending, lookups)
+                gradients = _by_ops(pullback, needed, cotangents, serials, saved, pending, lookups)
             del cotangents
-        for serial, g in zip(serials, gradients):
+        position = 0  # counted by hand, as `zip` would take a tenth of the whole step
+        for g in gradients:
+            serial = serials[position]
+            position += 1
             if g is None:
                 continue
             if serial not in pending:
                 pending[serial] = g
-            elif plain and g._spec.nbytes > IN_PLACE_BYTES:
-                pending[serial] = consume(ops.add, pending.pop(serial)._snapshot(), g)
-            else:
+            elif not plain:
                 pending[serial] = pending[serial] + g
-        if release:
-            saved.clear()
+            elif g._spec.nbytes <= IN_PLACE_BYTES and (plan := additions.get((pending[serial]._spec, g._spec))):
+                pending[serial] = plan.run(pending[serial], g)
+            else:
+                pending[serial] = consume(ops.add, pending.pop(serial)._snapshot(), g)
     recorder.note_backward(None)
     for serial in pending.keys() & sources:
         found[serial] = pending[serial]
     return found
 
 
-def _in_place(
-    pullback: Pullback, needed: Mask, g: Tensor, first: int, saved: list[Any], pending: dict[int, Tensor]
+def _by_kernel(
+    pullback: Pullback, needed: Mask, g: Tensor, first: int, saved: Saved, pending: dict[int, Tensor]
 ) -> Gradients:
-    """The gradients of an op that reads or writes part of its `first` operand, at a cost that follows that part."""
-    if pullback.plan.op.overwrites:
+    """One op's gradients. If it reads or writes part of its `first` operand, their cost follows that part."""
+    op = pullback.plan.op
+    if op.overwrites and needed[0]:
         g = _writable(g)
         return pullback.kernel(needed, g._spec, True)(g, *saved)
-    if first in pending:
+    if op.accumulate and first in pending:
         return pullback.kernel(needed, g._spec, True)(_writable(pending.pop(first)._snapshot()), g, *saved)
     return pullback.kernel(needed, g._spec, False)(g, *saved)
 
@@ -104,12 +110,12 @@ def _writable(handle: Tensor) -> Tensor:
     return handle if owns_buffer(handle) else ops.positive(handle)
 
 
-def _step(
+def _by_ops(
     pullback: Pullback,
     needed: Mask,
     cotangents: list[Any],
-    serials: list[int],
-    saved: list[Any],
+    serials: Sequence[int],
+    saved: Saved,
     pending: dict[int, Tensor],
     lookups: Mapping[int, list[Lookup]],
 ) -> Gradients:

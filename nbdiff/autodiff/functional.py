@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -72,7 +73,7 @@ def _split_aux(f: Function, result: Any, has_aux: bool) -> tuple[Any, Any]:
 
 
 def _scalar(f: Function, value: Any) -> Tensor:
-    if value is None or isinstance(value, tuple | list | dict):
+    if value is None or isinstance(value, (tuple, list, dict)):
         raise TypeError(
             f"{name_of(f)} must return a scalar, not {type(value).__name__}. For extra results, use has_aux=True."
         )
@@ -100,28 +101,27 @@ def _gradients(f: Function, tape: Recording, value: Tensor, sources: Sequence[Te
     return _with_zeros(f, tape, [value], sources, found)
 
 
+def _value_and_grad(f: Function, argnums: Argnums, has_aux: bool, /, *args: Any, **kwargs: Any) -> Any:
+    of_chosen, chosen = _of_chosen(f, argnums, args, kwargs)
+    sources, structure = _owned(chosen)
+    with Recording(sources) as tape:
+        value, aux = _split_aux(f, of_chosen(structure.unflatten(sources)), has_aux)
+        value = _scalar(f, value)
+    return (value, aux) if has_aux else value, structure.unflatten(_gradients(f, tape, value, sources))
+
+
 @transform
 def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """A function that returns `(f(...), gradient)`, or `((value, aux), gradient)` with `has_aux`."""
-
-    def both(*args: Any, **kwargs: Any) -> Any:
-        of_chosen, chosen = _of_chosen(f, argnums, args, kwargs)
-        sources, structure = _owned(chosen)
-        with Recording(sources) as tape:
-            value, aux = _split_aux(f, of_chosen(structure.unflatten(sources)), has_aux)
-            value = _scalar(f, value)
-        return (value, aux) if has_aux else value, structure.unflatten(_gradients(f, tape, value, sources))
-
-    return both
+    return partial(_value_and_grad, f, argnums, has_aux)
 
 
 @transform
 def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """A function that returns the gradient of the scalar `f(...)`, or `(gradient, aux)` with `has_aux`."""
-    both = value_and_grad(f, argnums, has_aux)
 
     def gradient(*args: Any, **kwargs: Any) -> Any:
-        value, found = both(*args, **kwargs)
+        value, found = _value_and_grad(f, argnums, has_aux, *args, **kwargs)
         return (found, value[1]) if has_aux else found
 
     return gradient

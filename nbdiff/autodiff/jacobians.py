@@ -44,7 +44,7 @@ def of_recording(
     tape.begin_answer(sources)
     rows: Sequence[Any] = over_basis(pull, target.shape[per_example:], target.dtype)
     if not tape.persistent:
-        tape.release()
+        tape.saved.clear()
     blocks = []
     for row, source in zip(rows, sources):
         spec = make_spec(target.shape + source.shape[per_example:], source.dtype)

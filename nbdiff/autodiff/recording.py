@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbdiff.autodiff.backward import Entry, Lookup, reached_from, walk
+from nbdiff.autodiff.backward import Entry, Lookup, Saved, reached_from, walk
 from nbdiff.autodiff.slices import gathered
 from nbdiff.core.errors import StaleGradientWarning, TapeError, warn
 from nbdiff.core.op import Gradients, Plan, ops
-from nbdiff.core.pullback import Pullback
+from nbdiff.core.pullback import BINARY, IDLE, UNARY, Pullback
 from nbdiff.core.recorder import EAGER, Recorder, current
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.variable import Variable
@@ -24,9 +24,10 @@ class Watched:
 
 
 class Recording(Recorder):
+    paused = False
+
     def __init__(self, sources: Sequence[Tensor] = (), persistent: bool = False, watches_reads: bool = False) -> None:
         self.persistent, self.watches_reads = persistent, watches_reads
-        self.paused = False
         self.reset()
         self.watch(sources)
 
@@ -34,9 +35,11 @@ class Recording(Recorder):
         self.watched: dict[int, Watched] = {}  # by the handle's id
         self.followed: dict[int, bool] = {}  # False for values that derive from a watched one, but not differentiably
         self.entries: list[Entry] = []
+        self.saved: list[Saved] = []  # for each entry
         self.assignments: list[tuple[int, int]] = []  # a value, and what the Variable then held
         self.exits: set[int] = set()  # values that left through numpy() or item()
         self.spent = False
+        self.is_on = not self.paused
 
     def watch(self, handles: Sequence[Tensor]) -> None:
         for handle in handles:
@@ -66,11 +69,11 @@ class Recording(Recorder):
                 if (self.tracer.peek(source) if self.tracer else source)._serial != serials[0]:
                     message = "was assigned after the tape read it, so its gradient is that of the earlier value"
                     warn(f"{source._label()} {message}", StaleGradientWarning)
-        self.spent = not self.persistent  # which also ends the recording
+        if not self.persistent:
+            self.spent, self.is_on = True, False
 
-    def release(self) -> None:
-        for _, _, saved in self.entries:
-            saved.clear()
+    def pause(self, paused: bool) -> None:
+        self.paused, self.is_on = paused, not (paused or self.spent)
 
     def backward(
         self,
@@ -97,8 +100,10 @@ class Recording(Recorder):
         everything = True
         for watched in self.watched.values():
             everything &= wanted.issuperset(watched.serials)
-        entries = self.entries[:]  # an open tape records its own backward pass
-        found = walk(entries, pending, wanted, None if everything else reached_from(entries, wanted), release, lookups)
+        entries, saved = self.entries[:], self.saved[:]  # an open tape records its own backward pass
+        if release:
+            self.saved.clear()
+        found = walk(entries, saved, pending, wanted, None if everything else reached_from(entries, wanted), lookups)
 
         gradients, plain, has_rows = [], current() is EAGER, any(lookups.values())
         for source, group in zip(sources, groups):
@@ -113,42 +118,38 @@ class Recording(Recorder):
     # As a recorder
 
     def apply(self, plan: Plan, operands: Sequence[Tensor]) -> Any:
-        if self.paused or self.spent:
+        if not self.is_on:
             return self.parent.apply(plan, operands)
         followed = self.followed
         if len(operands) == 2:  # spelt out, since this runs for every op
-            first, second = operands[0]._serial, operands[1]._serial
-            serials = [first, second]
-            states: tuple[bool | None, ...] = followed.get(first), followed.get(second)
+            a, b = operands
+            states: tuple[bool | None, ...] = followed.get(a._serial), followed.get(b._serial)
         elif len(operands) == 1:
-            serials = [operands[0]._serial]
-            states = (followed.get(serials[0]),)
+            (a,) = operands
+            states = (followed.get(a._serial),)
         else:
-            serials = [x._serial for x in operands]
-            states = tuple(map(followed.get, serials))
-        if (pullback := plan.pullbacks.get(states)) is None:
-            pullback = plan.pullbacks[states] = Pullback(plan, states)
-        plan = pullback.plan
-        result = plan.run(*operands) if self.parent is EAGER else self.parent.apply(plan, operands)
-        if pullback.is_idle:
-            return result
-        if type(result) is Tensor:
-            values = (*operands, result)
-            serials.append(result._serial)
+            states = tuple([followed.get(x._serial) for x in operands])
+        pullback = plan.pullbacks.get(states) or plan.pullbacks.setdefault(states, Pullback(plan, states))
+        result = pullback.plan.run(*operands) if self.parent is EAGER else self.parent.apply(pullback.plan, operands)
+        if pullback.form == BINARY:
             followed[result._serial] = pullback.live
-        else:
-            values, result = (*operands, *result), result[: pullback.visible]
-            serials = [x._serial for x in values]
-            followed.update(zip(serials[len(operands) :], pullback.flows))
-        saved = []
-        for position in pullback.reads:
-            saved.append(values[position]._data)
-        self.entries.append((pullback, serials, saved))
+            self.entries.append((pullback, (a._serial, b._serial, result._serial)))
+            self.saved.append(pullback.pick((a._data, b._data, result._data)))
+        elif pullback.form == UNARY:
+            followed[result._serial] = pullback.live
+            self.entries.append((pullback, (a._serial, result._serial)))
+            self.saved.append(pullback.pick((a._data, result._data)))
+        elif pullback.form != IDLE:
+            results = pullback.plan.unpack(result)
+            followed.update(zip([x._serial for x in results], pullback.flows))
+            self.entries.append((pullback, tuple([x._serial for x in (*operands, *results)])))
+            self.saved.append(pullback.pick([x._data for x in (*operands, *results)]))
+            return plan.pack(results[: len(plan.results)])  # any others are only for the backward pass
         return result
 
     def read(self, variable: Variable) -> Tensor:
         value = self.parent.read(variable)
-        if not (self.paused or self.spent):
+        if self.is_on:
             watched = self.watched.get(id(variable))
             if watched is None and self.watches_reads and variable._trainable and value._spec.floating:
                 watched = self.watched[id(variable)] = Watched(variable)
@@ -164,8 +165,7 @@ class Recording(Recorder):
         return stored
 
     def tracks(self, tensor: Tensor) -> bool:
-        is_recording = not (self.paused or self.spent)
-        return (is_recording and self.followed.get(tensor._serial, False)) or self.parent.tracks(tensor)
+        return (self.is_on and self.followed.get(tensor._serial, False)) or self.parent.tracks(tensor)
 
     def note_exit(self, tensor: Tensor) -> None:
         if self.followed.get(tensor._serial):

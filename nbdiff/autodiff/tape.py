@@ -50,11 +50,12 @@ class GradientTape:
     def stop_recording(self) -> Iterator[None]:
         """Leave the ops in this block off the tape."""
         recording = self._steered("stop_recording")
-        paused, recording.paused = recording.paused, True
+        paused = recording.paused
+        recording.pause(True)
         try:
             yield
         finally:
-            recording.paused = paused
+            recording.pause(paused)
 
     def reset(self) -> None:
         """Forget all that was watched and recorded."""

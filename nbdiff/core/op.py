@@ -74,14 +74,12 @@ class Op:
         return hooks.numba_backward(self, tuple(map(bool, needed)), tuple(params.items()))
 
     def __call__(self, *operands: Any, **params: Any) -> Any:
-        key = []
         for x in operands:
             if type(x) is not Tensor:
                 operands = self.admit(operands)
-                key = [x._spec for x in operands]
                 break
-            key.append(x._spec)
-        plan = self.plans.get((*key, *params.items()) if params else tuple(key)) or self.plan(operands, params)
+        key = (operands[0]._spec,) if len(operands) == 1 else tuple([x._spec for x in operands])
+        plan = self.plans.get((*key, *params.items()) if params else key) or self.plan(operands, params)
         recorder = current()
         return plan.run(*operands) if recorder is EAGER else recorder.apply(plan, operands)
 

@@ -10,20 +10,21 @@ from nbdiff.core import hooks
 from nbdiff.core.errors import GradientError
 from nbdiff.core.op import Gradients, Kernel, Mask, Plan
 from nbdiff.core.recorder import current
-from nbdiff.core.rules import TracedRule
+from nbdiff.core.rules import TracedRule, picker
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import spread
+
+# How a tape records an op: not at all, as one result of one or two operands, or in the general way.
+IDLE, UNARY, BINARY, OTHER = range(4)
 
 
 class Pullback:
     """`followed` says of each operand whether the tape has a derivative for it, or is None if it never met it."""
 
     def __init__(self, plan: Plan, followed: Sequence[bool | None]) -> None:
-        self.is_idle = followed.count(None) == len(followed)
         self.tracked = tuple([bool(state) and passes for state, passes in zip(followed, plan.differentiable)])
-        self.visible = len(plan.results)  # any later results are only for the backward pass
-        self.flows = plan.op.flows(plan, self.tracked) if True in self.tracked else (False,) * self.visible
+        self.flows = plan.op.flows(plan, self.tracked) if True in self.tracked else (False,) * len(plan.results)
         self.live = True in self.flows
         self.plan = plan.op.recorded_as(plan, self.tracked) if self.live else plan
         op = self.plan.op
@@ -32,11 +33,13 @@ class Pullback:
         self.specs = (*self.plan.specs, *self.plan.results)
         self.rules: dict[Any, TracedRule] = {}
         self.kernels: dict[tuple[Mask, Spec, bool], Kernel] = {}
+        self.whole: dict[Spec, Kernel] = {}  # those for all tracked operands and not in place, by the cotangent's spec
         reads = op.reads(self.plan, self.tracked) if self.live else ()
         self.traced = reads is None
         self.reads = tuple(self._traced_reads() if reads is None else reads)
+        self.pick = picker(self.reads)
+        self.form = IDLE if followed.count(None) == len(followed) else OTHER if op.multiple else len(followed)
         self.has_kernel = self.live and not (op.multiple or op.gives_rows) and (self.traced or bool(op.eager_vjp))
-        self.can_overwrite = op.overwrites or op.accumulate is not None
 
     def __call__(self, needed: Mask, cotangents: Gradients, serials: Sequence[int], saved: Sequence[Any]) -> Gradients:
         """The operands' gradients, computed under the current recorders."""
@@ -74,6 +77,8 @@ class Pullback:
         else:
             rule = self._accumulating(cotangent) if op.accumulate else self._rule(needed, (cotangent,))
             kernel = hooks.compile_rule(rule, in_place=True)
+        if needed == self.tracked and not (op.overwrites or op.accumulate):
+            self.whole[cotangent] = kernel
         return self.kernels.setdefault(key, kernel)
 
     def _vjp(self, needed: Mask, cotangents: Gradients, values: Sequence[Tensor]) -> Gradients:

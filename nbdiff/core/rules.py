@@ -42,10 +42,10 @@ class TracedRule:
         nodes, constants = self.graph.nodes, [var for var in self.graph.used if var.constant is not None]
         fixed = (None, *(Tensor(var.constant, var.spec) for var in constants))
         order = [*self.graph.inputs, None, *constants, *(var for node in nodes for var in node.outputs)]
-        results = _picker([order.index(var) for var in spread(self.present, self.graph.outputs)])
+        results = picker([order.index(var) for var in spread(self.present, self.graph.outputs)])
         if not nodes:
             return lambda *inputs: results(inputs + fixed)
-        steps = [(node, _picker([order.index(var) for var in node.inputs])) for node in nodes]
+        steps = [(node, picker([order.index(var) for var in node.inputs])) for node in nodes]
         plans: dict[object, Plan] = {}
 
         def run(*inputs: Any) -> Gradients:
@@ -59,7 +59,7 @@ class TracedRule:
         return run
 
 
-def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """Like `itemgetter`, but the result is always a sequence."""
     if len(positions) > 1:
         return itemgetter(*positions)

@@ -2,7 +2,8 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,8 @@ from nbdiff.kernels.windows import WindowIndex
 from nbdiff.ops.arguments import numpy_function, one_axis, shaping, tensor
 
 
-class _Index(NamedTuple):
+@dataclass(slots=True)
+class _Index:
     window: WindowIndex
     arrays: list[Tensor]
     axes: list[int]  # the axes of the window that the arrays index
@@ -125,8 +127,10 @@ def _as_arrays(entry: Tensor | int, axis: int, covered: Shape) -> list[Tensor]:
 
 def _element(window: Sequence[Any]) -> list[Tensor]:
     """Eagerly, one element's position as operands, so that a loop over elements needs one plan and not one each."""
-    is_element = current().tracer is None and all([type(entry) is int for entry in window])
-    return [literal(entry) for entry in window] if is_element else []
+    for entry in window:
+        if type(entry) is not int:
+            return []
+    return [] if current().tracer else [literal(entry) for entry in window]
 
 
 def _arranged(x: Tensor, index: _Index) -> tuple[Tensor, int]:
@@ -140,14 +144,19 @@ def _arranged(x: Tensor, index: _Index) -> tuple[Tensor, int]:
 
 def get_item(x: Tensor, key: Any) -> Tensor:
     shape = x._spec.shape
-    if (window := _window(key if type(key) is tuple else (key,), shape)) is None:
-        if (index := _parse(key, shape)).arrays:
-            table, axis = _arranged(x, index)
-            return ops.gather(table, *index.arrays, axis=axis)
-        window = index.window
-    if window and type(window[-1]) is int and (position := _element(window)):
+    if len(shape) == 1 and type(key) is slice:  # the commonest keys go the short way
+        return view(ops.window, x, index=(_span(key, shape[0]),))
+    if len(shape) == 1 and type(key) is int and current().tracer is None:
+        return ops.gather(x, literal(_position(key, 0, shape[0])), axis=0)
+    if type(key) is Tensor and key._spec.dtype.kind == "i":
+        return ops.gather(x, key, axis=0)
+    index = _parse(key, shape)
+    if index.arrays:
+        table, axis = _arranged(x, index)
+        return ops.gather(table, *index.arrays, axis=axis)
+    if position := _element(index.window):
         return ops.gather(x, *position, axis=0)
-    return view(ops.window, x, index=window)
+    return view(ops.window, x, index=index.window)
 
 
 def _values(value: Any, x: Tensor, ndim: int) -> Tensor:

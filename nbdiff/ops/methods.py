@@ -43,24 +43,34 @@ def _like_python(op: Callable[..., Tensor], *operands: Any) -> Tensor:
     return ops.weaken(op(*operands))
 
 
+def _with_foreign(op: Op, x: Tensor, other: Any, reflected: bool) -> Any:
+    operands = (other, x) if reflected else (x, other)
+    if op is ops.matmul and sparse.is_sparse(other):
+        return sparse.product(*operands)
+    if other is None or isinstance(other, str) or getattr(other, "__array_ufunc__", True) is None:
+        return NotImplemented
+    return _like_python(op, *operands) if x._spec.weak else op(*operands)
+
+
 def _binary(op: Op, reflected: bool = False) -> Callable[[Tensor, Any], Any]:
     plans = op.plans
 
     def method(self: Tensor, other: Any) -> Any:
-        if type(other) is float or (type(other) is int and self._spec.floating):
-            other = literal(other)
-        elif type(other) is np.ndarray:
-            other = operand(other, borrow=True)
-        operands = (other, self) if reflected else (self, other)
-        if type(self) is Tensor and type(other) is Tensor and not self._spec.weak:  # the short way, for speed
-            if (plan := plans.get((operands[0]._spec, operands[1]._spec))) is not None:
-                recorder = current()
-                return plan.run(*operands) if recorder is EAGER else recorder.apply(plan, operands)
-        elif op is ops.matmul and sparse.is_sparse(other):
-            return sparse.product(*operands)
-        elif other is None or isinstance(other, str) or getattr(other, "__array_ufunc__", True) is None:
-            return NotImplemented
-        return _like_python(op, *operands) if self._spec.weak else op(*operands)
+        """`op(self, other)`, spelt out for speed."""
+        if type(self) is not Tensor:
+            self = self._read()
+        if type(other) is not Tensor:
+            if type(other) is float or (type(other) is int and self._spec.floating):
+                other = literal(other)
+            elif type(other) is np.ndarray or isinstance(other, Tensor):
+                other = operand(other, True)
+            else:
+                return _with_foreign(op, self, other, reflected)
+        a, b = (other, self) if reflected else (self, other)
+        if self._spec.weak:
+            return _like_python(op, a, b)
+        plan, recorder = plans.get((a._spec, b._spec)) or op.plan((a, b), {}), current()
+        return plan.run(a, b) if recorder is EAGER else recorder.apply(plan, (a, b))
 
     return method
 
