@@ -86,9 +86,14 @@ _hooks.as_one_op, _hooks.from_numba, _hooks.stack = _fused.as_one_op, from_numba
 _hooks.compile_plan, _hooks.compile_rule = _executable.compile_plan, _executable.compile_rule
 _hooks.numba_forward, _hooks.numba_backward = _op_kernels.forward_kernel, _op_kernels.backward_kernel
 _launcher.abort_on_error()
+_ON_FIRST_USE = "distribute", "scipy"  # they import MPI and SciPy's solvers, which take time
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_ON_FIRST_USE, "__version__"]
 
 
 def __getattr__(name: str) -> _typing.Any:
-    if name in ("distribute", "scipy"):  # they import MPI and SciPy's solvers, which take time
+    if name in _ON_FIRST_USE:
         return _importlib.import_module(f"nbdiff.{name}")
     return _namespace.missing(name)

@@ -13,7 +13,7 @@ from nbdiff.core.recorder import current
 from nbdiff.core.spec import FLOAT32, FLOAT64, INT64, DType, Shape, broadcast_shapes, supported
 from nbdiff.core.tensor import Tensor, holds_tensor, operand
 from nbdiff.core.variable import Variable
-from nbdiff.kernels.families import cast, reshape
+from nbdiff.kernels.basics import cast, reshape
 from nbdiff.kernels.random import UINT64
 from nbdiff.ops.arguments import as_shape, one_axis
 

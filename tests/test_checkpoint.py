@@ -209,3 +209,18 @@ def test_an_optimizer_inside_a_module_is_saved(path):
     trainer.sam.minimize(lambda: trainer.w * 3, [trainer.w])
     nd.save(path, trainer)
     assert load_file(path)["sam.state.w.velocity"] == 3
+
+
+def test_a_file_with_only_what_modules_hold_directly_still_opens(path):
+    def build(wrapped):
+        model, first, second = nd.nn.Module(), nd.nn.LayerNorm(2), nd.nn.LayerNorm(2)
+        model.fast, model.hidden = (nd.jit(first), nd.jit(second)) if wrapped else (None, None)
+        model.layer = first
+        return model
+
+    saved, model = build(wrapped=False), build(wrapped=True)
+    saved.layer.gamma.assign([3.0, 4.0])
+    nd.save(path, saved)
+    with pytest.warns(UserWarning, match=r"hidden\.beta, hidden\.gamma"):
+        nd.restore(path, model)
+    assert model.layer.gamma.tolist() == [3, 4]

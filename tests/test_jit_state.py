@@ -147,3 +147,14 @@ def test_a_tape_around_the_call_that_makes_a_weight_warns():
 
     with nd.GradientTape(), pytest.warns(UserWarning, match="once before"):
         f(1.0)
+
+
+def test_an_argument_of_grad_that_arrives_through_a_dict(mode):
+    holder = {}
+    square = mode(lambda: holder["x"] ** 2)
+
+    def f(x):
+        holder["x"] = x
+        return square()
+
+    assert [nd.grad(f)(x) for x in (2.0, 3.0)] == [4, 6]

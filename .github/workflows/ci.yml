@@ -10,6 +10,8 @@ jobs:
       matrix:
         include:
           - python: "3.11"
+          - python: "3.11"
+            options: --oldest
           - python: "3.13"
           - python: "3.13"
             cpu: generic
@@ -20,4 +22,4 @@ jobs:
           python-version: ${{ matrix.python }}
       - if: matrix.cpu
         run: echo "NUMBA_CPU_NAME=${{ matrix.cpu }}" >> "$GITHUB_ENV"
-      - run: .ci/run
+      - run: .ci/run ${{ matrix.options }}

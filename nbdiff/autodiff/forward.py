@@ -7,7 +7,7 @@ from typing import Any, Self
 from nbdiff.autodiff.tangents import Tangents
 from nbdiff.autodiff.trees import tensors_of, unconnected, vectors_for
 from nbdiff.core.aliasing import check_watchable
-from nbdiff.kernels.families import zeros
+from nbdiff.kernels.basics import zeros
 
 
 class ForwardAccumulator:

@@ -13,14 +13,14 @@ from nbdiff.autodiff.jacobians import over_basis
 from nbdiff.autodiff.recording import Recording
 from nbdiff.autodiff.tangents import Tangents, transposed
 from nbdiff.autodiff.trees import LEAF, flatten, own_handle, tree_map, vectors_for
-from nbdiff.autodiff.wrappers import transform
+from nbdiff.autodiff.wrappers import as_function, transform
 from nbdiff.core.errors import GradientError, name_of, warn
 from nbdiff.core.op import Gradients, ops
 from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.spec import make_spec
-from nbdiff.core.tensor import Tensor, as_function
+from nbdiff.core.tensor import Tensor
 from nbdiff.core.variable import Variable
-from nbdiff.kernels.families import cast, filled, move_axis, zeros
+from nbdiff.kernels.basics import cast, filled, move_axis, zeros
 from nbdiff.ops.creation import asarray
 from nbdiff.transforms.linearity import Linearity
 

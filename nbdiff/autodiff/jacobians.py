@@ -12,7 +12,7 @@ from nbdiff.core.op import Gradients, ops
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import DType, Shape, make_spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels.families import broadcast, move_axis, reshape, zeros
+from nbdiff.kernels.basics import broadcast, move_axis, reshape, zeros
 from nbdiff.ops.creation import eye
 from nbdiff.ops.shapes import stack
 from nbdiff.transforms.vmap import vmap

@@ -14,7 +14,7 @@ from nbdiff.core.pullback import BINARY, IDLE, UNARY, Pullback
 from nbdiff.core.recorder import EAGER, Recorder, current
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.variable import Variable
-from nbdiff.kernels.families import total
+from nbdiff.kernels.basics import total
 
 
 @dataclass(slots=True)

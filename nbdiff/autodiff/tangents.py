@@ -17,7 +17,7 @@ from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import spread
 from nbdiff.core.variable import Variable
-from nbdiff.kernels.families import zeros
+from nbdiff.kernels.basics import zeros
 
 
 def transposed(linear: Callable[..., Gradients], specs: Sequence[Spec], vectors: Gradients) -> Gradients:

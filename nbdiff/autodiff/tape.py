@@ -16,7 +16,7 @@ from nbdiff.core.op import Gradients
 from nbdiff.core.recorder import current
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.variable import Variable
-from nbdiff.kernels.families import filled, zeros
+from nbdiff.kernels.basics import filled, zeros
 
 
 class GradientTape:

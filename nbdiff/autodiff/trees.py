@@ -10,7 +10,7 @@ from nbdiff.core.errors import GradientError
 from nbdiff.core.op import ops
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.families import cast
+from nbdiff.kernels.basics import cast
 from nbdiff.ops.creation import asarray
 
 flatten, tree_map = optree.tree_flatten, optree.tree_map

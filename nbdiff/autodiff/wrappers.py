@@ -8,11 +8,16 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, TypeVar, cast
 
+from nbdiff.core import hooks
 from nbdiff.core.errors import name_of
-from nbdiff.core.tensor import as_function
 
 Function = Callable[..., Any]
 Make = TypeVar("Make", bound=Function)
+
+
+def as_function(f: Any) -> Any:
+    """What a transform works on: `f` itself or, for an `@njit` function, its op."""
+    return hooks.from_numba(f) if hasattr(f, "py_func") else f
 
 
 class Wrapper:

@@ -12,7 +12,7 @@ import numpy as np
 import optree
 
 from nbdiff.checkpoint import files
-from nbdiff.core.errors import TracingError
+from nbdiff.core.errors import TracingError, warn
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import from_array
@@ -46,7 +46,7 @@ def _once(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 class _Tree:
     """The Variables and the optimizers of a tree, by the names of their entries."""
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Any, directly: bool = False) -> None:
         if current().tracer:
             raise TracingError("save and restore use files, so they must be called outside of jit")
         variables: list[tuple[str, Variable]] = []
@@ -58,9 +58,11 @@ class _Tree:
                 variables.append((path or "value", leaf))
             elif isinstance(leaf, Optimizer):
                 optimizers.append((path, leaf))
-            elif isinstance(leaf, Module | Generator):
+            elif isinstance(leaf, Generator):
                 variables += [(_joined(path, name), x) for name, x in leaf._named_variables().items()]
-                held = ((_joined(path, *keys), innermost(x)) for keys, x in members(leaf))
+            elif isinstance(leaf, Module):
+                variables += [(_joined(path, name), x) for name, x in leaf._named_variables(directly).items()]
+                held = [(_joined(path, *keys), innermost(x)) for keys, x in members(leaf, directly)]
                 optimizers += [(name, x) for name, x in held if isinstance(x, Optimizer)]
             else:
                 raise TypeError(
@@ -71,7 +73,7 @@ class _Tree:
         for path, optimizer in self.optimizers.items():
             variables += [(_joined(path, name), x) for name, x in optimizer._own_variables().items()]
         self.variables: dict[str, Variable] = _once(variables)
-        self.stepped = {path: self._stepped(path) for path in self.optimizers}
+        self.stepped = {} if directly else {path: self._stepped(path) for path in self.optimizers}
 
     def _stepped(self, path: str) -> list[str]:
         """The names of the variables that an optimizer has updated."""
@@ -133,6 +135,8 @@ def restore(path: str | os.PathLike[str], tree: Any) -> None:
     named, path = _Tree(tree), Path(path)
     with files.reading(path) as file:
         stepped = _stepped_in(path, file.metadata)
+        if VERSION_KEY in file.metadata and named.specs(stepped).keys() != file.shapes.keys():
+            named = _as_held_directly(path, tree, named, stepped, file.shapes)
         specs = named.specs(stepped)
         _check_entries(path, file.shapes, specs)
         arrays = {name: _converted(path, name, file.read(name), spec) for name, spec in specs.items()}
@@ -143,6 +147,19 @@ def restore(path: str | os.PathLike[str], tree: Any) -> None:
             state.assign(np.zeros(state.shape, state.dtype))
     for name, variable in entries.items():
         variable.assign(from_array(arrays.pop(name)))
+
+
+def _as_held_directly(
+    path: Path, tree: Any, named: _Tree, stepped: Mapping[str, list[str]], entries: Iterable[str]
+) -> _Tree:
+    """The naming for a file that has just what the tree's modules hold directly, as the earliest files do."""
+    direct = _Tree(tree, directly=True)
+    if direct.specs(stepped).keys() != set(entries):
+        return named
+    covered = set(direct.variables.values())
+    if left_out := [name for name, variable in named.variables.items() if variable not in covered]:
+        warn(f"{path} has no entries for {', '.join(left_out)}, which keep their values")
+    return direct
 
 
 def _stepped_in(path: Path, metadata: Mapping[str, str]) -> dict[str, list[str]]:

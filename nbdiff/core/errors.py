@@ -34,6 +34,10 @@ class RetraceWarning(UserWarning):
     """A `jit` function keeps being traced again."""
 
 
+for _public in Error, TapeError, GradientError, TracingError, StaleGradientWarning, RetraceWarning:
+    _public.__module__ = "nbdiff"  # so that a traceback shows the name to catch
+
+
 def _user_frame() -> tuple[FrameType, int]:
     frame, depth = sys._getframe(1), 1
     while frame.f_code.co_filename.startswith(_OURS) and frame.f_back:

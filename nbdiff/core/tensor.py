@@ -252,8 +252,3 @@ def holds_tensor(items: list[Any] | tuple[Any, ...]) -> bool:
         return True
     nested = any(issubclass(kind, list | tuple) for kind in kinds)
     return nested and any(isinstance(item, list | tuple) and holds_tensor(item) for item in items)
-
-
-def as_function(f: Any) -> Any:
-    """What a transform works on: `f` itself or, for an `@njit` function, its op."""
-    return hooks.from_numba(f) if hasattr(f, "py_func") else f

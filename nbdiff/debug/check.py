@@ -13,8 +13,9 @@ import optree
 
 from nbdiff.autodiff.functional import jvp, vjp
 from nbdiff.autodiff.trees import is_array
+from nbdiff.autodiff.wrappers import as_function
 from nbdiff.core.errors import name_of
-from nbdiff.core.tensor import Tensor, as_function
+from nbdiff.core.tensor import Tensor
 from nbdiff.core.variable import Variable
 from nbdiff.ops.creation import asarray
 from nbdiff.transforms.custom_op import Substitution

@@ -21,21 +21,25 @@ class Row(NamedTuple):
     seconds: float
 
 
-class Profile(Recorder):
+class Profile:
     """Print it for a table, or read `rows`."""
 
     def __init__(self) -> None:
-        self._rows: dict[str, Row] = {}
+        self._timer = _Timer()
 
     def __enter__(self) -> Self:
         if current().tracer:
             raise TracingError("profile would time the tracing, so open it outside the traced function")
-        return super().__enter__()
+        self._timer.__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._timer.__exit__()
 
     @property
     def rows(self) -> list[Row]:
         """One for each kernel, the slowest first."""
-        return sorted(self._rows.values(), key=lambda row: -row.seconds)
+        return sorted(self._timer.rows.values(), key=lambda row: -row.seconds)
 
     def __str__(self) -> str:
         total = sum(row.seconds for row in self.rows) or 1
@@ -46,9 +50,14 @@ class Profile(Recorder):
 
     __repr__ = __str__
 
+
+class _Timer(Recorder):
+    def __init__(self) -> None:
+        self.rows: dict[str, Row] = {}
+
     def _add(self, name: str, calls: int, seconds: float) -> None:
-        old = self._rows.get(name, Row(name, 0, 0.0))
-        self._rows[name] = Row(name, old.calls + calls, old.seconds + seconds)
+        old = self.rows.get(name, Row(name, 0, 0.0))
+        self.rows[name] = Row(name, old.calls + calls, old.seconds + seconds)
 
     def _timed(self, name: str, run: Callable[..., Any], *arguments: Any) -> Any:
         start = time.perf_counter()

@@ -22,7 +22,7 @@ def _divisor_check(is_nonzero: Any) -> Check:
 NONZERO_DIVISOR = _divisor_check(lambda x, y: y != 0)
 
 
-def _same(g: Tensor, *_: Tensor) -> Tensor:
+def _same(g: Tensor, *_: Tensor, **__: Any) -> Tensor:
     return g
 
 

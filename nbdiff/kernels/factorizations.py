@@ -15,7 +15,8 @@ from nbdiff.core.spec import Spec, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels import lapack
 from nbdiff.kernels.arithmetic import chain, chain_divide
-from nbdiff.kernels.families import flipped, opaque, reshape, total, zeros
+from nbdiff.kernels.basics import flipped, reshape, total, zeros
+from nbdiff.kernels.families import opaque
 from nbdiff.kernels.lapack import ASK, helper
 from nbdiff.kernels.solvers import height, triangular_solve
 

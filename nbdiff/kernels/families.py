@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,69 +12,22 @@ from nbdiff.core.op import Gradients, Mask, Op, Plan, ops
 from nbdiff.core.spec import FLOAT32, DType, Shape, Spec, broadcast_shapes, make_spec
 from nbdiff.core.tensor import Tensor, operand
 from nbdiff.core.tracer import constant_of, made_by
+from nbdiff.kernels.basics import (
+    aligned,
+    broadcast,
+    cast,
+    common_dtype,
+    conform,
+    filled,
+    reshape,
+    total,
+    unbroadcast,
+    zeros,
+)
 from nbdiff.kernels.scalar import kernel
 
 Rule = Callable[..., Any]
 HEAVY = 16  # the cost of a transcendental function, in vector instructions
-
-
-def filled(spec: Spec, value: float) -> Tensor:
-    """A constant array that takes no memory."""
-    scalar = Tensor(np.array(value, spec.dtype), make_spec((), spec.dtype))
-    return ops.broadcast_to(scalar, shape=spec.shape) if spec.shape else scalar
-
-
-def zeros(spec: Spec) -> Tensor:
-    return filled(spec, 0)
-
-
-def cast(x: Tensor, dtype: DType) -> Tensor:
-    return x if x.dtype == dtype and not x._spec.weak else ops.astype(x, dtype=dtype)
-
-
-def broadcast(x: Tensor, shape: Shape) -> Tensor:
-    return x if x.shape == shape else ops.broadcast_to(x, shape=shape)
-
-
-def reshape(x: Tensor, shape: Shape) -> Tensor:
-    return x if x.shape == shape else ops.reshape(x, shape=shape)
-
-
-def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
-    axes = list(range(x.ndim))
-    axes.insert(destination % x.ndim, axes.pop(source))
-    return x if axes == sorted(axes) else ops.transpose(x, axes=tuple(axes))
-
-
-def flipped(x: Tensor) -> Tensor:
-    return move_axis(x, -1, -2)
-
-
-def conform(x: Tensor, spec: Spec) -> Tensor:
-    return broadcast(cast(x, spec.dtype), spec.shape)
-
-
-def unbroadcast(g: Tensor, spec: Spec) -> Tensor:
-    """The gradient of an operand, from that of its broadcast and promoted form."""
-    lead = g.ndim - spec.ndim
-    axes = tuple(axis for axis, extent in enumerate(g.shape) if axis < lead or extent != spec.shape[axis - lead])
-    if axes:
-        g = reshape(ops.sum(g, axes=axes, keepdims=not lead), spec.shape)
-    return cast(g, spec.dtype)
-
-
-def total(terms: Iterable[Tensor | None]) -> Tensor | None:
-    present = [term for term in terms if term is not None]
-    return functools.reduce(operator.add, present) if present else None
-
-
-def with_batch(x: Tensor, is_batched: bool, size: int) -> Tensor:
-    return x if is_batched else ops.broadcast_to(x, shape=(size, *x.shape))
-
-
-def aligned(x: Tensor, is_batched: bool, ndim: int) -> Tensor:
-    """An operand that broadcasts against `ndim` axes plus a leading batch axis."""
-    return reshape(x, (x.shape[0], *(1,) * (ndim + 1 - x.ndim), *x.shape[1:])) if is_batched else x
 
 
 def flat(g: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -86,7 +38,7 @@ def flat(g: Tensor, *_: Any, **__: Any) -> Tensor:
 class Elementwise(Op):
     """A scalar kernel, mapped over broadcast operands.
 
-    `rules[i](g, out, *inputs)` is `g` times the partial derivative by input `i`, or None if there is none.
+    `rules[i](g, out, *inputs, **params)` is `g` times the partial derivative by input `i`, or None if there is none.
     It serves both modes. `promotion` is a NumPy ufunc to follow, or `(*specs) -> (input dtypes, result dtype)`.
     """
 
@@ -141,7 +93,7 @@ class Elementwise(Op):
         dtypes, _ = self.signature(*(x._spec for x in inputs), **params)
         inputs = [cast(x, dtype) for x, dtype in zip(inputs, dtypes)]
         return [
-            None if vector is None or rule is None else rule(cast(vector, out.dtype), out, *inputs)
+            None if vector is None or rule is None else rule(cast(vector, out.dtype), out, *inputs, **params)
             for vector, rule in zip(vectors, self.rules)
         ]
 
@@ -188,10 +140,6 @@ def _like_ufunc(ufunc: np.ufunc, *specs: Spec) -> tuple[Sequence[DType], DType]:
     given = [python_types.get(spec.dtype.kind, spec.dtype) if spec.weak and strong else spec.dtype for spec in specs]
     *inputs, result = (FLOAT32 if x == np.float16 else x for x in ufunc.resolve_dtypes((*given, None)))
     return inputs, result
-
-
-def common_dtype(*specs: Spec) -> DType:
-    return np.result_type(*(spec.dtype.type(0).item() if spec.weak else spec.dtype for spec in specs))
 
 
 def floating(*specs: Spec) -> tuple[Sequence[DType], DType]:

@@ -14,16 +14,8 @@ from nbdiff.core.spec import INT64, Shape, Spec, broadcast_shapes, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels import reductions  # noqa: F401 (defines `sum`)
 from nbdiff.kernels.arithmetic import add
-from nbdiff.kernels.families import (
-    Linear,
-    aligned,
-    copy,
-    move_axis,
-    reshape,
-    unbroadcast,
-    with_batch,
-    zeros,
-)
+from nbdiff.kernels.basics import aligned, move_axis, reshape, unbroadcast, with_batch, zeros
+from nbdiff.kernels.families import Linear, copy
 
 
 def check_values(base: Spec, values: Spec, shape: Shape) -> Spec:

@@ -9,7 +9,8 @@ from nbdiff.core.spec import BOOL, DType, Spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import constant_of
 from nbdiff.kernels.arithmetic import chain
-from nbdiff.kernels.families import Check, common_dtype, elementwise, flat, floating
+from nbdiff.kernels.basics import common_dtype
+from nbdiff.kernels.families import Check, elementwise, flat, floating
 from nbdiff.kernels.scalar import like, select
 
 

@@ -1,17 +1,17 @@
 """Powers: a few multiplications for a small constant exponent, and a logarithm and an exponential for any other."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from nbdiff.core.op import Gradients, ops
+from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import constant_of
 from nbdiff.kernels import vector_math
 from nbdiff.kernels.arithmetic import chain, reciprocal, sqrt, square
-from nbdiff.kernels.families import HEAVY, Check, Elementwise, cast, elementwise, floating
+from nbdiff.kernels.basics import cast
+from nbdiff.kernels.families import HEAVY, Check, Elementwise, elementwise, floating
 from nbdiff.kernels.scalar import like
 
 _SMALL_EXPONENTS = frozenset(halves / 2 for halves in range(-32, 33))
@@ -81,17 +81,9 @@ def _multiplied_out(x: Tensor, *, exponent: float) -> Any:
     return even * x if exponent % 2 else even
 
 
-class _Parametrised(Elementwise):
-    """An elementwise op of one floating-point operand, whose rule takes the op's static parameters."""
-
-    def _partials(self, vectors: Gradients, out: Tensor, inputs: Sequence[Tensor], params: Any) -> Gradients:
-        (g,), (rule,) = vectors, self.rules
-        return [None if g is None or rule is None else rule(cast(g, out.dtype), out, *inputs, **params)]
-
-
 # One op to a tape, and multiplications to the compiler. It is within `abs(exponent) + 4` ulp, except that a negative
 # power which would be subnormal may come out as zero.
-constant_power: Elementwise = _Parametrised(
+constant_power: Elementwise = Elementwise(
     power.forward,
     lambda x, exponent: floating(x),
     lambda g, out, x, exponent: chain(g, chain(exponent, constant_power(x, exponent=exponent - 1))),

@@ -9,7 +9,8 @@ from nbdiff.core.op import ops
 from nbdiff.core.spec import DType, Shape
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.arithmetic import add, chain, multiply
-from nbdiff.kernels.families import Reduction, cast, filled, reshape
+from nbdiff.kernels.basics import cast, filled, reshape
+from nbdiff.kernels.families import Reduction
 from nbdiff.kernels.logic import maximum, minimum
 
 

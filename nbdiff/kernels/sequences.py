@@ -8,7 +8,8 @@ from nbdiff.core.op import Gradients, ops
 from nbdiff.core.spec import Spec, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.arithmetic import chain
-from nbdiff.kernels.families import filled, opaque, total
+from nbdiff.kernels.basics import filled, total
+from nbdiff.kernels.families import opaque
 
 
 def _padded(x: Tensor, before: int, after: int, value: float = 0) -> Tensor:

@@ -15,7 +15,8 @@ from nbdiff.core.spec import Spec, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels import lapack
 from nbdiff.kernels.arithmetic import chain
-from nbdiff.kernels.families import cast, flipped, opaque, reshape, total
+from nbdiff.kernels.basics import cast, flipped, reshape, total
+from nbdiff.kernels.families import opaque
 from nbdiff.kernels.lapack import helper, substitute
 
 

@@ -12,8 +12,9 @@ from nbdiff.core.op import Gradients, Mask, Plan, ops
 from nbdiff.core.spec import Shape, Spec, array_spec, broadcast_shapes, make_spec, reshaped_strides
 from nbdiff.core.tensor import Tensor, escaped
 from nbdiff.core.tracer import made_by
-from nbdiff.kernels import families
-from nbdiff.kernels.families import Linear, aligned, unbroadcast
+from nbdiff.kernels import basics
+from nbdiff.kernels.basics import aligned, unbroadcast
+from nbdiff.kernels.families import Linear
 
 # Where an operand's axis is, given the result's index: an offset, and (result axis, step) unless it is fixed.
 Position = tuple[int, tuple[tuple[int, int], ...]]
@@ -72,7 +73,7 @@ class Alias(View):
         return (alias if self.weak else self)(*operands, **params)
 
     def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Tensor | None:
-        return None if self.weak else families.cast(operands[0], operands[0].dtype)
+        return None if self.weak else basics.cast(operands[0], operands[0].dtype)
 
 
 alias = Alias("alias")
@@ -120,7 +121,7 @@ class Reassigned(Linear):
         return tangents[1]
 
     def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Tensor:
-        return self(*(families.with_batch(x, is_batched, size) for x, is_batched in zip(operands, batched)))
+        return self(*(basics.with_batch(x, is_batched, size) for x, is_batched in zip(operands, batched)))
 
     def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Tensor:
         return operands[0]
@@ -150,14 +151,14 @@ class Reshape(View):
     def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Tensor | None:
         (x,), shape = operands, params["shape"]
         if source := made_by(x, self):
-            return families.reshape(families.cast(source[0][0], x.dtype), shape)
+            return basics.reshape(basics.cast(source[0][0], x.dtype), shape)
         return view_of_constant(x, shape)
 
 
 def view_of_constant(x: Tensor, shape: Shape) -> Tensor | None:
     """Any view of a repeated scalar is that scalar, repeated."""
     scalar = source[0][0] if (source := made_by(x, ops.broadcast_to)) else x
-    return None if scalar.ndim else families.broadcast(families.cast(scalar, x.dtype), shape)
+    return None if scalar.ndim else basics.broadcast(basics.cast(scalar, x.dtype), shape)
 
 
 class Transpose(View):
@@ -184,7 +185,7 @@ class Transpose(View):
         if source := made_by(x, self):
             return self(source[0][0], axes=tuple(source[1]["axes"][axis] for axis in axes))
         if list(axes) == sorted(axes):
-            return families.cast(x, x.dtype)
+            return basics.cast(x, x.dtype)
         return view_of_constant(x, tuple(x.shape[axis] for axis in axes))
 
 
@@ -213,7 +214,7 @@ class Broadcast(View):
     def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Tensor | None:
         (x,) = operands
         if x._spec.weak or x.shape == params["shape"]:
-            return families.broadcast(families.cast(x, x.dtype), params["shape"])
+            return basics.broadcast(basics.cast(x, x.dtype), params["shape"])
         return self(source[0][0], **params) if (source := made_by(x, self)) else None
 
 

@@ -16,7 +16,8 @@ from nbdiff.core.aliasing import consume
 from nbdiff.core.op import Gradients, Kernel, Mask, Plan, ops
 from nbdiff.core.spec import Shape, Spec, make_spec
 from nbdiff.core.tensor import Tensor, from_array
-from nbdiff.kernels.families import Linear, aligned, reshape, unbroadcast, with_batch, zeros
+from nbdiff.kernels.basics import aligned, reshape, unbroadcast, with_batch, zeros
+from nbdiff.kernels.families import Linear
 from nbdiff.kernels.indexing import Update, check_values, zero_like
 from nbdiff.kernels.views import Position, View, view_of_constant
 from nbdiff.runtime.entry import allocator

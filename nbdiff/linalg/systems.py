@@ -9,7 +9,7 @@ from numpy.linalg._linalg import SlogdetResult
 
 from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.families import broadcast, cast, reshape
+from nbdiff.kernels.basics import broadcast, cast, reshape
 from nbdiff.kernels.solvers import height
 from nbdiff.linalg.arguments import linalg_function, matrices, squares, system
 from nbdiff.linalg.decompositions import svdvals

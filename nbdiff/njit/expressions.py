@@ -15,14 +15,15 @@ from nbdiff.core.op import registry
 from nbdiff.core.spec import FLOAT64, make_spec
 from nbdiff.core.tensor import Tensor, literal
 from nbdiff.core.tracer import trace
-from nbdiff.kernels.families import cast, filled
+from nbdiff.kernels.basics import cast, filled
+from nbdiff.kernels.powers import constant_power
 from nbdiff.njit import trail
 from nbdiff.njit.values import by_type, inlined, is_traced, native_only, writable
 from nbdiff.transforms.derived import or_zeros, pull_back
 from nbdiff.transforms.generated import define, name_for, numbered, scalar_type, tuple_of
 
 SCALAR = make_spec((), FLOAT64)
-MAX_UNROLLED_POWER = 64
+MAX_UNROLLED_POWER = 64  # Numba multiplies such a power out too
 
 
 class Leaf(NamedTuple):
@@ -58,16 +59,6 @@ def _as_written(term: Term, namespace: dict[str, Any]) -> str:
     return f"{call}[()]" if term.op == "where" else call  # which makes a 0-d array of scalars
 
 
-def _integer_power(x: Tensor, exponent: int) -> Tensor:
-    """By multiplication, as Numba computes it."""
-    if exponent < 0:
-        return 1 / _integer_power(x, -exponent)
-    if exponent < 2:
-        return x if exponent else filled(SCALAR, 1)
-    square = registry["square"](_integer_power(x, exponent // 2))
-    return square * x if exponent % 2 else square
-
-
 def _evaluate(term: Term, values: dict[Term, Tensor]) -> Tensor:
     if term in values:
         return values[term]
@@ -77,7 +68,7 @@ def _evaluate(term: Term, values: dict[Term, Tensor]) -> Tensor:
     args = [_evaluate(arg, values) for arg in term.args]
     if term.op == "power" and isinstance(exponent := term.args[1], Number) and float(exponent.text).is_integer():
         if abs(float(exponent.text)) <= MAX_UNROLLED_POWER:
-            return _integer_power(cast(args[0], FLOAT64), int(float(exponent.text)))
+            return constant_power(cast(args[0], FLOAT64), exponent=float(exponent.text))
     return reduce(registry[term.op], args) if term.op in ("maximum", "minimum") else registry[term.op](*args)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from nbdiff.core.op import ops
 from nbdiff.core.spec import Shape, make_spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels.families import filled, move_axis, reshape
+from nbdiff.kernels.basics import filled, move_axis, reshape
 from nbdiff.kernels.patches import Slide, patches
 from nbdiff.nn.arguments import features, float_input, positive
 from nbdiff.nn.layers import Affine, project
@@ -75,7 +75,7 @@ def _windows(x: Tensor, slides: list[Slide]) -> Tensor:
 
 
 class _Convolution(Affine):
-    _rank: int  # the number of spatial axes
+    rank: int  # the number of spatial axes
 
     def __init__(
         self,
@@ -90,20 +90,20 @@ class _Convolution(Affine):
         groups: int = 1,
         **options: Any,
     ) -> None:
-        self.strides = _sizes("strides", strides, self._rank)
-        self.padding = _padding(padding, self._rank)
-        self.dilation_rate = _sizes("dilation_rate", dilation_rate, self._rank)
+        self.strides = _sizes("strides", strides, self.rank)
+        self.padding = _padding(padding, self.rank)
+        self.dilation_rate = _sizes("dilation_rate", dilation_rate, self.rank)
         self.groups = positive("groups", groups)
         channels, filters = positive("input_size", input_size), positive("filters", filters)
         if channels % self.groups or filters % self.groups:
             raise ValueError(f"{groups} groups must divide both {channels} input channels and {filters} filters")
-        window = _sizes("kernel_size", kernel_size, self._rank)
+        window = _sizes("kernel_size", kernel_size, self.rank)
         super().__init__((*window, channels // self.groups, filters), rng, **options)
 
     def call(self, x: Any) -> Tensor:
         kernel, groups = self.kernel, self.groups
         *window, channels, filters = kernel.shape
-        x = features(self, x, channels * groups, kernel.dtype, self._rank + 1)
+        x = features(self, x, channels * groups, kernel.dtype, self.rank + 1)
         windows = _windows(x, _slides(x.shape, tuple(window), self.strides, self.dilation_rate, self.padding))
         positions, area = windows.shape[:-3], math.prod(window)
         count, depth = math.prod(positions), area * channels
@@ -119,7 +119,7 @@ class _Convolution(Affine):
 class Conv1D(_Convolution):
     """Cross-correlation over (..., length, channels). As `Conv2D`, and `padding` may also be "causal"."""
 
-    _rank = 1
+    rank = 1
 
 
 class Conv2D(_Convolution):
@@ -128,26 +128,26 @@ class Conv2D(_Convolution):
     `padding` is "valid", "same", a number, or for each axis a number or a pair. The other options are those of `Dense`.
     """
 
-    _rank = 2
+    rank = 2
 
 
 class _Pooling(Module):
-    _rank: int  # the number of spatial axes
+    rank: int  # the number of spatial axes
 
     def __init__(self, pool_size: Sizes = 2, strides: Sizes | None = None, padding: Padding = "valid") -> None:
-        self.pool_size, self.padding = _sizes("pool_size", pool_size, self._rank), _padding(padding, self._rank)
-        self.strides = self.pool_size if strides is None else _sizes("strides", strides, self._rank)
+        self.pool_size, self.padding = _sizes("pool_size", pool_size, self.rank), _padding(padding, self.rank)
+        self.strides = self.pool_size if strides is None else _sizes("strides", strides, self.rank)
         if type(self.padding) is not str and any(max(pair) >= n for pair, n in zip(self.padding, self.pool_size)):
             raise ValueError(f"padding {padding} would leave a window of size {pool_size} with nothing to pool")
 
     def call(self, x: Any) -> Tensor:
         x = float_input(x)
-        slides = _slides(x.shape, _sizes("pool_size", self.pool_size, self._rank), self.strides, 1, self.padding)
-        leading, channels = x.shape[: -self._rank - 1], x.shape[-1]
+        slides = _slides(x.shape, _sizes("pool_size", self.pool_size, self.rank), self.strides, 1, self.padding)
+        leading, channels = x.shape[: -self.rank - 1], x.shape[-1]
         if all(s.size == s.stride and s.count * s.size == s.extent and not s.padding for s in slides):
             # The windows tile the input, so nothing is copied.
             tiles = reshape(x, (*leading, *(n for s in slides for n in (s.count, s.size)), channels))
-            return self._reduce(tiles, (-4, -2)[-self._rank :], None)
+            return self._reduce(tiles, (-4, -2)[-self.rank :], None)
         if all(not s.padding and (s.count - 1) * s.stride + s.size <= s.extent for s in slides):
             return self._reduce(_windows(x, slides), _WINDOW, None)
         present = _windows(filled(make_spec((*(s.extent for s in slides), 1), x.dtype), 1), slides)
@@ -173,22 +173,22 @@ class _AveragePooling(_Pooling):
 class MaxPool1D(_MaxPooling):
     """The maximum of each window of (..., length, channels). Ties share the gradient equally."""
 
-    _rank = 1
+    rank = 1
 
 
 class MaxPool2D(_MaxPooling):
     """The maximum of each window of (..., height, width, channels). Ties share the gradient equally."""
 
-    _rank = 2
+    rank = 2
 
 
 class AvgPool1D(_AveragePooling):
     """The mean of each window of (..., length, channels). Padding does not count."""
 
-    _rank = 1
+    rank = 1
 
 
 class AvgPool2D(_AveragePooling):
     """The mean of each window of (..., height, width, channels). Padding does not count."""
 
-    _rank = 2
+    rank = 2

@@ -101,9 +101,9 @@ class Module:
         """Put this module, and those it holds, in eval mode: no dropout, and frozen running statistics."""
         return self.train(False)
 
-    def _named_variables(self) -> dict[str, Variable]:
+    def _named_variables(self, directly: bool = False) -> dict[str, Variable]:
         named: dict[str, Variable] = {}
-        for path, member in members(self):
+        for path, member in members(self, directly):
             if isinstance(member, Variable) and named.setdefault(name := ".".join(path), member) is not member:
                 raise ValueError(f"two Variables of {type(self).__name__} have the path {name!r}: rename a key")
         return named
@@ -162,8 +162,11 @@ def _behind(value: Any) -> Any:
     return getattr(value, "__wrapped__", None) if isinstance(value, Wrapper | FunctionType) else None
 
 
-def members(root: Any) -> list[tuple[Path, Any]]:
-    """Everything that `root` holds, depth first, each under the first path that reaches it."""
+def members(root: Any, directly: bool = False) -> list[tuple[Path, Any]]:
+    """Everything that `root` holds, depth first, each under the first path that reaches it.
+
+    With `directly`, only what is held through modules, mappings, lists and tuples.
+    """
     found: dict[int, tuple[Path, Any]] = {}
     pending: list[tuple[Path, Any]] = [((), root)]
     while pending:
@@ -171,7 +174,8 @@ def members(root: Any) -> list[tuple[Path, Any]]:
         if id(value) in found:
             continue
         found[id(value)] = path, value
-        if not isinstance(value, Variable):
+        is_container = isinstance(value, Module | Generator | Mapping | list | tuple)
+        if is_container or not (directly or isinstance(value, Variable)):
             held = [((*path, str(key)), child) for key, child in _children(value) if type(child) not in _PLAIN]
             pending += reversed(held)
             if (behind := _behind(value)) is not None:

@@ -7,7 +7,7 @@ import numpy as np
 from nbdiff.core.op import ops
 from nbdiff.core.spec import make_spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels.families import broadcast, move_axis, zeros
+from nbdiff.kernels.basics import broadcast, move_axis, zeros
 from nbdiff.nn.arguments import Initializer, features, generator, positive, weight
 from nbdiff.nn.layers import project
 from nbdiff.nn.module import Module

@@ -12,7 +12,8 @@ from nbdiff.core.op import ops
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import FLOAT64, Shape
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.families import cast, floating
+from nbdiff.kernels.basics import cast
+from nbdiff.kernels.families import floating
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Axes = int | tuple[int, ...] | None

@@ -9,7 +9,7 @@ import numpy as np
 from nbdiff.core.op import ops, registry
 from nbdiff.core.spec import FLOAT64
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.families import cast, common_dtype
+from nbdiff.kernels.basics import cast, common_dtype
 from nbdiff.kernels.powers import small_power
 from nbdiff.ops.arguments import functions, inexact, numpy_function, tensor, ufunc_float
 from nbdiff.ops.creation import asarray, zeros_like

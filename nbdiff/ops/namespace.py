@@ -19,11 +19,19 @@ _REFUSED = ["complex64", "complex128"]  # generic code compares dtypes with thes
 public: dict[str, Any] = {name: getattr(np, name) for name in _CONSTANTS + _REFUSED}
 public |= {name: function for name, function in functions.items() if "." not in name}
 public |= {"__array_api_version__": standard.VERSIONS[-1], "__array_namespace_info__": standard.Info}
+# What users of JAX, PyTorch and TensorFlow look for, and what it is called here.
+_ELSEWHERE = {
+    "tensor": "asarray", "constant": "asarray", "function": "jit", "compile": "jit", "jacfwd": "jacobian",
+    "jacrev": "jacobian", "fori_loop": "scan", "custom_vjp": "custom_gradient", "no_grad": "stop_gradient",
+    "remat": "recompute_grad", "relu": "nn.relu", "sigmoid": "nn.sigmoid",
+    "softmax": "nn.softmax", "logsumexp": "special.logsumexp",
+}  # fmt: skip
 
 
 def missing(name: str) -> Any:
-    """The `__getattr__` of the package, which explains a NumPy name that it lacks."""
+    """The `__getattr__` of the package, which explains a familiar name that it lacks."""
     if name == "fft":
         raise AttributeError("nbdiff has no fft, as it does not compute with complex numbers")
     hint = f". NumPy's {name} takes tensors that need no gradient" if callable(vars(np).get(name)) else ""
+    hint = f". See nd.{_ELSEWHERE[name]}" if name in _ELSEWHERE else hint
     raise AttributeError(f"module 'nbdiff' has no attribute {name!r}{hint}")

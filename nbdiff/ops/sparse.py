@@ -9,7 +9,7 @@ import numpy as np
 from nbdiff.core.op import ops
 from nbdiff.core.spec import supported
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.families import cast, flipped, reshape
+from nbdiff.kernels.basics import cast, flipped, reshape
 
 
 def is_sparse(x: Any) -> bool:

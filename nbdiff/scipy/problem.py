@@ -12,8 +12,9 @@ from scipy.optimize import BFGS, Bounds, NonlinearConstraint, OptimizeResult
 
 from nbdiff.autodiff.functional import hessian, jacobian
 from nbdiff.autodiff.trees import ravel_tree
+from nbdiff.autodiff.wrappers import as_function
 from nbdiff.core.errors import TracingError, name_of
-from nbdiff.core.tensor import Tensor, as_function
+from nbdiff.core.tensor import Tensor
 from nbdiff.ops.creation import asarray
 from nbdiff.scipy.parameters import Parameters
 from nbdiff.transforms.jit import jit

@@ -43,3 +43,4 @@ __all__ = [
     "xlog1py",
     "xlogy",
 ]
+__dir__ = __all__.copy

@@ -6,3 +6,4 @@ Outside the support, the value is `-inf` and the gradient 0. For an invalid para
 from nbdiff.stats.distributions import bernoulli, beta, gamma, multivariate_normal, norm, poisson, t
 
 __all__ = ["bernoulli", "beta", "gamma", "multivariate_normal", "norm", "poisson", "t"]
+__dir__ = __all__.copy

@@ -18,7 +18,7 @@ from nbdiff.core.spec import BOOL, Spec, make_spec
 from nbdiff.core.tensor import Tensor, operand
 from nbdiff.core.tracer import trace
 from nbdiff.core.variable import Variable
-from nbdiff.kernels.families import cast, common_dtype, reshape
+from nbdiff.kernels.basics import cast, common_dtype, reshape
 from nbdiff.ops.creation import asarray
 from nbdiff.ops.shapes import stack
 from nbdiff.transforms import loops

@@ -15,7 +15,7 @@ from nbdiff.core.errors import GradientError, name_of
 from nbdiff.core.op import Gradients, ops
 from nbdiff.core.recorder import current
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.families import cast
+from nbdiff.kernels.basics import cast
 from nbdiff.transforms.custom_op import CustomRule, Witness, attach
 from nbdiff.transforms.derived import renamed
 

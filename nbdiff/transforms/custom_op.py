@@ -16,7 +16,7 @@ from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor, serials
 from nbdiff.core.tracer import spread
 from nbdiff.core.variable import Variable
-from nbdiff.kernels.families import with_batch
+from nbdiff.kernels.basics import with_batch
 from nbdiff.transforms.derived import mask_of, or_zeros, present
 from nbdiff.transforms.linearity import Linearity
 from nbdiff.transforms.staging import stage

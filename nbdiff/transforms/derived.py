@@ -15,7 +15,7 @@ from nbdiff.core.recorder import EAGER, under
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import Tracer, spread
-from nbdiff.kernels.families import zeros
+from nbdiff.kernels.basics import zeros
 
 CHEAP = 2  # an elementwise op up to this cost is computed again rather than saved
 

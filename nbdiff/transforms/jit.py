@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import optree
 
-from nbdiff.autodiff.wrappers import Wrapper
+from nbdiff.autodiff.wrappers import Wrapper, as_function
 from nbdiff.compiler.executable import Program, Refused
 from nbdiff.core.errors import RetraceWarning, TracingError, name_of, warn
 from nbdiff.core.forks import Locking
@@ -19,7 +19,7 @@ from nbdiff.core.lazy import cached_property
 from nbdiff.core.op import ops
 from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.spec import array_spec
-from nbdiff.core.tensor import WEAK_FLOAT, Tensor, as_function, operand
+from nbdiff.core.tensor import WEAK_FLOAT, Tensor, operand
 from nbdiff.transforms.guards import Guards
 from nbdiff.transforms.regions import call
 from nbdiff.transforms.signature import Signature, flatten, is_live
@@ -52,6 +52,9 @@ class Trace(Locking):
         super().__init__()  # the lock keeps one thread's update from undoing another's
         self.name, self.guards = name_of(f), Guards(f, signature.leaves)
         self.staged = staged = Staged([run], signature.specs, created_are_local)
+        # A tensor that is being differentiated, and came through a dict or an attribute, is another one next time.
+        if tracked := [x for x in staged.hidden if not x._is_variable and current().tracks(x)]:
+            staged.dependencies.append(lambda: all(map(current().tracks, tracked)))
         self.guards.settle(staged.dependencies, is_kept=not staged.is_first_call)
         self.written, self.hidden = staged.written, staged.hidden
         self.graph = Graph(staged.graph.inputs, [*staged.graph.outputs, *(var for _, var in staged.newborn)])

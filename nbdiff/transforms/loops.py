@@ -11,7 +11,7 @@ from nbdiff.core.op import Gradients, Mask, Plan
 from nbdiff.core.spec import Spec, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import spread, trace
-from nbdiff.kernels.families import move_axis, total, with_batch, zeros
+from nbdiff.kernels.basics import move_axis, total, with_batch, zeros
 from nbdiff.transforms.derived import (
     backward_graph,
     mask_of,

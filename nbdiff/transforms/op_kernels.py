@@ -20,7 +20,7 @@ from nbdiff.core.op import Mask, Op
 from nbdiff.core.pullback import Pullback
 from nbdiff.core.recorder import EAGER, under
 from nbdiff.core.tensor import Tensor, from_array, to_array
-from nbdiff.kernels.families import zeros
+from nbdiff.kernels.basics import zeros
 
 
 def _as_numba(name: str, run: Callable[..., Any], result_type: Callable[..., Any]) -> Any:

@@ -13,7 +13,7 @@ from nbdiff.core.recorder import EAGER, under
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import spread, trace
-from nbdiff.kernels.families import aligned, with_batch
+from nbdiff.kernels.basics import aligned, with_batch
 from nbdiff.transforms.derived import (
     backward_graph,
     mask_of,

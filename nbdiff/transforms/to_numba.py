@@ -14,16 +14,17 @@ from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic, overload
 from numba.np.numpy_support import as_dtype
 
+from nbdiff.autodiff.wrappers import as_function
 from nbdiff.compiler import numba_bridge
 from nbdiff.compiler.executable import Program, failure
 from nbdiff.core.errors import TracingError, name_of
 from nbdiff.core.recorder import EAGER, under
 from nbdiff.core.spec import Spec
-from nbdiff.core.tensor import Tensor, as_function, from_array, operand, to_array
+from nbdiff.core.tensor import from_array, operand, to_array
 from nbdiff.runtime import native
 from nbdiff.runtime.entry import OUT_OF_MEMORY, STACK_BYTES
 from nbdiff.transforms.generated import define, numbered, scalar_type, tuple_of
-from nbdiff.transforms.staging import stage
+from nbdiff.transforms.staging import Flattened, stage
 
 
 class _Function(CPUDispatcher):
@@ -144,13 +145,7 @@ def to_numba(f: Callable[..., Any], *example_args: Any) -> Any:
     It may be called from `@njit` code, `prange` loops included. What `f` captures is copied now.
     """
     leaves, structure = optree.tree_flatten(example_args, is_leaf=lambda x: isinstance(x, list))
-    layouts = []
-
-    def flat(*arguments: Tensor) -> list[Tensor]:
-        outs, layout = optree.tree_flatten(as_function(f)(*structure.unflatten(arguments)))
-        layouts.append(layout)
-        return [operand(out) for out in outs]
-
+    flat = Flattened(lambda *arguments: as_function(f)(*structure.unflatten(arguments)))
     with under(EAGER):
         staged = stage([flat], [x._spec for x in map(operand, leaves)])
         if staged.written:
@@ -161,5 +156,5 @@ def to_numba(f: Callable[..., Any], *example_args: Any) -> Any:
     program = Program(staged.graph, staged.graph.input_specs, standalone=True)
     native.keep_forever((program.library, constants))  # their addresses end up in the callers' code
     readers = [_reader(spec, name_of(f)) for spec in staged.graph.input_specs[: len(leaves)]]
-    shim = _shim(program, _invoker(program, constants), readers, structure, layouts[-1])
+    shim = _shim(program, _invoker(program, constants), readers, structure, flat.layout)
     return _Function(shim, targetoptions={"nopython": True, "nogil": True})

@@ -18,7 +18,8 @@ from nbdiff.core.op import Gradients, Mask, Op, _registry
 from nbdiff.core.spec import Shape, Spec, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import spread
-from nbdiff.kernels.families import Opaque, total
+from nbdiff.kernels.basics import total
+from nbdiff.kernels.families import Opaque
 from nbdiff.transforms.generated import define, numbered
 
 

@@ -17,7 +17,8 @@ from nbdiff.core.op import Mask, ops
 from nbdiff.core.spec import Spec, make_spec
 from nbdiff.core.tensor import Tensor, operand
 from nbdiff.core.tracer import trace
-from nbdiff.kernels.families import Elementwise, cast, move_axis, with_batch
+from nbdiff.kernels.basics import cast, move_axis, with_batch
+from nbdiff.kernels.families import Elementwise
 from nbdiff.ops.arguments import one_axis, tensor
 from nbdiff.transforms.staging import Flattened, stage
 
