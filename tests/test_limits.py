@@ -11,7 +11,7 @@ import pytest
 import nbdiff as nd
 from nbdiff.core import tracer
 from nbdiff.transforms.jit import MAX_TRACES
-from processes import FULL_SIZE
+from processes import FULL_SIZE, posix_only, run_script
 
 
 def test_rank_64_works_and_65_is_refused(mode):
@@ -111,3 +111,18 @@ def test_custom_gradients_that_are_dropped_leave_nothing(mode):
         assert mode(nd.grad(double))(1.0).item() == 1000
 
     assert growth(make_and_use, 1000 if FULL_SIZE else 60) < 50
+
+
+@posix_only
+def test_unloaded_code_leaves_no_native_memory():
+    script = """
+        import resource
+        from nbdiff.runtime import native
+        code = native.assemble("define void @f() { ret void }")
+        for count in 300, 3000:
+            for _ in range(count):
+                native.link(code, ["f"], {})
+            print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    """
+    before, after = map(int, run_script(script).split())
+    assert after < 1.03 * before

@@ -5,7 +5,7 @@ import itertools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import llvmlite
@@ -20,6 +20,7 @@ from nbdiff.runtime.cache import digest, fetch, source_digest
 
 _FLAGS = "OPT", "BOUNDSCHECK", "DEBUGINFO_DEFAULT", "DEBUG_NRT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "USING_SVML"
 _SOURCES = source_digest("runtime", "compiler", "kernels")  # read now, as the files may change while this process runs
+LIBRARIES_PER_LINKER = 128
 _library_numbers = itertools.count()
 hold_across_fork(llvm.ffi.lib._lock._lock)
 hold_across_fork(global_compiler_lock)
@@ -76,8 +77,9 @@ def _machine() -> Any:
     )
 
 
-@cache
-def _linker() -> Any:
+@lru_cache(1)
+def _linker(generation: int) -> Any:
+    """A linker keeps 9 KB of each library that it unloads. It goes with its last library, so we move on to new ones."""
     return llvm.create_lljit_compiler(_machine(), use_jit_link=sys.platform != "win32", suppress_errors=True)
 
 
@@ -115,7 +117,8 @@ def link(code: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> Any
     for name in exports:
         builder.export_symbol(name)
     with global_compiler_lock:
-        return builder.link(_linker(), f"nbdiff{next(_library_numbers)}")
+        number = next(_library_numbers)
+        return builder.link(_linker(number // LIBRARIES_PER_LINKER), f"nbdiff{number}")
 
 
 def cached(key: object, build: Callable[[], bytes]) -> bytes:
