@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from reference import plain
+
 SMOOTH = [
     *(f"xp.{name}({{0}})" for name in "negative positive square sin cos tanh arctan arcsinh".split()),
     *(f"xp.{name}(xp.tanh({{0}}))" for name in "exp expm1 exp2 sinh cosh tan".split()),
@@ -56,26 +58,12 @@ class ArrayVariable:
         self.assign(total)
 
 
-def _scan(body, carry, rows, reverse):
-    order, outputs = slice(None, None, -1 if reverse else 1), []
-    for row in rows[order]:
-        carry, output = body(carry, row)
-        outputs.append(output)
-    return carry, np.stack(outputs[order])
-
-
-def _while_loop(goes_on, body, state):
-    while goes_on(state):
-        state = body(state)
-    return state
-
-
 NUMPY_NAMES = {
     "xp": np,
     "fresh": lambda x: np.array(x, order="C")[()],
-    "cond": lambda predicate, if_true, if_false, *operands: (if_true if predicate else if_false)(*operands),
-    "scan": _scan,
-    "while_loop": _while_loop,
+    "cond": plain.cond,
+    "scan": plain.scan,
+    "while_loop": plain.while_loop,
 }
 
 

@@ -1,4 +1,4 @@
-"""What the compiler promises beyond right values, and the programs that once broke it."""
+"""What the compiler promises beyond right values, and programs at the edges of its loops and tiles."""
 
 import itertools
 
@@ -108,7 +108,7 @@ def test_common_kernels_vectorise(name, dtype):
 
 @pytest.mark.parametrize("vector_bytes", [16, 64], ids=["NEON", "AVX-512"])
 def test_other_vector_widths(vector_bytes, tmp_path):
-    """LLVM splits or joins the vectors to fit this machine, so the loops for other processors can run here."""
+    """LLVM splits or joins the vectors to fit the host, so the loops for other processors can run here."""
     script = f"""
         from nbdiff.runtime.native import Target
         Target.vector_bytes, Target.vector_registers = {vector_bytes}, 32

@@ -143,3 +143,29 @@ def test_an_idle_pool_uses_no_cpu_and_lets_the_interpreter_exit():
         print(time.process_time() - before)
     """
     assert float(run_script(WORK + script, NUMBA_NUM_THREADS=3, OPENBLAS_NUM_THREADS=1)) < 0.05
+
+
+def test_ctrl_c_while_compiling_leaves_the_library_usable(tmp_path):
+    """The exception's traceback puts the half-built module into a cycle, for the garbage collector to free."""
+    script = """
+        import gc
+        from nbdiff.runtime import native
+        finish = native.object_code
+
+        def interrupted(module):
+            raise KeyboardInterrupt
+
+        def attempt():
+            try:
+                nd.square(3.0)
+            except KeyboardInterrupt as error:
+                cycle = error
+                print("stopped")
+
+        native.object_code = interrupted
+        attempt()
+        gc.collect()
+        native.object_code = finish
+        print(nd.square(3.0).item())
+    """
+    assert run_script(script, NBDIFF_CACHE_DIR=tmp_path) == "stopped\n9.0\n"

@@ -397,3 +397,8 @@ def test_a_rule_sees_the_frozen_variables_that_its_body_saw(mode):
         return y
 
     assert mode(nd.grad(f))(2.0) == 3
+
+
+@pytest.mark.parametrize("rule", [lambda g: nd.nan_to_num(g) / 2, lambda g: nd.linalg.lstsq(2 * np.eye(3), g)[0]])
+def test_rules_that_are_linear_on_finite_values_are_transposed(rule):
+    assert_allclose(forward(nd.custom_gradient(lambda x: (x, rule)))(X), 0.5)

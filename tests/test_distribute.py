@@ -1,4 +1,4 @@
-"""Two real ranks on this machine, and the same code as a single rank."""
+"""Two real ranks on one machine, and the same code as a single rank."""
 
 import os
 import pickle

@@ -183,4 +183,12 @@ def test_flat_writes_through_and_reads_copies():
     diagonal = matrix.flat[::3]
     matrix.flat[::3] += 1
     assert (diagonal.tolist(), matrix.tolist()) == ([1, 1], [[2, 0], [0, 2]])
+    np.add.at(matrix.flat, [1, 1], 1.0)
+    assert matrix[0, 1] == 2
     assert nd.grad(lambda x: np.sum(x.flat) + x.flat[1])(matrix).tolist() == [[1, 2], [1, 1]]
+
+
+def test_an_integer_between_an_ellipsis_and_a_mask():
+    array = np.arange(60.0).reshape(10, 2, 3)
+    for key in (..., 7, array[0] > 1), (..., 2, True):
+        assert_array_equal(nd.asarray(array)[key], array[key])

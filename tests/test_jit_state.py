@@ -98,18 +98,34 @@ def test_state_in_a_name_or_an_attribute_is_refused():
     def in_attribute(x):
         module.total = module.total + x
 
-    for f in in_attribute, in_name:
-        with pytest.raises(nd.TracingError, match=r"'total'.*Variable"):
-            nd.jit(f)(1.0)
+    for f in nd.jit(in_attribute), nd.jit(in_name):
+        f(1.0)
+        with pytest.raises(nd.TracingError, match="Variable"):
+            f(1.0)
 
 
-@pytest.mark.parametrize("around", [lambda f: f, lambda f: nd.jit(lambda v: f(v))], ids=["outermost", "nested"])
-def test_a_slice_of_an_assigned_variable_is_refused_as_an_argument(around):
+def test_a_module_may_reset_a_tensor_and_swap_one_for_a_while(mode):
+    module = nd.nn.Module()
+    module.gain = module.state = nd.asarray(2.0)
+
+    @mode
+    def f(x):
+        gain = module.gain
+        module.state = gain * 1
+        module.gain = gain * x
+        module.state = module.state * module.gain
+        module.gain = gain
+        return module.state
+
+    assert [f(x).item() for x in (1.0, 2.0, 3.0)] == [4, 8, 12]
+
+
+@pytest.mark.parametrize("around", [lambda f: f, nd.jit], ids=["outermost", "nested"])
+def test_a_slice_that_is_an_argument_sees_assignments(around):
     v = nd.Variable([1.0, 2.0])
     inner = nd.jit(lambda part: (v.assign_add(1.0), part * 1)[1])
-    with pytest.raises(nd.TracingError, match="slice"):
-        around(lambda v: inner(v[1:]))(v)
-    assert v.tolist() == [1, 2] and inner(v[1:].copy()).tolist() == [2]
+    outer = around(lambda: inner(v[1:]) + 10 * inner(v[:1]))
+    assert [outer().item() for _ in range(2)] == [33, 55]
 
 
 def test_drawing_from_a_numpy_generator_warns():

@@ -17,7 +17,7 @@ from processes import FULL_SIZE, posix_only, run_script
 def test_rank_64_works_and_65_is_refused(mode):
     x = np.arange(4.0).reshape((2, *(1,) * 62, 2))
     np.testing.assert_array_equal(mode(nd.grad(lambda x: (x * x.T).sum()))(x).numpy(), 2 * x.T)
-    with pytest.raises((ValueError, IndexError), match="64"):
+    with pytest.raises(ValueError, match="at most 64"):
         mode(lambda x: x[None])(nd.asarray(x))
 
 

@@ -151,3 +151,10 @@ def test_a_copy_has_the_same_state_and_is_independent(clone):
 def test_a_namespace_lists_only_what_it_exports(name):
     namespace = import_module(f"nbdiff.{name}")
     assert dir(namespace) == sorted(namespace.__all__)
+
+
+def test_a_callback_to_the_parent_does_not_make_it_a_member():
+    parent = nd.nn.Sequential(nd.nn.LayerNorm(2), nd.nn.LayerNorm(2))
+    child = parent.layers[0]
+    child.callback = parent.call
+    assert len(child.eval().variables) == 2 and parent.training

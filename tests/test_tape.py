@@ -145,8 +145,9 @@ def test_a_tracked_tensor_does_not_leave_by_accident(leave):
     x = nd.Variable(3.0)
     with nd.GradientTape() as tape:
         y = np.square(x)
-        with pytest.raises((TypeError, ValueError)):
+        with pytest.raises((TypeError, ValueError)) as caught:
             leave(y)
+        assert "would drop the gradient" in str(caught.value.__cause__ or caught.value)
         assert (y.item(), y.numpy(), f"{y:.1f}", float(nd.stop_gradient(y))) == (9, 9, "9.0", 9)
     assert float(y) == 9 and tape.gradient(y, x) == 6
 

@@ -1,1 +1,1 @@
-"""The tape, the accumulator, custom derivatives, and the function transforms made of them."""
+"""The tape, the accumulator, and the function transforms made of them."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from numbers import Integral
@@ -13,7 +13,7 @@ from nbdiff.autodiff.jacobians import over_basis
 from nbdiff.autodiff.recording import Recording
 from nbdiff.autodiff.tangents import Tangents, transposed
 from nbdiff.autodiff.trees import LEAF, flatten, own_handle, tree_map, vectors_for
-from nbdiff.autodiff.wrappers import as_function, transform
+from nbdiff.autodiff.wrappers import Function, as_function, transform
 from nbdiff.core.errors import GradientError, name_of, warn
 from nbdiff.core.op import Gradients, ops
 from nbdiff.core.recorder import EAGER, current
@@ -24,7 +24,6 @@ from nbdiff.kernels.basics import cast, filled, move_axis, zeros
 from nbdiff.ops.creation import asarray
 from nbdiff.transforms.linearity import Linearity
 
-Function = Callable[..., Any]
 Argnums = int | Sequence[int]
 
 

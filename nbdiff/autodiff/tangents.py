@@ -10,12 +10,12 @@ from typing import Any
 from nbdiff.autodiff import explain
 from nbdiff.autodiff.recording import Recording
 from nbdiff.core.errors import GradientError, TapeError
+from nbdiff.core.masks import mask_of, present, spread
 from nbdiff.core.op import Gradients, Plan, ops
 from nbdiff.core.recorder import Recorder, current, under
 from nbdiff.core.rules import TracedRule
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.core.tracer import spread
 from nbdiff.core.variable import Variable
 from nbdiff.kernels.basics import zeros
 
@@ -33,7 +33,7 @@ def _tangent_rule(plan: Plan, tangents: Gradients, values: Sequence[Tensor]) -> 
     op, operands, out = plan.op, values[: len(plan.specs)], plan.pack(values[len(plan.specs) :])
     if (result := op.jvp(tangents, out, *operands, **plan.params)) is not NotImplemented:
         return plan.unpack(result)
-    needed, floating = tuple(t is not None for t in tangents), [spec.floating for spec in plan.results]
+    needed, floating = mask_of(tangents), [spec.floating for spec in plan.results]
 
     def backward(*g: Tensor) -> Gradients:
         return op.vjp(needed, plan.pack(spread(floating, g)), out, *operands, **plan.params)
@@ -44,14 +44,14 @@ def _tangent_rule(plan: Plan, tangents: Gradients, values: Sequence[Tensor]) -> 
 def _push_forward(plan: Plan, tangents: Gradients, values: Sequence[Tensor]) -> Gradients:
     specs = tuple([None if t is None else t._spec for t in tangents])
     if (rule := plan.derived.get(specs)) is None:
-        if plan.op.reads(plan, tuple(spec is not None for spec in specs)) is not None:
+        if plan.op.reads(plan, mask_of(specs)) is not None:
             return _tangent_rule(plan, tangents, values)
         rule = plan.derived[specs] = TracedRule(
             f"{plan.op.name} tangent",
             lambda *inputs: _tangent_rule(plan, spread(specs, inputs), inputs[-len(values) :]),
             [*filter(None, specs), *(x._spec for x in values)],
         )
-    return current().run_rule(rule, [*(t for t in tangents if t is not None), *values])
+    return current().run_rule(rule, [*present(tangents), *values])
 
 
 def _forget(table: weakref.ref[_Table], serial: int, _: object) -> None:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 from nbdiff.core import hooks
 from nbdiff.core.errors import name_of
+from nbdiff.core.lazy import cached_property
 
 Function = Callable[..., Any]
 Make = TypeVar("Make", bound=Function)
@@ -34,7 +35,7 @@ class Wrapper:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(cast(Function, self), instance)
 
-    @functools.cached_property
+    @cached_property
     def _from_script(self) -> Callable[[], Any]:
         """A worker may not have the main script. `pickle` sends this function by name, and joblib by value."""
         remake = self._remake

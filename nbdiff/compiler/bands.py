@@ -26,9 +26,17 @@ VECTOR_SPAN = 64  # a chunk of a flat loop is a whole number of vectors
 REDUCED_ROWS = 16  # per chunk, so that partial results stay small beside the input
 
 
+def _ceiling(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _power_of_two_below(n: int) -> int:
+    return 1 << (n.bit_length() - 1)
+
+
 def work(step: Step) -> int:
     if isinstance(step, Loop):
-        width = max(4, *(write.value.dtype.itemsize for write in step.statements if not write.reduction), 0)
+        width = max([4, *(write.value.dtype.itemsize for write in step.statements if not write.reduction)])
         return step.size * (step.length + 2) * max([width, *(load.dtype.itemsize for load in step.loads)]) // 16
     if isinstance(step, Product):
         _, n, k = step.extents
@@ -132,13 +140,13 @@ class _Run:
         least, multiple = 1, 1
         for rows in self.members:
             per_unit = rows.count // self.units
-            least = max(least, -(-rows.least // per_unit))
+            least = max(least, _ceiling(rows.least, per_unit))
             if rows.multiple == VECTOR_SPAN or len(self.members) == 1:
                 multiple = math.lcm(multiple, rows.multiple // math.gcd(rows.multiple, per_unit))
         chunks = max(2, min(chunks, self.units // least))
-        chunks = 1 << chunks.bit_length() - 1  # shares are even for the usual numbers of threads
-        size = -(-self.units // chunks)
-        return size if multiple > size else -(-size // multiple) * multiple
+        chunks = _power_of_two_below(chunks)  # shares are even for the usual numbers of threads
+        size = _ceiling(self.units, chunks)
+        return size if multiple > size else _ceiling(size, multiple) * multiple
 
 
 def _by_columns(rows: _Rows) -> bool:
@@ -172,11 +180,11 @@ def _bands(run: _Run, specialised: bool, exprs: Expressions) -> list[Step]:
     first = run.members[0]
     if isinstance(first.step, Product) and _by_columns(first) and first.work >= PARALLEL_WORK:
         columns = first.step.out.shape[1]
-        chunks = 1 << min(first.work // CHUNK_WORK, columns // PRODUCT_COLUMNS, MAX_CHUNKS).bit_length() - 1
-        span = -(-columns // (chunks * 16)) * 16
-        return [Band([first.step], -(-columns // span), [span], by_columns=True)]
+        chunks = _power_of_two_below(min(first.work // CHUNK_WORK, columns // PRODUCT_COLUMNS, MAX_CHUNKS))
+        span = _ceiling(columns, chunks * 16) * 16
+        return [Band([first.step], _ceiling(columns, span), [span], by_columns=True)]
     size = run.units_per_chunk()
-    band = Band([], -(-run.units // size), [])
+    band = Band([], _ceiling(run.units, size), [])
     before: list[Step] = []
     after: list[Loop] = []
     for rows in run.members:
@@ -195,7 +203,7 @@ def _bands(run: _Run, specialised: bool, exprs: Expressions) -> list[Step]:
 def _alone(loop: Loop) -> Band:
     run = _Run(_Rows(loop))
     size = run.units_per_chunk()
-    return Band([loop], -(-run.units // size), [size])
+    return Band([loop], _ceiling(run.units, size), [size])
 
 
 def _staged(
@@ -210,7 +218,7 @@ def _staged(
     if direct and not split:
         return write
     size, count = target.buffer.size, chunks if split else 1
-    pitch = size if direct or not split else -(-size // 16) * 16  # chunks that keep adding share no cache line
+    pitch = size if direct or not split else _ceiling(size, 16) * 16  # chunks that keep adding share no cache line
     partials = Buffer(dtype, pitch * count)
     if not direct:
         start = Write(Access(partials, along(0)), exprs.constant(write.reduction.identity(dtype), dtype))

@@ -232,7 +232,9 @@ class _LoopDescriber:
             return program._scalar(detail, [arg.dtype for arg in expr.args], expr.dtype)
         if expr.kind == "position":
             return program._number(detail[0]), program._site(detail[1])
-        return program._site(detail) if expr.kind == "require" else repr(detail) if expr.kind == "constant" else None
+        if expr.kind == "require":
+            return program._site(detail)
+        return repr(detail) if expr.kind == "constant" else None
 
     def _output(self, write: Write) -> Output:
         op, dtype = write.reduction, write.value.dtype

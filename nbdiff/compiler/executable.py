@@ -18,11 +18,12 @@ from nbdiff.compiler.memory import Workspace
 from nbdiff.compiler.simplify import simplify
 from nbdiff.compiler.steps import Band, Product, Repeat, Step, View, all_steps
 from nbdiff.core.graph import Graph
+from nbdiff.core.masks import spread
 from nbdiff.core.op import Plan
 from nbdiff.core.rules import TracedRule
 from nbdiff.core.spec import INT64, Spec, make_spec
 from nbdiff.core.tensor import Tensor, escaped
-from nbdiff.core.tracer import spread, trace
+from nbdiff.core.tracer import trace
 from nbdiff.runtime import entry, guard, native, pool
 
 GIL_WORK = 20_000  # a shorter program is over before another thread could use the interpreter
@@ -56,7 +57,8 @@ class Program:
         graph = simplify(graph, specialised)
         buffers = [Buffer(spec.dtype, spec.size if spec.contiguous else _SPARSE, not spec.shape) for spec in specs]
         views = [View(buffer, spec.shape, spec.strides) for buffer, spec in zip(buffers, specs)]
-        buffers += [Buffer(INT64, _SPARSE)] * timed
+        if timed:
+            buffers.append(Buffer(INT64, _SPARSE))
         self.results: list[Spec] = []
         self._places, outputs = list(range(updates)), list(graph.outputs[:updates])  # in the table of buffers
         destinations = buffers[:updates]

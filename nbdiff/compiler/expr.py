@@ -108,7 +108,7 @@ class Expr:
         return self.detail.cost if self.kind == "call" else int(self.kind != "constant")
 
 
-Guard = tuple[Expr, ...]  # `within` conditions under which an expression is used
+Conditions = tuple[Expr, ...]  # `within` conditions under which an expression is used
 
 
 class Expressions:
@@ -142,7 +142,7 @@ class Expressions:
         first, *rest = conditions
         return self.make("both", BOOL, [first, self.all(rest)]) if rest else first
 
-    def load(self, access: Access, guard: Guard = ()) -> Expr:
+    def load(self, access: Access, guard: Conditions = ()) -> Expr:
         # A condition on other axes is left out: the address is then that of some element that passes it.
         relevant = [condition for condition in guard if access.affine.depends_on(condition.detail[0])]
         args = [position for position, _ in access.lookups] + ([self.all(relevant)] if relevant else [])

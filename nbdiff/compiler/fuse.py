@@ -22,7 +22,7 @@ class _Group:
         self.level = 0
         self.shape = step.shape if isinstance(step, Loop) and not step.starts_from else None
         self.exprs = set(step.exprs) if isinstance(step, Loop) else set()
-        self.reads = step.reads | set(step.starts_from.values())
+        self.reads = step.needs
         self.merged_into: _Group | None = None
 
     @property
@@ -88,7 +88,7 @@ def _live(steps: Sequence[Step], results: set[Buffer]) -> list[Step]:
     wanted, kept = set(results), []
     for step in reversed(steps):
         if wanted.intersection(step.writes):
-            wanted |= step.reads | set(step.starts_from.values())
+            wanted |= step.needs
             kept.append(step)
     return kept[::-1]
 
@@ -150,7 +150,7 @@ def _as_steps(groups: list[_Group], results: set[Buffer]) -> list[Step]:
     for group in reversed(groups):
         members = [group.members[position] for position in sorted(group.members)]
         step = members[0] if len(members) == 1 else _as_loop(members, wanted)  # type: ignore[arg-type]
-        wanted |= step.reads | set(step.starts_from.values())
+        wanted |= step.needs
         steps.append(step)
     return steps[::-1]
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from nbdiff.compiler.expr import Access, Affine, Buffer, Expr, Expressions, Guard, Index, along, combination, walk
+from nbdiff.compiler.expr import Access, Affine, Buffer, Conditions, Expr, Expressions, Index, along, combination, walk
 from nbdiff.compiler.fuse import fuse
 from nbdiff.compiler.place import place
 from nbdiff.compiler.steps import Loop, Step, View, Write, whole
@@ -27,7 +27,7 @@ class Lazy:
         self,
         shape: Shape,
         dtype: DType,
-        element: Callable[[Index, Guard], Expr],
+        element: Callable[[Index, Conditions], Expr],
         parts: Sequence[Source] = (),
         cost: int = 0,
         label: str = "",
@@ -40,7 +40,7 @@ class Lazy:
         self.inputs: set[View] = {view for part in parts for view in part.inputs}
         labels = [*(x for part in inner for x in part.labels), label]
         self.labels: list[str] = list(dict.fromkeys(filter(None, labels)))
-        self.known: dict[tuple[Index, Guard], Expr] = {}
+        self.known: dict[tuple[Index, Conditions], Expr] = {}
 
 
 Source = View | Lazy
@@ -101,8 +101,8 @@ def merges_axes(shape: Shape, new_shape: Shape) -> bool:
 class Block:
     """Lowers one graph. `specialised` says whether the code may depend on the extents."""
 
-    def __init__(self, graph: Graph, specialised: bool, exprs: Expressions | None = None) -> None:
-        self.graph, self.specialised, self.exprs = graph, specialised, exprs or Expressions()
+    def __init__(self, graph: Graph, specialised: bool, exprs: Expressions) -> None:
+        self.graph, self.specialised, self.exprs = graph, specialised, exprs
         self.demand = Demand(graph)
         self.steps: list[Step] = []
         self.sources: dict[Var, Source] = {}
@@ -130,7 +130,7 @@ class Block:
 
     def _lower_node(self, node: Node) -> None:
         if all(var.spec.size == 0 for var in node.outputs):
-            made = [self.allocate(var.spec.shape, var.spec.dtype) for var in node.outputs]
+            made = self.allocate_for(node.outputs)
         else:
             made = rules[node.op.lowering](self, node, *map(self.source, node.inputs))
             made = made if node.op.multiple else [made]
@@ -169,7 +169,7 @@ class Block:
         constant = self.exprs.constant(number, dtype)
         return Lazy(shape, dtype, lambda index, guard: constant)
 
-    def element(self, source: Source, index: Index, guard: Guard = ()) -> Expr:
+    def element(self, source: Source, index: Index, guard: Conditions = ()) -> Expr:
         """The element at an index, which may have more axes than the source: they are broadcast."""
         own = index[len(index) - len(source.shape) :]
         own = tuple(Affine() if extent == 1 else position for position, extent in zip(own, source.shape))
@@ -183,6 +183,9 @@ class Block:
 
     def allocate(self, shape: Shape, dtype: DType) -> View:
         return whole(Buffer(dtype, math.prod(shape), not shape), shape)
+
+    def allocate_for(self, values: Sequence[Var]) -> list[View]:
+        return [self.allocate(var.spec.shape, var.spec.dtype) for var in values]
 
     def in_memory(self, source: Source) -> View:
         return source if isinstance(source, View) else self._once("memory", source, lambda: self.store(source))

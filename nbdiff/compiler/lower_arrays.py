@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nbdiff.compiler import numba_bridge
-from nbdiff.compiler.expr import Affine, Expr, Guard, Index, Site, along, combination
+from nbdiff.compiler.expr import Affine, Conditions, Expr, Index, Site, along, combination
 from nbdiff.compiler.lower import (
     REUSE,
     TINY_AXIS,
@@ -20,7 +20,7 @@ from nbdiff.compiler.lower import (
     merges_axes,
     strides_in_order,
 )
-from nbdiff.compiler.steps import KernelCall, Product, View
+from nbdiff.compiler.steps import KernelCall, Product, View, whole
 from nbdiff.core.graph import Node
 from nbdiff.core.op import ops
 from nbdiff.core.spec import BOOL, INT64, DType, Shape, dense_strides, reshaped_strides
@@ -32,7 +32,7 @@ def _elementwise(block: Block, node: Node, *sources: Source) -> Lazy:
     dtypes, _ = op.signature(*(var.spec for var in node.inputs), **node.params)
     check = op.check_for(dtypes)
 
-    def element(index: Index, guard: Guard) -> Expr:
+    def element(index: Index, guard: Conditions) -> Expr:
         operands = [exprs.cast(block.element(x, index, guard), dtype) for x, dtype in zip(sources, dtypes)]
         value = operands[0] if op is ops.astype else exprs.call(op, out.dtype, *operands)
         if check:
@@ -58,7 +58,7 @@ def _reduce(
     most_unrolled = 4 * TINY_AXIS if is_light and max(shape, default=0) > count else TINY_AXIS
     if block.specialised and count <= most_unrolled:  # the vectors then run along a longer axis
 
-        def unrolled(index: Index, guard: Guard) -> Expr:
+        def unrolled(index: Index, guard: Conditions) -> Expr:
             total = None
             for point in itertools.product(*(range(source.shape[axis]) for axis in axes)):
                 position = dict(zip(kept, index)) | {axis: Affine(i) for axis, i in zip(axes, point)}
@@ -98,7 +98,7 @@ def _mapped(block: Block, source: Source, shape: Shape, positions: Sequence[Affi
     if isinstance(source, View):
         return source.mapped(shape, positions)
 
-    def element(index: Index, guard: Guard) -> Expr:
+    def element(index: Index, guard: Conditions) -> Expr:
         inner = (combination(p.offset, ((index[axis], step) for axis, step in p.strides)) for p in positions)
         return block.element(source, tuple(inner), guard)
 
@@ -124,7 +124,7 @@ def _reshaped(block: Block, source: Source, shape: Shape) -> Source:
             parts = [(axis, stride // step) for axis, stride in enumerate(new) if 0 < step <= stride < step * extent]
             positions.append(Affine(0, tuple(parts)))
         return _mapped(block, source, shape, positions)
-    return View(block.dense(source).buffer, shape, dense_strides(shape))
+    return whole(block.dense(source).buffer, shape)
 
 
 @lowering("reshape")
@@ -170,7 +170,7 @@ def _matmul(block: Block, node: Node, left: Source, right: Source) -> Source:
     result = block.allocate((*batch, m, n), out.dtype)
     rows = (math.prod(batch) * m, k)
     if not any(b.strides[:-2]) and (strides := reshaped_strides(a.shape, a.strides, rows)):  # one tall product
-        flat = View(result.buffer, (rows[0], n), dense_strides((rows[0], n)))
+        flat = whole(result.buffer, (rows[0], n))
         step = Product(View(a.buffer, rows, strides, a.offset), View(b.buffer, (k, n), b.strides[-2:], b.offset), flat)
     else:
         step = Product(a, b, result)
@@ -186,7 +186,7 @@ def _kernel(block: Block, node: Node, *sources: Source) -> Any:
     for source, rank in zip(sources, op.core_ranks(*specs)):
         view = source if isinstance(source, View) and source.is_dense else block.dense(source)
         inputs.append(_broadcast(view, batch + view.shape[len(view.shape) - rank :]))
-    outputs = [block.allocate(var.spec.shape, var.spec.dtype) for var in node.outputs]
+    outputs = block.allocate_for(node.outputs)
     integers = op.integers(**node.params)
     types = [numba_bridge.array_type(x.dtype, len(x.shape) - len(batch), x in outputs) for x in (*inputs, *outputs)]
     load = numba_bridge.foreign_array_kernel if op.foreign else numba_bridge.own_array_kernel

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from nbdiff.compiler.expr import Access, Affine, Expr, Guard, Index, Site
+from nbdiff.compiler.expr import Access, Affine, Conditions, Expr, Index, Site
 from nbdiff.compiler.lower import Block, Lazy, Source, access, index_in_order, lowering
 from nbdiff.compiler.steps import Loop, View, Write
 from nbdiff.core.graph import Node
@@ -43,7 +43,7 @@ def _window_update(block: Block, node: Node, base: Source, values: Source) -> So
     if values.irregular:
         values = block.in_memory(values)
 
-    def element(index: Index, guard: Guard) -> Expr:
+    def element(index: Index, guard: Conditions) -> Expr:
         old, inner, conditions = block.element(base, index, guard), [Affine()] * len(shape), []
         for position, at, extent in zip(positions, index, base.shape):
             for axis, _ in position.strides:
@@ -71,7 +71,7 @@ def _positions(block: Block, node: Node, indices: Source, extent: int, stored: b
         return block.memo["positions", indices, extent]
     site, exprs = Site(partial(_out_of_range, extent), node.source), block.exprs
 
-    def element(index: Index, guard: Guard) -> Expr:
+    def element(index: Index, guard: Conditions) -> Expr:
         x = block.element(indices, index)
         if x.kind == "constant" and -extent <= x.detail < extent:
             return exprs.constant(x.detail % extent, INT64)
@@ -102,7 +102,7 @@ def _gather(block: Block, node: Node, source: Source, *indices: Source) -> Lazy:
         for x, var, extent in zip(indices, node.inputs[1:], table.shape[axis:])
     ]
 
-    def element(index: Index, guard: Guard) -> Expr:
+    def element(index: Index, guard: Conditions) -> Expr:
         return block.exprs.load(_looked_up(block, table, axis, positions, index))
 
     lazy = Lazy(out.shape, out.dtype, element, [table, *positions], 4, node.op.name)

@@ -39,7 +39,7 @@ def _add(block: Block, step: Region, carried: Sequence[View], initial: Sequence[
 @lowering("cond")
 def _cond(block: Block, node: Node, predicate: Source, *operands: Source) -> list[View]:
     flag, inputs = block.in_memory(predicate), _shared(block, operands)
-    outputs = [block.allocate(var.spec.shape, var.spec.dtype) for var in node.outputs]
+    outputs = block.allocate_for(node.outputs)
     then, otherwise = (_inner(block, graph, inputs, outputs) for graph in node.params["branches"])
     block.steps.append(Branch({flag.buffer, *_buffers(inputs)}, _buffers(outputs), flag, then, otherwise))
     return outputs
@@ -50,7 +50,7 @@ def _scan(block: Block, node: Node, *operands: Source) -> list[View]:
     carries, scanned, length = (node.params[name] for name in ("carries", "scanned", "length"))
     sequences = [block.in_memory(x) for x in operands[carries : carries + scanned]]
     constants, state = _shared(block, operands[carries + scanned :]), _fresh(block, operands[:carries])
-    stacked = [block.allocate(var.spec.shape, var.spec.dtype) for var in node.outputs[carries:]]
+    stacked = block.allocate_for(node.outputs[carries:])
     rows = []
 
     def row_of(view: View) -> View:

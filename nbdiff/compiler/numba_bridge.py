@@ -1,4 +1,4 @@
-"""Turns Numba kernels into pieces of our programs. All use of Numba's compiler internals is here."""
+"""Turns Numba kernels into pieces of our programs, by driving Numba's compiler pipeline directly."""
 
 from __future__ import annotations
 
@@ -76,8 +76,8 @@ def _resolve(symbol: str) -> int:
     return llvm.address_of_symbol(symbol)
 
 
-def _scalar_module(kernel: Any, dtypes: Sequence[DType], result: DType) -> Any:
-    """A module whose function `scalar` is the kernel with a plain C signature."""
+def _scalar_text(kernel: Any, dtypes: Sequence[DType], result: DType) -> str:
+    """IR whose function `scalar` is the kernel with a plain C signature."""
     text, name = _compile(kernel, [from_dtype(dtype) for dtype in dtypes], from_dtype(result))
     wrapper = Module()
     f = wrapper.define("scalar", kind_of(result), *map(kind_of, dtypes), public=True)
@@ -85,11 +85,7 @@ def _scalar_module(kernel: Any, dtypes: Sequence[DType], result: DType) -> Any:
     returned = f.allocate("i64")
     f.call(f.symbol(f'"{name}"'), "i32", returned, f.allocate("ptr"), *arguments)
     f.leave(f.convert("trunc", f.load(returned, "i8"), "i1") if f.result == "i1" else f.load(returned, f.result))
-    module = native.parse(f"{text}\n{wrapper}")
-    tidy = ["sroa", "instruction_combine", "simplify_cfg"]
-    native.run_passes(module, ["always_inliner", *tidy, *tidy, "lower_switch", "instruction_namer"])
-    _keep_only(module, "scalar")
-    return module
+    return f"{text}\n{wrapper}"
 
 
 @native.once
@@ -97,9 +93,12 @@ def scalar_code(kernel: Any, dtypes: tuple[DType, ...], result: DType) -> Scalar
     """A scalar kernel as instructions that can be widened or, failing that, as a function to call for each lane."""
 
     def build() -> bytes:
-        module = _scalar_module(kernel, dtypes, result)
-        instructions = flatten(module.get_function("scalar"))
-        return json.dumps(instructions).encode() + b"\n" + (b"" if instructions else _pack(module))
+        tidy = ["sroa", "instruction_combine", "simplify_cfg"]
+        with native.parsed(_scalar_text(kernel, dtypes, result)) as module:
+            native.run_passes(module, ["always_inliner", *tidy, *tidy, "lower_switch", "instruction_namer"])
+            _keep_only(module, "scalar")
+            instructions = flatten(module.get_function("scalar"))
+            return json.dumps(instructions).encode() + b"\n" + (b"" if instructions else _pack(module))
 
     instructions, packed = native.cached(_key(kernel, dtypes, result), build).split(b"\n", 1)
     if packed:
@@ -117,10 +116,10 @@ def own_array_kernel(kernel: Any, argument_types: tuple[Any, ...]) -> int:
 
     def build() -> bytes:
         text, name = _compile(kernel, argument_types, types.none)
-        module = native.parse(text)
-        module.get_function(name).name = "kernel"
-        _keep_only(module, "kernel")
-        return _pack(module)
+        with native.parsed(text) as module:
+            module.get_function(name).name = "kernel"
+            _keep_only(module, "kernel")
+            return _pack(module)
 
     return _load(native.cached(_key(kernel, *map(str, argument_types)), build), "kernel")
 

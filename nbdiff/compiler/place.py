@@ -32,7 +32,7 @@ def place(
     first_write: dict[Buffer, int] = {}
     last_use: dict[Buffer, int] = {}
     for position, step in enumerate(steps):
-        last_use.update(dict.fromkeys([*step.reads, *step.starts_from.values()], position))
+        last_use.update(dict.fromkeys(step.needs, position))
         for buffer in step.writes:
             first_write.setdefault(buffer, position)
     last_use.update(dict.fromkeys(results, len(steps)))

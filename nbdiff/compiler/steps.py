@@ -84,6 +84,11 @@ class Step:
         raise NotImplementedError
 
     @property
+    def needs(self) -> set[Buffer]:
+        """What must be written before the step runs."""
+        return self.reads | set(self.starts_from.values())
+
+    @property
     def blocks(self) -> list[list[Step]]:
         return []
 

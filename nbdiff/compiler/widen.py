@@ -28,7 +28,7 @@ _SCALAR_KIND = re.compile(r"float|double|i\d+")
 _TRUE, _FALSE = ["i1", "true"], ["i1", "false"]
 
 # An instruction is [result name, action, detail, result kind, *operands]. An operand is a name or [kind, literal].
-Instruction = list[Any]
+ScalarInstruction = list[Any]
 
 
 class _Unsupported(Exception):
@@ -40,7 +40,7 @@ class _Flattener:
 
     def __init__(self, function: Any) -> None:
         self.names = {argument.name: f"x{i}" for i, argument in enumerate(function.arguments)}
-        self.instructions: list[Instruction] = []
+        self.instructions: list[ScalarInstruction] = []
         self.edges: dict[tuple[str, str], Any] = {}  # the condition under which each jump is taken
         blocks = {block.name: list(block.instructions) for block in function.blocks}
         self.targets = {name: self._targets(block[-1]) for name, block in blocks.items()}
@@ -116,7 +116,7 @@ class _Flattener:
         return self._add("each", name, kind, mask, *operands)
 
 
-def flatten(function: Any) -> list[Instruction] | None:
+def flatten(function: Any) -> list[ScalarInstruction] | None:
     """The instructions of an LLVM function, or None if it has loops, memory or foreign calls."""
     try:
         return _Flattener(function).instructions
@@ -127,7 +127,7 @@ def flatten(function: Any) -> list[Instruction] | None:
 class ScalarCode:
     """A scalar kernel that can be written out at any width."""
 
-    def __init__(self, instructions: list[Instruction], imports: dict[str, int] | None = None) -> None:
+    def __init__(self, instructions: list[ScalarInstruction], imports: dict[str, int] | None = None) -> None:
         self.instructions, self.imports = instructions, imports or {}
         self._digest = digest(instructions)[:16]
 

@@ -149,14 +149,14 @@ def consume(op: Op, handle: Tensor, *others: Any, **params: Any) -> Tensor:
     return op(handle, *operands, **params)
 
 
-def write(handle: Tensor, change: Callable[[Tensor], Tensor], own_handle: bool = False) -> None:
+def write(handle: Tensor, change: Callable[[Tensor], Tensor], force: bool = False) -> None:
     """Point a handle at `change(handle)`, which may `consume` its argument. Its base and views follow.
 
-    With `own_handle`, even a watched source or an argument of a transform moves on, for the code that follows.
+    With `force`, even a watched source or an argument of a transform moves on, for the code that follows.
     """
     root, plans = lineage(handle)
     recorder = current()
-    links = None if own_handle and not plans else handle._links
+    links = None if force and not plans else handle._links
     while links is not None:
         if links.frozen:
             raise ValueError(f"assignment destination is read-only: {links.frozen}")
@@ -164,7 +164,7 @@ def write(handle: Tensor, change: Callable[[Tensor], Tensor], own_handle: bool =
     if root._is_variable:
         root.assign(_changed(root, plans, change))
         return
-    if not own_handle:
+    if not force:
         recorder.check_writable(root)
     elif recorder.tracer and root._serial < recorder.tracer.start:
         return  # a scratch array from outside a trace keeps its value

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import os
 import sys
 import warnings
 from pathlib import Path
 from types import FrameType
 
-_OURS = str(Path(__file__).parent.parent / "_")[:-1], contextlib.__file__
+_OURS = f"{Path(__file__).parent.parent}{os.sep}", contextlib.__file__
 
 
 class Error(Exception):

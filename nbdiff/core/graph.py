@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nbdiff.core.lazy import cached_property
 from nbdiff.core.op import Mask, Params, Plan
-from nbdiff.core.recorder import Recorder, current
+from nbdiff.core.recorder import current
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
+
+if TYPE_CHECKING:
+    from nbdiff.core.tracer import Tracer
 
 _order = itertools.count()
 
@@ -20,14 +23,14 @@ _order = itertools.count()
 class Var:
     """A value in a graph: an input, a scalar constant, or a result of a node."""
 
-    __slots__ = ("__weakref__", "constant", "node", "spec", "tracer")
+    __slots__ = ("__weakref__", "constant", "node", "spec", "token")
 
-    def __init__(self, spec: Spec, tracer: Recorder, node: Node | None = None, constant: Any = None) -> None:
-        self.spec, self.node, self.tracer = spec, node, tracer.token  # type: ignore[attr-defined]
+    def __init__(self, spec: Spec, tracer: Tracer, node: Node | None = None, constant: Any = None) -> None:
+        self.spec, self.node, self.token = spec, node, tracer.token
         self.constant: np.ndarray | None = constant
 
     def tracer_is_open(self) -> bool:
-        return bool(self.tracer)
+        return bool(self.token)
 
 
 class Node:

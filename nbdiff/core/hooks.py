@@ -1,4 +1,4 @@
-"""What `core` needs from the layers above it. The package root fills these in."""
+"""What lower layers need from those above them. The package root fills these in."""
 
 from collections.abc import Callable
 from typing import Any

@@ -8,15 +8,16 @@ from typing import Any
 
 from nbdiff.core import hooks
 from nbdiff.core.errors import GradientError
+from nbdiff.core.masks import spread
 from nbdiff.core.op import Gradients, Kernel, Mask, Plan
 from nbdiff.core.recorder import current
 from nbdiff.core.rules import TracedRule, picker
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.core.tracer import spread
 
 # How a tape records an op: not at all, as one result of one or two operands, or in the general way.
 IDLE, UNARY, BINARY, OTHER = range(4)
+_FORM_BY_ARITY = {1: UNARY, 2: BINARY}
 
 
 class Pullback:
@@ -38,7 +39,9 @@ class Pullback:
         self.traced = reads is None
         self.reads = tuple(self._traced_reads() if reads is None else reads)
         self.pick = picker(self.reads)
-        self.form = IDLE if followed.count(None) == len(followed) else OTHER if op.multiple else len(followed)
+        self.form = OTHER if op.multiple else _FORM_BY_ARITY.get(len(followed), OTHER)
+        if followed.count(None) == len(followed):
+            self.form = IDLE
         self.has_kernel = self.live and not (op.multiple or op.gives_rows) and (self.traced or bool(op.eager_vjp))
 
     def __call__(self, needed: Mask, cotangents: Gradients, serials: Sequence[int], saved: Sequence[Any]) -> Gradients:
@@ -89,9 +92,10 @@ class Pullback:
         self.reads = tuple(range(len(self.specs)))
         cotangents = tuple(spec if flows else None for spec, flows in zip(self.plan.results, self.flows))
         try:
-            return list(compress(self.reads, self._trace(self.tracked, cotangents).reads[-len(self.specs) :]))
+            used = self._trace(self.tracked, cotangents).used
         except GradientError:  # raised again if somebody asks for that gradient
             return self.reads
+        return list(compress(self.reads, used[-len(self.specs) :]))
 
     def _rule(self, needed: Mask, cotangents: tuple[Spec | None, ...]) -> TracedRule:
         key = needed, cotangents

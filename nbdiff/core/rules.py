@@ -8,11 +8,12 @@ from typing import Any
 
 from nbdiff.core import hooks
 from nbdiff.core.lazy import cached_property
+from nbdiff.core.masks import spread
 from nbdiff.core.op import Gradients, Kernel, Plan
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.core.tracer import spread, trace_optional
+from nbdiff.core.tracer import trace_optional
 
 
 class TracedRule:
@@ -21,7 +22,7 @@ class TracedRule:
     def __init__(self, name: str, rule: Callable[..., Gradients], specs: Sequence[Spec]) -> None:
         self.name, self.specs = name, specs
         self.graph, self.present = trace_optional(rule, specs)
-        self.reads = tuple(var in self.graph.used for var in self.graph.inputs)
+        self.used = tuple(var in self.graph.used for var in self.graph.inputs)
 
     def replay(self, *inputs: Any) -> Gradients:
         return spread(self.present, self.graph.replay(inputs))

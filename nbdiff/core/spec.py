@@ -37,6 +37,11 @@ class Spec:
         """The spec of a fresh array of this shape and dtype."""
         return make_spec(self.shape, self.dtype)
 
+    @property
+    def traced(self) -> "Spec":
+        """The spec as a graph's input: dense, but a Python scalar stays weak."""
+        return self if self.weak else self.dense
+
     def matches(self, other: "Spec") -> bool:
         return self.shape == other.shape and self.dtype == other.dtype
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from nbdiff.core.errors import TracingError, user_line
 from nbdiff.core.graph import Graph, Node, Var
+from nbdiff.core.masks import mask_of, present
 from nbdiff.core.op import Plan, ops
 from nbdiff.core.recorder import EAGER, Recorder, under
 from nbdiff.core.spec import Spec
@@ -56,13 +57,12 @@ class Tracer(Recorder):
         self.tracer = None  # a cycle would keep captured arrays alive
 
     def new_input(self, spec: Spec) -> Tensor:
-        spec = spec if spec.weak else spec.dense
-        return Tensor(Var(spec, self), spec)
+        return Tensor(Var(spec.traced, self), spec.traced)
 
     def var(self, tensor: Tensor) -> Var:
         data, spec = tensor._data, tensor._spec
         if type(data) is Var:
-            if data.tracer is self.token:
+            if data.token is self.token:
                 return data
             if not data.tracer_is_open():
                 raise escaped()
@@ -158,20 +158,14 @@ def trace_optional(
     function: Callable[..., Sequence[Tensor | None]], specs: Iterable[Spec]
 ) -> tuple[Graph, tuple[bool, ...]]:
     """Like `trace`, where some results may be None. Also returns which are not."""
-    present: list[bool] = []
+    mask: list[bool] = []
 
     def without_gaps(*inputs: Tensor) -> list[Tensor]:
         results = function(*inputs)
-        present.extend(result is not None for result in results)
-        return [result for result in results if result is not None]
+        mask.extend(mask_of(results))
+        return present(results)
 
-    return trace(without_gaps, specs), tuple(present)
-
-
-def spread(mask: Iterable[object], values: Iterable[Any]) -> list[Any]:
-    """The inverse of `itertools.compress`, with None in the gaps."""
-    remaining = iter(values)
-    return [next(remaining) if wanted else None for wanted in mask]
+    return trace(without_gaps, specs), tuple(mask)
 
 
 def constant_of(tensor: Tensor) -> Any:
@@ -180,7 +174,14 @@ def constant_of(tensor: Tensor) -> Any:
     return data.item() if data is not None and data.ndim == 0 else None
 
 
-def made_by(tensor: Tensor, op: Any) -> tuple[list[Tensor], dict[str, Any]] | None:
-    """The operands and parameters of the node behind a traced tensor, if it applies `op`."""
+class Origin(NamedTuple):
+    operands: list[Tensor]
+    params: dict[str, Any]
+
+
+def made_by(tensor: Tensor, op: Any) -> Origin | None:
+    """The node behind a traced tensor, if it applies `op`."""
     node = tensor._data.node if type(tensor._data) is Var else None
-    return ([Tensor(var, var.spec) for var in node.inputs], node.params) if node and node.op is op else None
+    if node is None or node.op is not op:
+        return None
+    return Origin([Tensor(var, var.spec) for var in node.inputs], node.params)

@@ -76,7 +76,8 @@ class Variable(Tensor):
         tensor = operand(value)
         if tensor.dtype == self.dtype and not tensor._spec.weak:
             return tensor
-        if not np.can_cast(tensor.dtype, self.dtype, "same_kind") and not tensor.dtype.kind + self.dtype.kind == "iu":
+        signed_to_unsigned = tensor.dtype.kind == "i" and self.dtype.kind == "u"
+        if not (signed_to_unsigned or np.can_cast(tensor.dtype, self.dtype, "same_kind")):
             raise TypeError(f"cannot assign {tensor.dtype} values to {self._label()} of dtype {self.dtype}")
         if type(value) in (int, float, bool):
             return from_array(to_array(value, self.dtype))

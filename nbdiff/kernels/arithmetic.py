@@ -47,7 +47,7 @@ astype = Elementwise(copy, _to_dtype, _same, name="astype", rewrite=_rewrite_cas
 def _is_symbolic_zero(x: Tensor) -> bool:
     """A literal `+ 0.0` does not count: people write it to clear the sign of a zero."""
     source = made_by(x, ops.broadcast_to)
-    return not x._spec.weak and constant_of(source[0][0] if source else x) == 0
+    return not x._spec.weak and constant_of(source.operands[0] if source else x) == 0
 
 
 def _added_onto(total: Tensor, x: Tensor, depth: int = 16) -> Tensor | None:
@@ -67,7 +67,7 @@ def _rewrite_add(x: Tensor, y: Tensor) -> Tensor | None:
         if a._spec.matches(b._spec) and (sparse := _added_onto(a, b)) is not None:
             return sparse
         if source := made_by(b, negative):
-            return subtract(a, source[0][0]) if b._spec.floating else None
+            return subtract(a, source.operands[0]) if b._spec.floating else None
     return ops.matmul.symmetric_sum(x, y)
 
 
@@ -82,7 +82,7 @@ def subtract(x: Any, y: Any) -> Any:
 
 
 def _rewrite_negative(x: Tensor) -> Tensor | None:
-    return source[0][0] if (source := made_by(x, negative)) else None
+    return source.operands[0] if (source := made_by(x, negative)) else None
 
 
 @elementwise(np.negative, _opposite, rewrite=_rewrite_negative)

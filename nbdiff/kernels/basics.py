@@ -25,6 +25,11 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
     return x if x.dtype == dtype and not x._spec.weak else ops.astype(x, dtype=dtype)
 
 
+def strong(x: Tensor) -> Tensor:
+    """A Python scalar as an ordinary 0-d array."""
+    return cast(x, x.dtype)
+
+
 def broadcast(x: Tensor, shape: Shape) -> Tensor:
     return x if x.shape == shape else ops.broadcast_to(x, shape=shape)
 
@@ -39,7 +44,8 @@ def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
     return x if axes == sorted(axes) else ops.transpose(x, axes=tuple(axes))
 
 
-def flipped(x: Tensor) -> Tensor:
+def swapped(x: Tensor) -> Tensor:
+    """The transpose of each matrix."""
     return move_axis(x, -1, -2)
 
 

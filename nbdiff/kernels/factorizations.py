@@ -15,7 +15,7 @@ from nbdiff.core.spec import Spec, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels import lapack
 from nbdiff.kernels.arithmetic import chain, chain_divide
-from nbdiff.kernels.basics import flipped, reshape, total, zeros
+from nbdiff.kernels.basics import reshape, swapped, total, zeros
 from nbdiff.kernels.families import opaque
 from nbdiff.kernels.lapack import ASK, helper
 from nbdiff.kernels.solvers import height, triangular_solve
@@ -32,12 +32,12 @@ def _lower_half(x: Tensor) -> Tensor:
 
 def _onto_lower(g: Tensor) -> Tensor:
     """The gradient by the triangle that is read, from that by the symmetric matrix that it stands for."""
-    return _lower_half(g + flipped(g))
+    return _lower_half(g + swapped(g))
 
 
 def _over_gaps(x: Tensor, values: Tensor) -> Tensor:
     """`x[i, j] / (values[j] - values[i])`, and 0 on the diagonal."""
-    return chain_divide(x, ops.where(height(x) == 0, math.inf, _row(values) - flipped(_row(values))))
+    return chain_divide(x, ops.where(height(x) == 0, math.inf, _row(values) - swapped(_row(values))))
 
 
 def _undefined(g: Tensor | None, a: Tensor) -> Tensor | None:
@@ -49,9 +49,9 @@ def _undefined(g: Tensor | None, a: Tensor) -> Tensor | None:
 
 
 def _cholesky_rule(g: Tensor, factor: Tensor, a: Tensor) -> Tensor:
-    x = _lower_half(flipped(factor) @ ops.where(height(g) <= 0, g, 0))
+    x = _lower_half(swapped(factor) @ ops.where(height(g) <= 0, g, 0))
     for _ in range(2):
-        x = triangular_solve(factor, flipped(x), lower=True, transposed=True, unit=False)
+        x = triangular_solve(factor, swapped(x), lower=True, transposed=True, unit=False)
     return _onto_lower(x)
 
 
@@ -69,8 +69,8 @@ def cholesky(a: Any, factor: Any) -> None:
 def _eigh_rule(g: Gradients, out: Sequence[Tensor], a: Tensor) -> Tensor:
     (of_values, of_vectors), (values, vectors) = g, out
     scaled = None if of_values is None else vectors * _row(of_values)
-    turned = None if of_vectors is None else vectors @ _over_gaps(flipped(vectors) @ of_vectors, values)
-    return _onto_lower(total([scaled, turned]) @ flipped(vectors))  # type: ignore[operator]
+    turned = None if of_vectors is None else vectors @ _over_gaps(swapped(vectors) @ of_vectors, values)
+    return _onto_lower(total([scaled, turned]) @ swapped(vectors))  # type: ignore[operator]
 
 
 @helper
@@ -107,9 +107,9 @@ def _one_side_rule(g: Tensor | None, u: Tensor, s: Tensor, vh: Tensor, a: Tensor
         return None
     k = s.shape[-1]
     spare, g = g[..., k:], g[..., :k]
-    inside = flipped(u) @ g
-    turned = _over_gaps(inside - flipped(inside), s)
-    scaled = u @ chain(turned, chain_divide(_row(s), _row(s) + flipped(_row(s))))
+    inside = swapped(u) @ g
+    turned = _over_gaps(inside - swapped(inside), s)
+    scaled = u @ chain(turned, chain_divide(_row(s), _row(s) + swapped(_row(s))))
     outside = chain_divide(g - u @ inside, _row(s)) if u.shape[-2] > k else None
     return total([total([scaled, outside]) @ vh, _undefined(spare, a)])  # type: ignore[operator]
 
@@ -117,9 +117,9 @@ def _one_side_rule(g: Tensor | None, u: Tensor, s: Tensor, vh: Tensor, a: Tensor
 def _svd_rule(g: Gradients, out: Sequence[Tensor], a: Tensor, *, full: bool) -> Tensor | None:
     (of_u, of_s, of_vh), (u, s, vh) = g, out
     u, vh = u[..., : s.shape[-1]], vh[..., : s.shape[-1], :]
-    right = None if of_vh is None else _one_side_rule(flipped(of_vh), flipped(vh), s, flipped(u), flipped(a))
+    right = None if of_vh is None else _one_side_rule(swapped(of_vh), swapped(vh), s, swapped(u), swapped(a))
     middle = None if of_s is None else (u * _row(of_s)) @ vh
-    return total([_one_side_rule(of_u, u, s, vh, a), middle, None if right is None else flipped(right)])
+    return total([_one_side_rule(of_u, u, s, vh, a), middle, None if right is None else swapped(right)])
 
 
 @helper
@@ -171,10 +171,10 @@ def _qr_rule(g: Gradients, out: Sequence[Tensor], a: Tensor, *, full: bool) -> T
     of_q, of_r = of_q[..., :k], ops.where(height(of_r) >= 0, of_r, 0)[..., :k, :]
     is_wide = a.shape[-1] > k  # then the columns past k are just `q.T @ a[:, k:]`
     if is_wide:
-        of_q = of_q + a[..., k:] @ flipped(of_r[..., k:])
-    half = _lower_half(r @ flipped(of_r[..., :k]) - flipped(of_q) @ q)
-    times_r = flipped(of_q + q @ (half + flipped(half)))
-    of_a = flipped(triangular_solve(r, times_r, lower=False, transposed=False, unit=False))
+        of_q = of_q + a[..., k:] @ swapped(of_r[..., k:])
+    half = _lower_half(r @ swapped(of_r[..., :k]) - swapped(of_q) @ q)
+    times_r = swapped(of_q + q @ (half + swapped(half)))
+    of_a = swapped(triangular_solve(r, times_r, lower=False, transposed=False, unit=False))
     if is_wide:
         return ops.concatenate(of_a, q @ of_r[..., k:], axis=a.ndim - 1)
     return total([of_a, _undefined(spare, a)])

@@ -20,6 +20,7 @@ from nbdiff.kernels.basics import (
     conform,
     filled,
     reshape,
+    strong,
     total,
     unbroadcast,
     zeros,
@@ -70,7 +71,7 @@ class Elementwise(Op):
                 if result.kind in "iu":
                     np.array(x, result)  # raises OverflowError, as NumPy does
                 elif dtypes[0].kind in "iu" and dtypes[0].itemsize < 8:  # a comparison, which must not wrap
-                    return tuple(cast(y, y.dtype) if y._spec.weak else y for y in admitted)
+                    return tuple(strong(y) for y in admitted)
         return admitted
 
     def signature(self, *specs: Spec, **params: Any) -> tuple[Sequence[DType], DType]:
@@ -111,7 +112,7 @@ class Elementwise(Op):
 
     def simplify(self, specialised: bool, *inputs: Tensor, **params: Any) -> Tensor | None:
         spec = self.infer(*(x._spec for x in inputs), **params)
-        narrow = [source[0][0] if (source := made_by(x, ops.broadcast_to)) else x for x in inputs]
+        narrow = [source.operands[0] if (source := made_by(x, ops.broadcast_to)) else x for x in inputs]
         if any(x is not y for x, y in zip(inputs, narrow)):  # compute first, broadcast afterwards
             return conform(self(*narrow, **params), spec)
         if self.rewrite and (simpler := self.rewrite(*inputs, **params)) is not None:

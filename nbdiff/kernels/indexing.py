@@ -10,7 +10,7 @@ import numpy as np
 
 from nbdiff.core.aliasing import consume
 from nbdiff.core.op import Gradients, Mask, Plan, ops
-from nbdiff.core.spec import INT64, Shape, Spec, broadcast_shapes, make_spec
+from nbdiff.core.spec import INT64, DType, Shape, Spec, broadcast_shapes, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels import reductions  # noqa: F401 (defines `sum`)
 from nbdiff.kernels.arithmetic import add
@@ -26,8 +26,8 @@ def check_values(base: Spec, values: Spec, shape: Shape) -> Spec:
     return base.dense
 
 
-def zero_like(like: Tensor) -> Tensor:
-    return zeros(make_spec((), like.dtype))
+def scalar_zero(dtype: DType) -> Tensor:
+    return zeros(make_spec((), dtype))
 
 
 class Update(Linear):
@@ -101,10 +101,12 @@ class Scatter(Update):
         of_values = None
         if needed[1]:
             of_values = gather(g, *indices, **params)
-            if not self.reduction and any(index.size > 1 for index in indices):
+            if self.overwrites and any(index.size > 1 for index in indices):
                 of_values = ops.where(self._wins(g.shape, indices, **params), of_values, 0)
             of_values = unbroadcast(of_values, values._spec)
-        of_base = None if not needed[0] else g if self.reduction else consume(self, g, zero_like(g), *indices, **params)
+        of_base = g if needed[0] else None
+        if needed[0] and self.overwrites:
+            of_base = consume(self, g, scalar_zero(g.dtype), *indices, **params)
         return of_base, of_values, *[None] * len(indices)
 
     def _wins(self, shape: Shape, indices: Sequence[Tensor], axis: int) -> Tensor:

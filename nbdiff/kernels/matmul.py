@@ -11,7 +11,7 @@ from nbdiff.core.op import Gradients, Mask, Op, ops
 from nbdiff.core.spec import Spec, broadcast_shapes, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import made_by
-from nbdiff.kernels.basics import aligned, cast, flipped, reshape, total, unbroadcast
+from nbdiff.kernels.basics import aligned, cast, reshape, swapped, total, unbroadcast
 
 SHALLOW = 4  # with so few terms per element, plain loops win, as they fuse with their neighbours
 LARGE_MATRIX = 1 << 16  # elements; from here on, even eager code multiplies by a vector in a plain loop
@@ -41,10 +41,10 @@ class Matmul(Op):
     def vjp(self, needed: Mask, g: Tensor, out: Tensor, *operands: Tensor, **params: Any) -> Gradients:
         a, b = _as_matrices(*operands)
         g = reshape(g, self.infer(a._spec, b._spec).shape)
-        of_a = unbroadcast(self(g, flipped(b)), a._spec) if needed[0] else None
+        of_a = unbroadcast(self(g, swapped(b)), a._spec) if needed[0] else None
         if b.ndim == 2:  # shared by the batch: one deep product, and no sum
             a, g = _folded(a), _folded(g)
-        of_b = unbroadcast(self(flipped(a), g), b._spec) if needed[1] else None
+        of_b = unbroadcast(self(swapped(a), g), b._spec) if needed[1] else None
         return [None if part is None else reshape(part, x.shape) for part, x in zip((of_a, of_b), operands)]
 
     def jvp(self, tangents: Gradients, out: Tensor, *operands: Tensor, **params: Any) -> Tensor | None:
@@ -57,7 +57,7 @@ class Matmul(Op):
             *(make_spec(x.shape[is_batched:], x.dtype) for x, is_batched in zip(operands, batched))
         ).shape
         if batched == (False, True) and b.ndim == 2 and a.ndim <= 2:  # many vectors are one matrix
-            return self(b, flipped(a) if a.ndim == 2 else a)
+            return self(b, swapped(a) if a.ndim == 2 else a)
         a = reshape(a, (*a.shape[:-1], 1, a.shape[-1])) if a.ndim - batched[0] == 1 else a
         b = reshape(b, (*b.shape, 1)) if b.ndim - batched[1] == 1 else b
         ndim = max(a.ndim - batched[0], b.ndim - batched[1])
@@ -81,10 +81,10 @@ class Matmul(Op):
     def symmetric_sum(self, x: Tensor, y: Tensor) -> Tensor | None:
         """`a @ b.T + b @ a.T` as one product plus its transpose, if that is what `x + y` is."""
         first, second = made_by(x, self), made_by(y, self)
-        if not first or not second or any(operand.ndim < 2 for operand in (*first[0], *second[0])):
+        if not first or not second or any(operand.ndim < 2 for operand in (*first.operands, *second.operands)):
             return None
-        mirrored = all(flipped(a)._data is b._data for a, b in zip(first[0], reversed(second[0])))
-        return x + flipped(x) if mirrored else None
+        mirrored = all(swapped(a)._data is b._data for a, b in zip(first.operands, reversed(second.operands)))
+        return x + swapped(x) if mirrored else None
 
 
 Matmul("matmul")

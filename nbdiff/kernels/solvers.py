@@ -15,7 +15,7 @@ from nbdiff.core.spec import Spec, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels import lapack
 from nbdiff.kernels.arithmetic import chain
-from nbdiff.kernels.basics import cast, flipped, reshape, total
+from nbdiff.kernels.basics import cast, reshape, swapped, total
 from nbdiff.kernels.families import opaque
 from nbdiff.kernels.lapack import helper, substitute
 
@@ -40,7 +40,7 @@ def _scalar(a: Spec, *_: Spec) -> Spec:
 
 def _matrix_gradient(of_b: Tensor, x: Tensor, transposed: bool) -> Tensor:
     """The gradient by the matrix of a linear system, from that by its right side."""
-    return -x @ flipped(of_b) if transposed else -of_b @ flipped(x)
+    return -x @ swapped(of_b) if transposed else -of_b @ swapped(x)
 
 
 @helper
@@ -103,7 +103,7 @@ def _solve_rule_a(g: Tensor, x: Tensor, *inputs: Tensor, transposed: bool) -> Te
 
 def _solve_tangent(tangents: Gradients, x: Tensor, *inputs: Tensor, transposed: bool) -> Tensor:
     da, _, _, db = tangents
-    moved = None if da is None else -((flipped(da) if transposed else da) @ x)
+    moved = None if da is None else -((swapped(da) if transposed else da) @ x)
     return lu_solve(*inputs[:3], total([db, moved]), transposed=transposed)
 
 
@@ -180,9 +180,9 @@ def cofactors(a: Any, out: Any) -> None:
 def _pseudo_inverse_rule(g: Tensor, p: Tensor, a: Tensor, value: Tensor) -> Tensor:
     """Golub and Pereyra's formula, in an order that forms no matrix with two long sides."""
     if a.shape[-2] < a.shape[-1]:
-        return flipped(_pseudo_inverse_rule(flipped(g), flipped(p), flipped(a), value))
-    left, right = flipped(g) @ (p @ flipped(p)), flipped(p) @ (p @ flipped(g))
-    return left - a @ (p @ left) + right - right @ (p @ a) - flipped(p) @ (g @ flipped(p))
+        return swapped(_pseudo_inverse_rule(swapped(g), swapped(p), swapped(a), value))
+    left, right = swapped(g) @ (p @ swapped(p)), swapped(p) @ (p @ swapped(g))
+    return left - a @ (p @ left) + right - right @ (p @ a) - swapped(p) @ (g @ swapped(p))
 
 
 @opaque(_like_last, _pseudo_inverse_rule, None, ranks=(2, 2))

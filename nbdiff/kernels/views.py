@@ -73,7 +73,7 @@ class Alias(View):
         return (alias if self.weak else self)(*operands, **params)
 
     def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Tensor | None:
-        return None if self.weak else basics.cast(operands[0], operands[0].dtype)
+        return None if self.weak else basics.strong(operands[0])
 
 
 alias = Alias("alias")
@@ -103,7 +103,7 @@ Barrier("barrier")
 
 
 class Reassigned(Linear):
-    """A Variable's value after an assignment inside a trace: `new`, with the gradient going to `initial`."""
+    """`new`, with the gradient going to `initial`. Such is a Variable's value after an assignment inside a trace."""
 
     def infer(self, new: Spec, initial: Spec) -> Spec:
         return initial.dense
@@ -151,13 +151,13 @@ class Reshape(View):
     def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Tensor | None:
         (x,), shape = operands, params["shape"]
         if source := made_by(x, self):
-            return basics.reshape(basics.cast(source[0][0], x.dtype), shape)
+            return basics.reshape(basics.cast(source.operands[0], x.dtype), shape)
         return view_of_constant(x, shape)
 
 
 def view_of_constant(x: Tensor, shape: Shape) -> Tensor | None:
     """Any view of a repeated scalar is that scalar, repeated."""
-    scalar = source[0][0] if (source := made_by(x, ops.broadcast_to)) else x
+    scalar = source.operands[0] if (source := made_by(x, ops.broadcast_to)) else x
     return None if scalar.ndim else basics.broadcast(basics.cast(scalar, x.dtype), shape)
 
 
@@ -183,9 +183,9 @@ class Transpose(View):
     def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Tensor | None:
         (x,), axes = operands, params["axes"]
         if source := made_by(x, self):
-            return self(source[0][0], axes=tuple(source[1]["axes"][axis] for axis in axes))
+            return self(source.operands[0], axes=tuple(source.params["axes"][axis] for axis in axes))
         if list(axes) == sorted(axes):
-            return basics.cast(x, x.dtype)
+            return basics.strong(x)
         return view_of_constant(x, tuple(x.shape[axis] for axis in axes))
 
 
@@ -203,7 +203,8 @@ class Broadcast(View):
         return lambda data: np.ndarray(shape, spec.dtype, data, 0, strides)  # several times faster
 
     def positions(self, operand_shape: Shape, *, shape: Shape) -> list[Position]:
-        return [(0, ((axis, 1),) * (n != 1)) for axis, n in enumerate(operand_shape, len(shape) - len(operand_shape))]
+        first = len(shape) - len(operand_shape)
+        return [(0, () if extent == 1 else ((axis, 1),)) for axis, extent in enumerate(operand_shape, first)]
 
     def vjp(self, needed: Mask, g: Tensor, out: Any, *operands: Tensor, **params: Any) -> Gradients:
         return [unbroadcast(g, operands[0]._spec)]
@@ -214,8 +215,8 @@ class Broadcast(View):
     def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Tensor | None:
         (x,) = operands
         if x._spec.weak or x.shape == params["shape"]:
-            return basics.broadcast(basics.cast(x, x.dtype), params["shape"])
-        return self(source[0][0], **params) if (source := made_by(x, self)) else None
+            return basics.broadcast(basics.strong(x), params["shape"])
+        return self(source.operands[0], **params) if (source := made_by(x, self)) else None
 
 
 Reshape("reshape")

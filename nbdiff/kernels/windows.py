@@ -18,7 +18,7 @@ from nbdiff.core.spec import Shape, Spec, make_spec
 from nbdiff.core.tensor import Tensor, from_array
 from nbdiff.kernels.basics import aligned, reshape, unbroadcast, with_batch, zeros
 from nbdiff.kernels.families import Linear
-from nbdiff.kernels.indexing import Update, check_values, zero_like
+from nbdiff.kernels.indexing import Update, check_values, scalar_zero
 from nbdiff.kernels.views import Position, View, view_of_constant
 from nbdiff.runtime.entry import allocator
 
@@ -148,11 +148,11 @@ class WindowUpdate(Update):
 
     def vjp(self, needed: Mask, g: Tensor, out: Any, *operands: Tensor, **params: Any) -> Gradients:
         of_values = unbroadcast(window(g, **params), operands[1]._spec) if needed[1] else None
-        if self.reduction or not needed[0]:
+        if not (self.overwrites and needed[0]):
             return g if needed[0] else None, of_values
         if of_values is not None and of_values.ndim:
             of_values = ops.positive(of_values)  # a copy, so that `g` can be changed in place
-        return consume(self, g, zero_like(g), **params), of_values
+        return consume(self, g, scalar_zero(g.dtype), **params), of_values
 
     def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Tensor:
         (base, values), index = operands, params["index"]

@@ -116,7 +116,7 @@ class _PseudoInverse:
     def times(self, b: Tensor) -> Tensor:
         """`matrix @ b`. Its value comes from the factors, which fit far better when `a` is badly conditioned."""
         product = self.matrix @ b
-        return product + ops.stop_gradient(self._scaled @ (self._u.mT @ b) - product)
+        return ops.reassigned(self._scaled @ (self._u.mT @ b), product)
 
 
 @linalg_function

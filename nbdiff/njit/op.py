@@ -120,7 +120,7 @@ class _FromNumba:
                 "for scratch space, an nd.zeros made inside the compiled function."
             )
         if isinstance(argument, Tensor):
-            write(argument, lambda _: value, own_handle=True)
+            write(argument, lambda _: value, force=True)
         elif _reaches_caller(argument):
             argument[...] = value._data
 

@@ -62,7 +62,7 @@ def _accessors(kind: Any) -> tuple[Any, Any]:
 
 
 _word, _set_word = _accessors(types.int64)
-_unit, _set_unit = _accessors(types.uint32)
+_unit, _ = _accessors(types.uint32)
 _real, _set_real = _accessors(types.float64)
 
 

@@ -10,7 +10,6 @@ from types import FunctionType, MethodType, NoneType, SimpleNamespace
 from typing import Any, Self, SupportsIndex
 
 from nbdiff.autodiff.wrappers import Wrapper
-from nbdiff.core.errors import TracingError
 from nbdiff.core.recorder import current
 from nbdiff.core.tracer import Tracer
 from nbdiff.core.variable import Variable, trainable_flags
@@ -27,7 +26,7 @@ class _Watch:
     def __init__(self, attributes: dict[str, Any]) -> None:
         self.attributes = attributes
         self.version = object()
-        self.flags: tuple[object, set[str]] = None, set()  # a trace's token, and the attributes that it has set
+        self.written: tuple[object, set[str]] = None, set()  # a trace's token, and the attributes that it has set
         self.readers: list[tuple[list[bool], bool]] = []  # the tokens of open traces, with the mode that they met
 
     def read_by(self, tracer: Tracer) -> None:
@@ -42,18 +41,14 @@ class _Watch:
         current().depend_on(lambda: self.version if attributes.get("training", True) is mode else object())
 
     def set_by(self, tracer: Tracer, name: str) -> None:
-        """A trace that leaves a bool or None changed, as `if not self.built:` does, must not serve another call."""
-        before = self.attributes.get(name)
-        if tracer.has_captured(before):
-            raise TracingError(
-                f"traced code read a module's tensor {name!r} and then replaced it, and later calls would not repeat "
-                "that. Keep state in a Variable, and assign that."
-            )
-        if self.flags[0] is not tracer.token:
-            self.flags = tracer.token, set()
-        if name not in self.flags[1] and isinstance(before, bool | None) and name in self.attributes:
-            current().depend_on(lambda: self.attributes.get(name) is before or object())
-        self.flags[1].add(name)
+        """A trace that changes a flag, as `if not self.built:` does, or a tensor that it read, serves one call."""
+        if self.written[0] is not tracer.token:
+            self.written = tracer.token, set()
+        if name in self.attributes and name not in self.written[1]:
+            before = self.attributes[name]
+            if isinstance(before, bool | None) or tracer.has_captured(before):
+                current().depend_on(lambda: self.attributes.get(name) is before or object())
+        self.written[1].add(name)
 
 
 class Module:
@@ -142,7 +137,8 @@ def _attributes(holder: object) -> dict[str, Any]:
 
 
 def _children(value: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(value, Module | SimpleNamespace) or is_dataclass(type(value)):
+    is_record = is_dataclass(type(value)) and not isinstance(value, Mapping | list | tuple)
+    if isinstance(value, Module | SimpleNamespace) or is_record:
         return _attributes(value).items()
     if isinstance(value, Generator):
         return value._named_variables().items()
@@ -162,6 +158,11 @@ def _behind(value: Any) -> Any:
     return getattr(value, "__wrapped__", None) if isinstance(value, Wrapper | FunctionType) else None
 
 
+def _holds(owner: Any, member: Any) -> bool:
+    """Whether a callback leads back up, to a module that the search started inside."""
+    return any(found is member for _, found in members(owner, directly=True))
+
+
 def members(root: Any, directly: bool = False) -> list[tuple[Path, Any]]:
     """Everything that `root` holds, depth first, each under the first path that reaches it.
 
@@ -178,7 +179,7 @@ def members(root: Any, directly: bool = False) -> list[tuple[Path, Any]]:
         if is_container or not (directly or isinstance(value, Variable)):
             held = [((*path, str(key)), child) for key, child in _children(value) if type(child) not in _PLAIN]
             pending += reversed(held)
-            if (behind := _behind(value)) is not None:
+            if (behind := _behind(value)) is not None and not _holds(behind, root):
                 pending.append((path, behind))  # so that wrapping a layer renames nothing in a checkpoint
     return list(found.values())
 

@@ -70,7 +70,8 @@ def _window(entries: Sequence[Any], shape: Shape) -> WindowIndex | None:
             window.append(None)
         elif entry is ...:
             skipped = ndim - sum([x is not None and x is not ... for x in entries])
-            if skipped < 0 or sum([x is ... for x in entries]) > 1:
+            is_basic = all([x is None or x is ... or type(x) in (slice, int) for x in entries])
+            if not is_basic or skipped < 0 or sum([x is ... for x in entries]) > 1:
                 return None
             window += map(range, shape[axis : axis + skipped])
             axis += skipped

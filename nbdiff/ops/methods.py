@@ -132,6 +132,7 @@ class _Flat(Tensor):
     def __init__(self, tensor: Tensor) -> None:
         self._view = view(ops.reshape, tensor, shape=(tensor.size,))
         super().__init__(None, self._view._spec)
+        self._links = self._view._links  # so that writes to the whole of it go through too
 
     def _read(self) -> Tensor:
         return self._view._read()

@@ -9,7 +9,7 @@ import numpy as np
 from nbdiff.core.op import ops
 from nbdiff.core.spec import supported
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.basics import cast, flipped, reshape
+from nbdiff.kernels.basics import cast, reshape, swapped
 
 
 def is_sparse(x: Any) -> bool:
@@ -46,7 +46,7 @@ def product(a: Any, b: Any) -> Tensor:
     if x.ndim == 1:
         result = _apply(matrix, reshape(x, (*x.shape, 1)), transposed=on_the_right)
     elif on_the_right:
-        result = flipped(_apply(matrix, flipped(x), transposed=True))
+        result = swapped(_apply(matrix, swapped(x), transposed=True))
     else:
         result = _apply(matrix, x, transposed=False)
     return reshape(result, (*x.shape[:-2], *left[-2:-1], *right[1:][-1:]))

@@ -52,7 +52,7 @@ def _library() -> Any:
     write = partial(_write, bool(controls))
     library = native.library(("blas threads", *controls), write, ["enter", "leave", "limiter"], controls)
     state = (ctypes.c_int64 * 3).from_address(library["limiter"])
-    new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+    new_lock = native.python_api("PyThread_allocate_lock", ctypes.c_void_p)
 
     def reset() -> None:
         state[LOCK], state[INSIDE] = new_lock(), 0

@@ -6,8 +6,6 @@ NumPy calls it with the GIL held, and only for the arrays that our entry point a
 import ctypes
 from typing import Any
 
-import numpy as np
-
 from nbdiff.runtime import native
 from nbdiff.runtime.ir import Function, Module, Value
 
@@ -87,23 +85,12 @@ class _Handler(ctypes.Structure):
     )
 
 
-def python_api(name: str, result: Any, *parameters: Any) -> Any:
-    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
-
-
-def numpy_api(slot: int) -> int:
-    """The address of a function in NumPy's C API table."""
-    pointer_of = python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    table = pointer_of(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
-    return ctypes.cast(table, ctypes.POINTER(ctypes.c_size_t))[slot]
-
-
 @native.once
 def handler() -> Any:
     """The capsule that `PyDataMem_SetHandler` takes."""
     library = native.library("buffers", _write, ["take", "give_back", "refuse"], {})
     record = _Handler(b"nbdiff", 1, None, library["take"], library["refuse"], library["refuse"], library["give_back"])
-    name = b"mem_handler"
+    name, pointer = b"mem_handler", ctypes.c_void_p
     native.keep_forever((library, record, name))
-    new_capsule = python_api("PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+    new_capsule = native.python_api("PyCapsule_New", ctypes.py_object, pointer, ctypes.c_char_p, pointer)
     return new_capsule(ctypes.addressof(record), name, None)

@@ -215,10 +215,10 @@ def _runtime() -> tuple[Any, _Method, Any]:
     objects |= {"recycler": buffers.handler(), "data_name": "_data"}
     native.keep_forever(objects)
     imports = {name: id(thing) for name, thing in objects.items()}
-    imports |= {"new_from_descr": buffers.numpy_api(94), "set_handler": buffers.numpy_api(304)}
+    imports |= {"new_from_descr": native.numpy_api(94), "set_handler": native.numpy_api(304)}
     library = native.library(("entry", Tensor.__slots__), _write, ["enter", "poll", "do_nothing", "clock_ns"], imports)
     pointer, fast_call = ctypes.c_void_p, 0x80
-    new_function = buffers.python_api("PyCFunction_NewEx", ctypes.py_object, pointer, ctypes.py_object, pointer)
+    new_function = native.python_api("PyCFunction_NewEx", ctypes.py_object, pointer, ctypes.py_object, pointer)
     return library, _Method(b"compiled_program", library["enter"], fast_call, None), new_function
 
 

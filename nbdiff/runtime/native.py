@@ -3,7 +3,8 @@
 import ctypes
 import itertools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
@@ -83,12 +84,13 @@ def _linker(generation: int) -> Any:
     return llvm.create_lljit_compiler(_machine(), use_jit_link=sys.platform != "win32", suppress_errors=True)
 
 
-def parse(text: str) -> Any:
-    machine = _machine()
-    module = llvm.parse_assembly(text, llvm.create_context())
-    module.triple, module.data_layout = target().triple, str(machine.target_data)
-    module.verify()
-    return module
+@contextmanager
+def parsed(text: str) -> Iterator[Any]:
+    """An LLVM module. Left to the garbage collector, it could be freed after its context, which crashes."""
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = target().triple, str(_machine().target_data)
+        module.verify()
+        yield module
 
 
 def run_passes(module: Any, names: Sequence[str]) -> None:
@@ -104,9 +106,9 @@ def object_code(module: Any) -> bytes:
 
 def assemble(text: str) -> bytes:
     """Compile IR that is already vectorised, and so needs only tidying."""
-    module = parse(text)
-    run_passes(module, ["sroa", "instruction_combine", "simplify_cfg"])
-    return object_code(module)
+    with parsed(text) as module:
+        run_passes(module, ["sroa", "instruction_combine", "simplify_cfg"])
+        return object_code(module)
 
 
 def link(code: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> Any:
@@ -152,3 +154,14 @@ def once(load: Callable[..., Any]) -> Callable[..., Any]:
 def keep_forever(thing: object) -> None:
     """Pool threads and array destructors still run native code while the interpreter shuts down."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+def python_api(name: str, result: Any, *parameters: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+def numpy_api(slot: int) -> int:
+    """The address of a function in NumPy's C API table."""
+    pointer_of = python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    table = pointer_of(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
+    return ctypes.cast(table, ctypes.POINTER(ctypes.c_size_t))[slot]

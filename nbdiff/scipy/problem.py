@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,14 +11,12 @@ from scipy.optimize import BFGS, Bounds, NonlinearConstraint, OptimizeResult
 
 from nbdiff.autodiff.functional import hessian, jacobian
 from nbdiff.autodiff.trees import ravel_tree
-from nbdiff.autodiff.wrappers import as_function
+from nbdiff.autodiff.wrappers import Function, as_function
 from nbdiff.core.errors import TracingError, name_of
 from nbdiff.core.tensor import Tensor
 from nbdiff.ops.creation import asarray
 from nbdiff.scipy.parameters import Parameters
 from nbdiff.transforms.jit import jit
-
-Function = Callable[..., Any]
 
 
 def bind(f: Function, args: Any, kwargs: Any = None) -> Function:

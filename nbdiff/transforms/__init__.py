@@ -1,1 +1,1 @@
-"""Transforms that trace a function: `jit`, `vmap` and control flow."""
+"""`jit`, `vmap`, control flow and `to_numba`, which trace a function; and users' own rules and ops."""

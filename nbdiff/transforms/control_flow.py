@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import optree
 
-from nbdiff.autodiff.wrappers import transform
+from nbdiff.autodiff.wrappers import Function, transform
 from nbdiff.core.aliasing import freeze
 from nbdiff.core.errors import TracingError, name_of
 from nbdiff.core.graph import Graph
@@ -24,8 +24,6 @@ from nbdiff.ops.shapes import stack
 from nbdiff.transforms import loops
 from nbdiff.transforms.staging import Flattened, Staged, stage
 from nbdiff.transforms.vmap import example_spec
-
-Function = Callable[..., Any]
 
 
 def _tensors(tree: Any) -> tuple[list[Tensor], Any]:
@@ -114,7 +112,7 @@ def _stage_loop(
     functions: Sequence[Function], carry: Sequence[Tensor], rows: Sequence[Spec]
 ) -> tuple[Staged, Graph, list[Tensor]]:
     """Trace a loop whose body is `functions[0]`. A Python scalar in the carry takes its dtype from the body."""
-    specs = [x._spec if x._spec.weak else x._spec.dense for x in carry]
+    specs = [x._spec.traced for x in carry]
     while True:
         staged = stage(functions, [*specs, *rows])
         found = [var.spec for var in staged.graph.outputs[len(staged.written) :]][: len(specs)]
@@ -126,7 +124,8 @@ def _stage_loop(
         return staged, staged.graph, initial
     for i, graph in enumerate(staged.graphs):  # between rounds, a carry that stays weak is an ordinary array
         staged.graphs[i] = _with_strong_inputs(graph, len(staged.written) + len(specs))
-    return staged, _retyped(staged.graphs[0], staged.graphs[0].input_specs[: len(staged.written) + len(specs)]), initial
+    carried = staged.graph.input_specs[: len(staged.written) + len(specs)]
+    return staged, _retyped(staged.graph, carried), initial
 
 
 def _with_strong_inputs(graph: Graph, count: int) -> Graph:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import MethodType
 from typing import Any
 
 import optree
 
 from nbdiff.autodiff.trees import is_array, own_handle
+from nbdiff.autodiff.wrappers import Function
 from nbdiff.core.errors import GradientError, name_of
 from nbdiff.core.op import Gradients, ops
 from nbdiff.core.recorder import current
@@ -18,8 +19,6 @@ from nbdiff.core.tensor import Tensor, operand
 from nbdiff.kernels.basics import cast
 from nbdiff.transforms.custom_op import CustomRule, Witness, attach
 from nbdiff.transforms.derived import renamed
-
-Function = Callable[..., Any]
 
 
 def _checked(name: str, tree: Any, structure: Any, values: Sequence[Tensor], role: str) -> Gradients:
@@ -53,7 +52,7 @@ def _leaves_like(structure: Any, tree: Any) -> list[Any]:
 def _instance(args: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """The arguments in two parts: a method's `self`, if there is one, and those that are differentiated."""
     is_method = bool(args) and optree.tree_is_leaf(args[0]) and not is_array(args[0])
-    return args[:is_method], args[is_method:]
+    return (args[:1], args[1:]) if is_method else ((), args)
 
 
 def _run_body(body: Function, args: Any, kwargs: Any) -> tuple[Any, list[Tensor], Any, Witness]:
@@ -108,7 +107,7 @@ def custom_gradient(f: Function) -> Function:
                 answer = (answer,)
             return _checked(name, answer, structure, inputs, "gradient")
 
-        rule = CustomRule(name, False, len(results), len(inputs) + len(values), 0, linear)
+        rule = CustomRule(name, linear, forward=False, results=len(results), inputs=len(inputs) + len(values))
         return layout.unflatten(attach(f, rule, results, [*inputs, *values], witness))
 
     return decorated
@@ -175,5 +174,5 @@ class custom_jvp:
                 raise GradientError(f"the rule of {name} must return a pair (result, tangent)")
             return _checked(name, answer[1], layout, results, "tangent")
 
-        rule = CustomRule(name, True, len(results), len(inputs), 0, linear)
+        rule = CustomRule(name, linear, forward=True, results=len(results), inputs=len(inputs))
         return layout.unflatten(attach(self._f, rule, results, inputs, witness))

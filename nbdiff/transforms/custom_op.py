@@ -9,20 +9,20 @@ from functools import partial
 from typing import Any
 
 from nbdiff.autodiff.tangents import transposed
+from nbdiff.autodiff.wrappers import Function
 from nbdiff.core.errors import GradientError, user_line
+from nbdiff.core.masks import mask_of, present, spread
 from nbdiff.core.op import Gradients, Mask, Op, Params, Plan, ops
 from nbdiff.core.recorder import EAGER, Recorder, current
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor, serials
-from nbdiff.core.tracer import spread
 from nbdiff.core.variable import Variable
 from nbdiff.kernels.basics import with_batch
-from nbdiff.transforms.derived import mask_of, or_zeros, present
+from nbdiff.transforms.derived import or_zeros
 from nbdiff.transforms.linearity import Linearity
 from nbdiff.transforms.staging import stage
 from nbdiff.transforms.vmap import batched_graph
 
-Function = Callable[..., Any]
 MAX_SELF_REFERENCE = 4  # a traced rule that calls its own function gives derivatives up to this order
 _tracing_rules: ContextVar[tuple[Function, ...]] = ContextVar("nbdiff_tracing_rules", default=())
 
@@ -82,11 +82,11 @@ class CustomRule:
     """
 
     name: str
+    linear: Callable[[Sequence[Tensor], Sequence[Tensor]], Gradients]  # (vectors, extras)
     forward: bool
     results: int
     inputs: int
-    closed: int
-    linear: Callable[[Sequence[Tensor], Sequence[Tensor]], Gradients]  # (vectors, extras)
+    closed: int = 0
     leaked: bool = False
     traced: Any = None  # the graph behind `linear`, and which of its results are not None
 
@@ -143,7 +143,7 @@ class Custom(Op):
             else:
                 found = _pruned(partial(transposed, linear, domain, vectors))
         if current() is not EAGER and (rule.leaked or witness.leaked):
-            behind = [*inputs, *present(vectors) * witness.leaked]
+            behind = [*inputs, *present(vectors)] if witness.leaked else inputs
             found = [None if x is None else opaque_to_derivatives(x, *behind, name=rule.name) for x in found]
         return found
 

@@ -10,22 +10,15 @@ from nbdiff.autodiff.recording import Recording
 from nbdiff.autodiff.tangents import Tangents
 from nbdiff.core.errors import GradientError
 from nbdiff.core.graph import Graph, Var
+from nbdiff.core.masks import mask_of, present, spread
 from nbdiff.core.op import Gradients, Mask, ops
 from nbdiff.core.recorder import EAGER, under
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.core.tracer import Tracer, spread
+from nbdiff.core.tracer import Tracer
 from nbdiff.kernels.basics import zeros
 
 CHEAP = 2  # an elementwise op up to this cost is computed again rather than saved
-
-
-def mask_of(values: Sequence[object]) -> Mask:
-    return tuple(value is not None for value in values)
-
-
-def present(values: Gradients) -> list[Tensor]:
-    return [value for value in values if value is not None]
 
 
 def or_zeros(values: Gradients, specs: Sequence[Spec], wanted: Sequence[bool]) -> list[Tensor]:
@@ -88,6 +81,11 @@ def backward_graph(graph: Graph, needed: Mask, given: Mask, first_saved: int = 0
     return graph.memo(("backward", needed, given, first_saved), make)
 
 
+def _program_order(var: Var) -> tuple[int, int]:
+    assert var.node is not None
+    return var.node.order, var.node.outputs.index(var)
+
+
 def with_residuals(graph: Graph, tracked: Mask, first_saved: int = 0, varying: int | None = None) -> Graph:
     """The graph with more outputs: what its backward pass needs and could not cheaply compute again.
 
@@ -113,10 +111,11 @@ def with_residuals(graph: Graph, tracked: Mask, first_saved: int = 0, varying: i
             or (node.op.lowering == "elementwise" and node.op.cost <= CHEAP)
         )
         for var in node.outputs:
-            smaller = sum(x.spec.nbytes for x in upstream) < var.spec.nbytes + node.op.aliases
+            upstream_bytes = sum(x.spec.nbytes for x in upstream)
+            smaller = upstream_bytes <= var.spec.nbytes if node.op.aliases else upstream_bytes < var.spec.nbytes
             needs[var] = upstream if cheap and (smaller or not upstream or var.spec.weak) else {var}
             if var in read:
-                saved.update(dict.fromkeys(sorted(needs[var], key=lambda x: (x.node.order, x.node.outputs.index(x)))))  # type: ignore[union-attr]
+                saved.update(dict.fromkeys(sorted(needs[var], key=_program_order)))
     known = set(forward.outputs[first_saved:])
     extra = [var for var in saved if var not in known]
     return Graph(forward.inputs, [*forward.outputs, *extra]) if extra else graph

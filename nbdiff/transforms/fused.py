@@ -7,12 +7,12 @@ from itertools import compress
 from typing import Any
 
 from nbdiff.core.graph import Graph
+from nbdiff.core.masks import spread
 from nbdiff.core.op import Gradients, Kernel, Mask, Op, Plan
 from nbdiff.core.recorder import current
 from nbdiff.core.rules import TracedRule
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.core.tracer import spread
 from nbdiff.transforms.derived import pull_back, push_forward
 
 
@@ -51,6 +51,6 @@ def as_one_op(rule: TracedRule) -> Kernel | None:
     is_computed = all(var.node for var in graph.outputs) and not all(node.op.aliases for node in graph.nodes)
     if len(graph.nodes) < 2 or not (is_plain and is_computed):
         return None
-    op = Fused(rule.name, Graph(compress(graph.inputs, rule.reads), graph.outputs))
-    plan, present = Plan(op, tuple(compress(rule.specs, rule.reads)), {}), rule.present
-    return lambda *inputs: spread(present, plan.unpack(current().apply(plan, [*compress(inputs, rule.reads)])))
+    op = Fused(rule.name, Graph(compress(graph.inputs, rule.used), graph.outputs))
+    plan, present = Plan(op, tuple(compress(rule.specs, rule.used)), {}), rule.present
+    return lambda *inputs: spread(present, plan.unpack(current().apply(plan, [*compress(inputs, rule.used)])))

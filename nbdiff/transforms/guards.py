@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from nbdiff.core.errors import TracingError, name_of, warn
+from nbdiff.core.errors import name_of, warn
 from nbdiff.core.graph import Var
 from nbdiff.core.tensor import Tensor
 
@@ -45,14 +45,14 @@ def _content(cell: Any) -> object:
         return _UNBOUND
 
 
-def _observers(f: Any) -> Iterator[tuple[str, Observer]]:
+def _observers(f: Any) -> Iterator[Observer]:
     """One for each global and closure name that `f` itself reads."""
     for function in _functions(f):
         for name in _global_names(function.__code__):
-            yield name, functools.partial(function.__globals__.get, name, _UNBOUND)
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+            yield functools.partial(function.__globals__.get, name, _UNBOUND)
+        for cell in function.__closure__ or ():
             read = _content if _content(cell) is _UNBOUND else attrgetter("cell_contents")  # the second is faster
-            yield name, functools.partial(read, cell)
+            yield functools.partial(read, cell)
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -63,13 +63,21 @@ def _same(a: Any, b: Any) -> bool:
     return type(a) in (int, float, str) and repr(a) == repr(b)
 
 
+def _is_traced(value: object) -> bool:
+    return type(value) is Tensor and type(value._data) is Var
+
+
+def _is_known_array(value: object) -> bool:
+    return isinstance(value, Tensor | np.ndarray | float) and not _is_traced(value)
+
+
 class Guards:
     """Made before `f` is traced, and settled afterwards."""
 
     def __init__(self, f: Any, arguments: Sequence[Any]) -> None:
         self._function = name_of(f)
-        self._names = [(name, observe, observe()) for name, observe in _observers(f)]
-        reachable = [*arguments, *(value for _, _, value in self._names)]
+        self._names = [(observe, observe()) for observe in _observers(f)]
+        reachable = [*arguments, *(value for _, value in self._names)]
         self._generators = [x for x in reachable if isinstance(x, np.random.Generator | np.random.RandomState)]
         self._random_states = pickle.dumps(self._generators)
         self._expected: list[tuple[Observer, object]] = []
@@ -77,18 +85,13 @@ class Guards:
     def settle(self, dependencies: Sequence[Observer], is_kept: bool) -> None:
         """Expect what is so now. A name that the function itself rebinds is left out if it is, say, a counter.
 
-        One that was a bool or None marks a first call, whose trace must not serve another.
+        A trace that changes a flag, or replaces an array with a traced one, serves only this call.
         """
-        for name, observe, before in self._names:
+        for observe, before in self._names:
             if (now := observe()) is before:
                 self._expected.append((observe, now))
-            elif isinstance(before, bool | None):
-                self._expected.append((object, None))
-            elif type(now) is Tensor and type(now._data) is Var and isinstance(before, Tensor | np.ndarray | float):
-                raise TracingError(
-                    f"{self._function} rebinds {name!r} to a traced value, and later calls would not repeat that. "
-                    "Return the value, or keep it in a Variable."
-                )
+            elif isinstance(before, bool | None) or (_is_traced(now) and _is_known_array(before)):
+                self._expected.append((object, None))  # `object()` is never None, so this never holds
         self._expected += [(observe, observe()) for observe in dependencies]
         if is_kept and pickle.dumps(self._generators) != self._random_states:
             warn(

@@ -65,6 +65,9 @@ class Trace(Locking):
             self.structure.is_leaf() or self.structure == optree.tree_structure((0,) * self.count)
         )
 
+    def assigns(self, variables: Sequence[Tensor]) -> bool:
+        return bool(variables) and not set(variables).isdisjoint(self.written)
+
     def _compile(self, timed: bool) -> Compiled:
         updates, is_single = len(self.written), self.is_direct and self.structure.is_leaf()
         program = Program(self.graph, self.graph.input_specs, updates=updates, timed=timed)
@@ -137,42 +140,34 @@ class Jitted(Wrapper, Locking):
             for trace in self._traces.get(tuple(key), ()):
                 if trace.guards.hold():
                     return trace.call(live)
-        return self._call(Signature(args, kwargs))
+        return self._call(args, kwargs)
 
-    def _call(self, signature: Signature) -> Any:
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], views_by_reference: bool = False) -> Any:
         recorder = current()
         if recorder.tracer or recorder.inspecting:
-            return self._inlined(signature)
+            signature = Signature(args, kwargs, views_by_reference=True)
+            leaves, structure = flatten(signature.call(self._f, signature.live))
+            return structure.unflatten([ops.alias(leaf) if _is_result(leaf) else leaf for leaf in leaves])
+        signature = Signature(args, kwargs, views_by_reference)
         if (trace := self._find(signature)) is None:
             with self._lock:
-                trace = self._find(signature) or Trace(self._f, signature, False)
+                trace = self._find(signature) or Trace(self._f, signature, created_are_local=False)
                 if trace.staged.is_first_call:
-                    if recorder is not EAGER and any(variable.trainable for variable, _ in trace.staged.newborn):
-                        warn(f"{trace.name} made Variables that open tapes miss in this call. Call it once before.")
-                    # This trace is the first call, and the next shows which Variables every call makes anew.
-                    result = self._run(trace, signature)
-                    self._keep(signature, Trace(self._f, signature, True))
-                    return result
+                    return self._first_call(trace, signature)
                 self._keep(signature, trace)
-        return self._run(trace, signature)
+        if trace.assigns(signature.viewed):
+            return self._call(args, kwargs, views_by_reference=True)
+        return recorder.run_compiled(trace, signature.live)
 
-    def _inlined(self, signature: Signature) -> Any:
-        serials = [x._read()._serial for x in signature.sliced]
-        leaves, structure = flatten(signature.call(self._f, signature.live))
-        if serials != [x._read()._serial for x in signature.sliced]:
-            raise self._assigns_under_a_slice()
-        return structure.unflatten([ops.alias(leaf) if _is_result(leaf) else leaf for leaf in leaves])
-
-    def _run(self, trace: Trace, signature: Signature) -> Any:
-        if signature.sliced and not set(signature.sliced).isdisjoint(trace.written):
-            raise self._assigns_under_a_slice()
-        return current().run_compiled(trace, signature.live)
-
-    def _assigns_under_a_slice(self) -> TracingError:
-        return TracingError(
-            f"{name_of(self._f)} assigns a Variable and is passed a slice of it, which under jit would not see the "
-            "assignment. Pass the Variable, or a copy of the slice."
-        )
+    def _first_call(self, trace: Trace, signature: Signature) -> Any:
+        """Run a trace that made Variables. Tracing again shows which of them every call makes anew."""
+        if trace.assigns(signature.viewed):
+            raise TracingError(f"{trace.name} makes Variables, and assigns one whose slice it is given. Pass a copy.")
+        if current() is not EAGER and any(variable.trainable for variable, _ in trace.staged.newborn):
+            warn(f"{trace.name} made Variables that open tapes miss in this call. Call it once before.")
+        result = current().run_compiled(trace, signature.live)
+        self._keep(signature, Trace(self._f, signature, created_are_local=True))
+        return result
 
     def _find(self, signature: Signature) -> Trace | None:
         return next((trace for trace in self._traces.get(signature.key, ()) if trace.guards.hold()), None)

@@ -14,6 +14,8 @@ from nbdiff.core.recorder import Recorder
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.families import flat
 
+_SPOT_ODD_VALUES = {"isnan", "isinf", "isfinite", "equal", "not_equal"}  # scrubbing NaN is linear on all other values
+
 
 class Linearity(Recorder):
     """Raises GradientError at the first op that is not linear in the given values."""
@@ -47,7 +49,7 @@ class Linearity(Recorder):
                 self._check(graph, varies[1:])
         elif "graph" in plan.params:
             self._check(plan.params["graph"], varies)
-        elif not any(flows) or _is_nonlinear(plan, varies):
+        elif op.name not in _SPOT_ODD_VALUES and (not any(flows) or _is_nonlinear(plan, varies)):
             raise self._refusal(f"{op.name} makes it nonlinear in the gradients or tangents that it is given")
         return flows
 

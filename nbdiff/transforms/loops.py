@@ -7,20 +7,13 @@ from itertools import compress
 from typing import Any
 
 from nbdiff.core.graph import Graph
+from nbdiff.core.masks import mask_of, present, spread
 from nbdiff.core.op import Gradients, Mask, Plan
 from nbdiff.core.spec import Spec, make_spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.core.tracer import spread, trace
+from nbdiff.core.tracer import trace
 from nbdiff.kernels.basics import move_axis, total, with_batch, zeros
-from nbdiff.transforms.derived import (
-    backward_graph,
-    mask_of,
-    or_zeros,
-    present,
-    pull_back,
-    push_forward,
-    with_residuals,
-)
+from nbdiff.transforms.derived import backward_graph, or_zeros, pull_back, push_forward, with_residuals
 from nbdiff.transforms.regions import RegionOp, tangent_graph
 from nbdiff.transforms.vmap import batched_graph, example_spec
 

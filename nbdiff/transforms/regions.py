@@ -8,21 +8,14 @@ from typing import Any
 
 from nbdiff.compiler.simplify import replay_pruned
 from nbdiff.core.graph import Graph
+from nbdiff.core.masks import mask_of, present, spread
 from nbdiff.core.op import Gradients, Mask, Op, Params, Plan, ops
 from nbdiff.core.recorder import EAGER, under
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.core.tracer import spread, trace
+from nbdiff.core.tracer import trace
 from nbdiff.kernels.basics import aligned, with_batch
-from nbdiff.transforms.derived import (
-    backward_graph,
-    mask_of,
-    or_zeros,
-    present,
-    pull_back,
-    push_forward,
-    with_residuals,
-)
+from nbdiff.transforms.derived import backward_graph, or_zeros, pull_back, push_forward, with_residuals
 from nbdiff.transforms.vmap import batched_graph, replay_batched
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import optree
 
 from nbdiff.autodiff.slices import IndexedSlices
-from nbdiff.core.aliasing import freeze, viewed_variable
+from nbdiff.core.aliasing import freeze, lineage, viewed_variable
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor, operand
 
@@ -65,20 +65,26 @@ def _static_key(leaf: Any) -> Any:
 
 
 class Signature:
-    """One call's arguments, split into live values and a key."""
+    """One call's arguments, split into live values and a key.
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    A view of a Variable is a live value, unless it must see assignments and so is taken by reference.
+    """
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], views_by_reference: bool = False) -> None:
         self.leaves, self.structure = flatten((args, kwargs))
         self.live: list[Tensor] = []
         self.specs: list[Spec] = []
         self.places: list[int | None] = []  # of each leaf among the live values
-        self.sliced: list[Tensor] = []  # the Variables that arguments are views of
+        self.viewed: list[Tensor] = []  # the Variables that arguments are views of
         seen: dict[int, int] = {}  # a Tensor that is passed twice is one tensor inside too, as a tape can tell
         parts: list[Any] = []
         for leaf in self.leaves:
             place, value = None, leaf
             if type(leaf) is not Tensor and not is_live(leaf):
                 parts.append(_static_key(leaf))
+            elif views_by_reference and viewed_variable(leaf) is not None:
+                variable, plans = lineage(leaf)
+                parts.append((_Same(variable), *plans))
             elif (place := seen.get(id(leaf))) is not None:
                 parts.append(place)
             else:
@@ -87,8 +93,8 @@ class Signature:
                     seen[id(leaf)] = place
                 if type(leaf) is not Tensor:
                     value = operand(leaf, borrow=True)
-                    if (variable := viewed_variable(leaf)) is not None:
-                        self.sliced.append(variable)
+                    if (viewed := viewed_variable(leaf)) is not None:
+                        self.viewed.append(viewed)
                 parts.append(spec := value._spec if value._spec.contiguous else value._spec.dense)
                 self.live.append(value)
                 self.specs.append(spec)

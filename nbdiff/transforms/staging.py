@@ -64,7 +64,10 @@ class Staged:
             Graph(inputs, [*(values.get(x, outside[x]) for x in self.written), *outs])
             for values, outs in zip(assigned, results)
         ]
-        self.graph = self.graphs[0]
+
+    @property
+    def graph(self) -> Graph:
+        return self.graphs[0]
 
     def operands(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         """The graphs' inputs. Open tapes do not hear of a Variable that is only overwritten."""

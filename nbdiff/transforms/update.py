@@ -80,7 +80,7 @@ class InPlace:
         return results
 
     def _compile(self, specs: Sequence[Spec], count: int, options: dict[str, Any]) -> Callable[..., Any]:
-        specs = [spec if spec.weak else spec.dense for spec in specs]
+        specs = [spec.traced for spec in specs]
         graph = trace(lambda *x: self._rule(*x, **options), specs)
         assert all(graph.outputs[i].spec.matches(specs[i]) for i in range(count)), "an update changed a spec"
         program = Program(graph, specs, updates=count, specialised=False)

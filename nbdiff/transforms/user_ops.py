@@ -14,10 +14,10 @@ from numba.extending import is_jitted
 from numba.np.numpy_support import as_dtype
 
 from nbdiff.core.errors import GradientError
+from nbdiff.core.masks import spread
 from nbdiff.core.op import Gradients, Mask, Op, _registry
 from nbdiff.core.spec import Shape, Spec, make_spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.core.tracer import spread
 from nbdiff.kernels.basics import total
 from nbdiff.kernels.families import Opaque
 from nbdiff.transforms.generated import define, numbered
