@@ -1,5 +1,7 @@
 """Python state around a `jit` function: a later call gives the eager result, or the first one complains."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -174,3 +176,17 @@ def test_an_argument_of_grad_that_arrives_through_a_dict(mode):
         return square()
 
     assert [nd.grad(f)(x) for x in (2.0, 3.0)] == [4, 6]
+
+
+def test_a_module_that_is_made_inside_is_traced_once():
+    traces, template = [], nd.nn.Module()
+    template.activation = None
+
+    @nd.jit
+    def f(x):
+        traces.append(copy.copy(template))
+        traces[-1].activation = nd.tanh
+        return x
+
+    f(1.0), f(2.0)
+    assert len(traces) == 1

@@ -299,16 +299,23 @@ def test_a_view_of_a_variable_that_was_taken_before_the_tape(mode):
     assert [step().tolist() for _ in range(2)] == [[[3, 5]], [[5, 7]]]
 
 
-def test_a_view_of_a_variable_is_watched_only_while_it_is_current():
+def test_a_view_of_a_variable_as_a_source_and_under_nested_tapes():
     v = nd.Variable([1.0, 2.0])
     part = v[1:]
-    with nd.GradientTape() as tape:
-        tape.watch(part)
-        y = part * part
-    assert tape.gradient(y, part).tolist() == [4]
-    v.assign_add(1.0)
+    for value in 2, 3:
+        with nd.GradientTape() as tape:
+            tape.watch(part)
+            y = part * part + v.sum()
+        assert [g.tolist() for g in tape.gradient(y, [part, v])] == [[2 * value], [1, 2 * value + 1]]
+        v.assign_add(1.0)
+    with nd.GradientTape() as outer:
+        tied = v[1:]
+        with nd.GradientTape() as inner:
+            y = tied**3
+        slope = inner.gradient(y, v)
+    assert (slope.tolist(), outer.gradient(slope, v).tolist()) == ([0, 48], [0, 24])
     with pytest.raises(nd.TapeError, match="slice"):
-        nd.GradientTape().watch(part)
+        nd.jit(lambda: nd.GradientTape().watch(part))()
 
 
 def test_a_watched_variable_is_connected_to_itself_and_none_is_no_target():

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from nbdiff.autodiff.tangents import Tangents
 from nbdiff.autodiff.trees import tensors_of, unconnected, vectors_for
-from nbdiff.core.aliasing import check_watchable
+from nbdiff.core.aliasing import make_sources
 from nbdiff.kernels.basics import zeros
 
 
@@ -15,7 +15,7 @@ class ForwardAccumulator:
 
     def __init__(self, primals: Any, tangents: Any) -> None:
         handles, structure = tensors_of(primals, "a primal")
-        check_watchable(handles)
+        make_sources(handles)
         self._tangents = Tangents(handles, vectors_for(structure, tangents, [x._spec for x in handles], "tangent"))
 
     def __enter__(self) -> Self:

@@ -10,7 +10,7 @@ from nbdiff.autodiff import jacobians
 from nbdiff.autodiff.explain import explain
 from nbdiff.autodiff.recording import Recording
 from nbdiff.autodiff.trees import tensors_of, unconnected, vectors_for
-from nbdiff.core.aliasing import check_watchable
+from nbdiff.core.aliasing import make_sources
 from nbdiff.core.errors import TracingError
 from nbdiff.core.op import Gradients
 from nbdiff.core.recorder import current
@@ -39,7 +39,7 @@ class GradientTape:
     def watch(self, tensors: Any) -> None:
         """Follow these tensors from now on. Integer ones have no gradient."""
         handles = tensors_of(tensors, "what a tape watches")[0]
-        check_watchable(handles)
+        make_sources(handles)
         self._steered("watch").watch(handles)
 
     def watched_variables(self) -> tuple[Variable, ...]:

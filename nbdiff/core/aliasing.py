@@ -20,7 +20,10 @@ class Links:
 
     frozen = ""  # why it cannot be written to
     strides: tuple[int, ...] | None = None  # for a view: those that NumPy's would have, once asked for
-    seen = 0  # for a view of a Variable: the serial of the value that it shows
+    slices_are_copies = False  # as those of NumPy's `flat` are
+    seen = 0  # for a view of a Variable: the serial of the value that it shows,
+    taken_under: Any = None  # a weak reference to the innermost recorder when it was taken,
+    is_source = False  # and whether a user has asked for derivatives by it
     recorder = EAGER  # for a stale view: the recorders that saw the write
     prune_at = 16
 
@@ -58,9 +61,11 @@ class _VariableView(Tensor):
     _links: Links
 
     def _read(self) -> Tensor:
-        value, recorder = self._links.root._read(), current()
+        links, recorder = self._links, current()
+        value = links.root._read()
         # A tape that was opened after the view was taken has to see it taken, as in tied weights.
-        if value._serial == self._links.seen and (recorder.tracks(self) or not recorder.tracks(value)):
+        is_known = links.taken_under() is recorder or (links.is_source and recorder.tracks(self))
+        if value._serial == links.seen and (is_known or not recorder.tracks(value)):
             return self._snapshot()
         return _take(value, lineage(self)[1])
 
@@ -69,14 +74,15 @@ def viewed_variable(handle: Any) -> Tensor | None:
     return handle._links.root if type(handle) is _VariableView else None
 
 
-def check_watchable(handles: Iterable[Tensor]) -> None:
-    """A view of a Variable names one value only until the Variable is assigned, or read by another trace."""
+def make_sources(handles: Iterable[Tensor]) -> None:
+    """Before these are differentiated by, bring each view of a Variable up to date, in sight of the open recorders."""
     for handle in handles:
-        if type(handle) is _VariableView and handle._links.root._read()._serial != handle._links.seen:
-            raise TapeError(
-                "cannot watch this slice of a Variable, as it was taken before an assignment or outside the trace. "
-                "Watch the Variable, or take the slice again."
-            )
+        if type(handle) is _VariableView:
+            handle._links.is_source, tracer = True, current().tracer
+            if tracer and handle._serial < tracer.start:
+                raise TapeError("cannot watch a slice of a Variable from outside a traced function. Take it inside.")
+            _point(handle, handle._read())
+            _enlist(handle, handle._links)
 
 
 def view(op: Op, base: Tensor, **params: Any) -> Tensor:
@@ -109,7 +115,7 @@ def lineage(handle: Tensor) -> tuple[Tensor, list[Plan]]:
 def _enlist(handle: Tensor, own: Links) -> None:
     root = own.root
     if root._is_variable:
-        handle.__class__, own.seen = _VariableView, root._read()._serial
+        handle.__class__, own.seen, own.taken_under = _VariableView, root._read()._serial, weakref.ref(current())
         return
     if (links := root._links) is None:
         links = root._links = Links()

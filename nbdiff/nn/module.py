@@ -11,6 +11,7 @@ from typing import Any, Self, SupportsIndex
 
 from nbdiff.autodiff.wrappers import Wrapper
 from nbdiff.core.recorder import current
+from nbdiff.core.tensor import serials
 from nbdiff.core.tracer import Tracer
 from nbdiff.core.variable import Variable, trainable_flags
 from nbdiff.random import Generator
@@ -25,7 +26,7 @@ class _Watch:
 
     def __init__(self, attributes: dict[str, Any]) -> None:
         self.attributes = attributes
-        self.version = object()
+        self.version, self.born = object(), next(serials)
         self.written: tuple[object, set[str]] = None, set()  # a trace's token, and the attributes that it has set
         self.readers: list[tuple[list[bool], bool]] = []  # the tokens of open traces, with the mode that they met
 
@@ -44,7 +45,7 @@ class _Watch:
         """A trace that changes a flag, as `if not self.built:` does, or a tensor that it read, serves one call."""
         if self.written[0] is not tracer.token:
             self.written = tracer.token, set()
-        if name in self.attributes and name not in self.written[1]:
+        if name in self.attributes and name not in self.written[1] and self.born < tracer.start:
             before = self.attributes[name]
             if isinstance(before, bool | None) or tracer.has_captured(before):
                 current().depend_on(lambda: self.attributes.get(name) is before or object())

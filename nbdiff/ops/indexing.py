@@ -146,6 +146,8 @@ def _arranged(x: Tensor, index: _Index) -> tuple[Tensor, int]:
 def get_item(x: Tensor, key: Any) -> Tensor:
     shape = x._spec.shape
     if len(shape) == 1 and type(key) is slice:  # the commonest keys go the short way
+        if x._links is not None and x._links.slices_are_copies:
+            return ops.window(x, index=(_span(key, shape[0]),))
         return view(ops.window, x, index=(_span(key, shape[0]),))
     if len(shape) == 1 and type(key) is int and current().tracer is None:
         return ops.gather(x, literal(_position(key, 0, shape[0])), axis=0)

@@ -124,24 +124,11 @@ def _copy(self: Tensor, memo: Any = None) -> Tensor:
     return ops.astype(self, dtype=self.dtype)
 
 
-class _Flat(Tensor):
-    """`tensor.flat`. As in NumPy, a write goes through to the tensor, while indexing gives a copy."""
-
-    __slots__ = ("_view",)
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._view = view(ops.reshape, tensor, shape=(tensor.size,))
-        super().__init__(None, self._view._spec)
-        self._links = self._view._links  # so that writes to the whole of it go through too
-
-    def _read(self) -> Tensor:
-        return self._view._read()
-
-    def __getitem__(self, key: Any) -> Tensor:
-        return ops.alias(self._view[key])
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self._view[key] = value
+def _flat(self: Tensor) -> Tensor:
+    flat = view(ops.reshape, self, shape=(self.size,))
+    assert flat._links is not None
+    flat._links.slices_are_copies = True
+    return flat
 
 
 def attach() -> None:
@@ -175,7 +162,7 @@ def attach() -> None:
         "fill": lambda self, value: indexing.set_item(self, ..., value),
         "sort": _sort,
         "flatten": lambda self, order="C": shapes.reshape(self, self.size, order, copy=True),
-        "flat": property(_Flat),
+        "flat": property(_flat),
         "real": property(elementwise.real),
         "imag": property(elementwise.imag),
         "itemsize": property(lambda self: self.dtype.itemsize),
