@@ -20,7 +20,7 @@ from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.spec import make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.variable import Variable
-from nbdiff.kernels.basics import cast, filled, move_axis, zeros
+from nbdiff.kernels.basics import cast, move_axis, unit, zeros
 from nbdiff.ops.creation import asarray
 from nbdiff.transforms.linearity import Linearity
 
@@ -96,7 +96,7 @@ def _with_zeros(
 
 def _gradients(f: Function, tape: Recording, value: Tensor, sources: Sequence[Tensor]) -> list[Tensor]:
     tape.begin_answer(sources)
-    found = tape.backward([value], [filled(value._spec, 1)], sources, release=True, sparse=True)
+    found = tape.backward([value], [unit(value._spec)], sources, release=True, sparse=True)
     return _with_zeros(f, tape, [value], sources, found)
 
 

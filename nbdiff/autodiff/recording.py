@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from nbdiff.autodiff.backward import Entry, Lookup, Saved, reached_from, walk
@@ -20,7 +20,7 @@ from nbdiff.kernels.basics import total
 @dataclass(slots=True)
 class Watched:
     handle: Tensor
-    serials: list[int] = field(default_factory=list)  # a Variable has one for each value that was read
+    serials: list[int]  # a Variable has one for each value that was read
 
 
 class Recording(Recorder):
@@ -43,7 +43,7 @@ class Recording(Recorder):
 
     def watch(self, handles: Sequence[Tensor]) -> None:
         for handle in handles:
-            watched = self.watched.get(id(handle)) or self.watched.setdefault(id(handle), Watched(handle))
+            watched = self.watched.get(id(handle)) or self.watched.setdefault(id(handle), Watched(handle, []))
             if not handle._is_variable:
                 self.follow(watched, handle)
 
@@ -152,7 +152,7 @@ class Recording(Recorder):
         if self.is_on:
             watched = self.watched.get(id(variable))
             if watched is None and self.watches_reads and variable._trainable and value._spec.floating:
-                watched = self.watched[id(variable)] = Watched(variable)
+                watched = self.watched[id(variable)] = Watched(variable, [])
             if watched is not None:
                 self.follow(watched, value)
         return value

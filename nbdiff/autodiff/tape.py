@@ -16,7 +16,7 @@ from nbdiff.core.op import Gradients
 from nbdiff.core.recorder import current
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.variable import Variable
-from nbdiff.kernels.basics import filled, zeros
+from nbdiff.kernels.basics import unit, zeros
 
 
 class GradientTape:
@@ -75,7 +75,7 @@ class GradientTape:
         seeds: Gradients = [None] * len(targets)
         if output_gradients is not None:
             seeds = vectors_for(layout, output_gradients, [x._spec for x in targets], "output gradient")
-        seeds = [filled(x._spec, 1) if seed is None else seed for x, seed in zip(targets, seeds)]
+        seeds = [unit(x._spec) if seed is None else seed for x, seed in zip(targets, seeds)]
         targets = [self._value_of(x) for x in targets]
         recording.begin_answer(handles)
         gradients = recording.backward(targets, seeds, handles, release=not recording.persistent, sparse=True)

@@ -35,8 +35,14 @@ class TracedRule:
     @cached_property
     def kernel(self) -> Kernel:
         """The rule for eager code that nothing records. What it saved may come as bare arrays."""
-        only_views = all(node.op.aliases for node in self.graph.nodes)
-        return self._planned() if only_views else hooks.compile_rule(self)
+        nodes = self.graph.nodes
+        if not all(node.op.aliases for node in nodes):
+            return hooks.compile_rule(self)
+        is_single = len(nodes) == len(self.present) == 1 and not nodes[0].op.multiple
+        if is_single and [*nodes[0].inputs] == [self.graph.inputs[0]]:
+            take = nodes[0].op.plan([Tensor(None, self.specs[0])], nodes[0].params).compile()
+            return lambda vector, *_: (take(vector),)  # one view of one vector, as for every sum
+        return self._planned()
 
     def _planned(self) -> Kernel:
         """A replay that looks nothing up, since the inputs' specs are fixed and so then is every plan."""

@@ -17,6 +17,16 @@ def filled(spec: Spec, value: float) -> Tensor:
     return ops.broadcast_to(scalar, shape=spec.shape) if spec.shape else scalar
 
 
+def unit(spec: Spec) -> Tensor:
+    """The cotangent that a backward pass starts from."""
+    return filled(spec, 1) if spec.shape or spec.weak else Tensor(_one(spec.dtype), spec)
+
+
+@functools.cache
+def _one(dtype: DType) -> np.ndarray:
+    return np.ones((), dtype)
+
+
 def zeros(spec: Spec) -> Tensor:
     return filled(spec, 0)
 

@@ -80,6 +80,8 @@ def _unary(op: Op) -> Callable[[Tensor], Tensor]:
 
 
 def _power(self: Tensor, other: Any) -> Tensor:
+    if type(other) is int and other == 2 and self._spec.floating and not self._spec.weak:  # by far the commonest
+        return ops.square(self)
     return _like_python(elementwise.power, self, other) if self._spec.weak else elementwise.power(self, other)
 
 

@@ -26,9 +26,10 @@ def _selected(op: Any, a: Tensor, where: Any) -> Tensor:
 
 def _accumulate(op: Op, a: Any, axis: Axes, dtype: Any, keepdims: bool, where: Any = True) -> Tensor:
     a = a if type(a) is Tensor else operand(a, borrow=True)
-    if dtype is None and where is True and a._spec.dtype.kind in "bi":  # widened on the way, with no copy
-        return op(a, axes=all_axes(axis, a._spec.ndim), keepdims=bool(keepdims), dtype=INT64)
-    a = widened(a, dtype)
+    if dtype is not None or not a._spec.floating:
+        if dtype is None and where is True and a.dtype.kind in "bi":  # widened on the way, with no copy
+            return op(a, axes=all_axes(axis, a.ndim), keepdims=bool(keepdims), dtype=INT64)
+        a = widened(a, dtype)
     if where is not True:
         a = _selected(op, a, where)
     return op(a, axes=all_axes(axis, a._spec.ndim), keepdims=bool(keepdims))
