@@ -192,3 +192,15 @@ def test_an_integer_between_an_ellipsis_and_a_mask():
     array = np.arange(60.0).reshape(10, 2, 3)
     for key in (..., 7, array[0] > 1), (..., 2, True):
         assert_array_equal(nd.asarray(array)[key], array[key])
+
+
+def test_stepping_through_rows_copies_rows_and_not_the_array(peak_bytes):
+    def simulate(rate):
+        u = nd.ones((100, 500))
+        for t in range(1, len(u)):
+            u[t] = rate * u[t - 1]
+            u[t] *= rate
+        return u[-1].sum()
+
+    assert_allclose(nd.grad(simulate)(1.0), 500 * 2 * 99)
+    assert peak_bytes(lambda: nd.grad(simulate)(1.0)) < 8 * nd.ones((100, 500)).nbytes

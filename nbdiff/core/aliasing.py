@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nbdiff.core.errors import TapeError
-from nbdiff.core.op import Op, Plan
+from nbdiff.core.op import Op, Plan, ops
 from nbdiff.core.recorder import EAGER, Recorder, current, under
 from nbdiff.core.tensor import Tensor
 
@@ -25,6 +25,7 @@ class Links:
     taken_under: Any = None  # a weak reference to the innermost recorder when it was taken,
     is_source = False  # and whether a user has asked for derivatives by it
     recorder = EAGER  # for a stale view: the recorders that saw the write
+    was_written = False  # for a root
     prune_at = 16
 
     def __init__(self, base: Tensor | None = None, plan: Any = None, root: Any = None) -> None:
@@ -48,7 +49,7 @@ class _StaleView(Tensor):
         for handle in reversed(stale):
             links = handle._links
             with under(links.recorder):
-                _point(handle, links.plan.op(links.base, **links.plan.params))
+                _point(handle, _apart(links.plan.op(links.base, **links.plan.params), links.root))
             handle.__class__, links.recorder = Tensor, EAGER  # type: ignore[assignment]
             _enlist(handle, links)
         return getattr(self, name)
@@ -92,9 +93,18 @@ def view(op: Op, base: Tensor, **params: Any) -> Tensor:
     result = current().apply(plan, (value,))
     if result._spec.shape:
         root = base if base._links is None or base._links.base is None else base._links.root
+        if root._links is not None and root._links.was_written:
+            result = _apart(result, root)
         result._links = Links(base, plan, root)
         _enlist(result, result._links)
     return result
+
+
+def _apart(part: Tensor, root: Tensor) -> Tensor:
+    """A small view of an array that is being filled, as a copy. Saved by a tape, it would force a copy of the whole."""
+    recorder = current()
+    is_saved = recorder is not EAGER and recorder.tracer is None
+    return ops.astype(part, dtype=part.dtype) if is_saved and 2 * part.size < root.size else part
 
 
 def freeze(handle: Tensor, reason: str) -> Tensor:
@@ -167,6 +177,8 @@ def write(handle: Tensor, change: Callable[[Tensor], Tensor], force: bool = Fals
         if links.frozen:
             raise ValueError(f"assignment destination is read-only: {links.frozen}")
         links = None if links.base is None else links.base._links
+    root._links = root._links or Links()
+    root._links.was_written = True
     if root._is_variable:
         root.assign(_changed(root, plans, change))
         return
@@ -174,11 +186,9 @@ def write(handle: Tensor, change: Callable[[Tensor], Tensor], force: bool = Fals
         recorder.check_writable(root)
     elif recorder.tracer and root._serial < recorder.tracer.start:
         return  # a scratch array from outside a trace keeps its value
-    if root._links is not None:
-        _release_views(root._links, recorder)
+    _release_views(root._links, recorder)
     _point(root, _changed(root, plans, change))
-    if root._links is not None:  # `change` may have read some of them again
-        _release_views(root._links, recorder)
+    _release_views(root._links, recorder)  # `change` may have read some of them again
 
 
 def _take(root: Tensor, plans: list[Plan]) -> Tensor:
@@ -192,7 +202,7 @@ def _changed(root: Tensor, plans: list[Plan], change: Callable[[Tensor], Tensor]
     bases = [root]
     for plan in plans:
         bases.append(plan.op(bases[-1], **plan.params))
-    value = change(bases.pop())
+    value = change(_apart(bases.pop(), root))
     for plan in reversed(plans):
         value = plan.op.put_back(bases.pop(), value, **plan.params)
     return value
