@@ -32,6 +32,12 @@ REFUSED = {
     "objects": (lambda x: x + [None] * 3, TypeError, "object|None"),
     "bitwise floats": (lambda x: x & x, TypeError, "bitwise_and"),
     "overflowing scalar": (lambda x: x.astype("i1") + 300, OverflowError, "300"),
+    "overflowing item": (lambda x: nd.stack([x.astype("i1")[0, 0], 300]), OverflowError, "300"),
+    "overflowing initial": (lambda x: nd.max(x.astype("i1"), initial=300), OverflowError, "300"),
+    "overflowing default": (lambda x: nd.select([x < 0], [x.astype("i1")], 300), OverflowError, "300"),
+    "overflowing carry": (lambda x: nd.scan(lambda c, a: (c + a, c), 300, x[0].astype("i1")), OverflowError, "300"),
+    "overflowing round": (lambda x: nd.scan(lambda c, a: (300, c), np.int8(0), x), OverflowError, "300"),
+    "out": (lambda x: nd.exp(x, out=x), TypeError, "keyword.*out"),
     "ragged": (lambda x: x + [[1.0, 2.0, 3.0], [4.0]], ValueError, "inhomogeneous|ragged"),
     "masked": (lambda x: x + np.ma.masked_less([1.0, 2.0, 3.0], 2), TypeError, "mask"),
 }
@@ -42,6 +48,11 @@ def test_refused_with_a_clear_error(mode, f, kind, words):
     with pytest.raises(kind, match=words) as caught:
         mode(f)(nd.ones((2, 3)))
     assert not any("numba" in entry.path.parts for entry in caught.traceback if not isinstance(entry.path, str))
+
+
+def test_a_branch_cannot_wrap_a_python_integer():
+    with pytest.raises(OverflowError, match="300"):
+        nd.jit(lambda x: nd.cond(x > 0, lambda: 300, lambda: x))(np.int8(1))
 
 
 @pytest.mark.parametrize("bad, words", [(np.ma.masked_less([1.0, 2.0], 2), "mask"), (np.ones(2, "c16"), "complex")])

@@ -244,3 +244,10 @@ def test_copies_are_independent(duplicate):
         assert type(twin) is type(original)
         assert_array_equal([original, twin], [X, [9, -1, 2]])
     assert (twin.name, twin.trainable) == ("w", False)
+
+
+def test_clip_takes_limits_beyond_an_integer_dtype(mode):
+    pixels = np.array([0, 7, 255], "u1")
+    for low, high, expected in (-1, 9, [0, 7, 9]), (3, 300, [3, 7, 255]), (-1, 300, [0, 7, 255]):
+        clipped = mode(nd.clip)(pixels, low, high)
+        assert clipped.dtype == "u1" and clipped.tolist() == expected

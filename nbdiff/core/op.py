@@ -79,7 +79,11 @@ class Op:
                 operands = self.admit(operands)
                 break
         key = (operands[0]._spec,) if len(operands) == 1 else tuple([x._spec for x in operands])
-        plan = self.plans.get((*key, *params.items()) if params else key) or self.plan(operands, params)
+        try:
+            plan = self.plans.get((*key, *params.items()) if params else key)
+        except TypeError:
+            raise TypeError(f"{self.name}() takes no array or list by keyword, but got {list(params)}") from None
+        plan = plan or self.plan(operands, params)
         recorder = current()
         return plan.run(*operands) if recorder is EAGER else recorder.apply(plan, operands)
 

@@ -31,8 +31,17 @@ def zeros(spec: Spec) -> Tensor:
     return filled(spec, 0)
 
 
+def check_fits(x: Tensor, dtype: DType) -> None:
+    """Raise NumPy's OverflowError if `x` is a Python integer that would wrap in the dtype."""
+    if x._spec.weak and x.dtype.kind in "iu" and type(x._data) is np.ndarray:
+        np.array(x._data.item(), dtype)
+
+
 def cast(x: Tensor, dtype: DType) -> Tensor:
-    return x if x.dtype == dtype and not x._spec.weak else ops.astype(x, dtype=dtype)
+    if x.dtype == dtype and not x._spec.weak:
+        return x
+    check_fits(x, dtype)
+    return ops.astype(x, dtype=dtype)
 
 
 def strong(x: Tensor) -> Tensor:

@@ -53,6 +53,12 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
     if (min is not None and a_min is not None) or (max is not None and a_max is not None):
         raise ValueError("`min` and `max` are other names for `a_min` and `a_max`: give each limit once")
     low, high = a_min if min is None else min, a_max if max is None else max
+    if type(low) is int or type(high) is int:
+        a = operand(a, borrow=True)
+        if a.dtype.kind in "iu":  # as in NumPy, a Python integer may lie beyond the dtype's range
+            span = np.iinfo(a.dtype)
+            low = span.min if type(low) is int and low < span.min else low
+            high = span.max if type(high) is int and high > span.max else high
     a = asarray(a) if low is None else ops.maximum(a, low)
     return a if high is None else ops.minimum(a, high)
 

@@ -10,7 +10,7 @@ from nbdiff.core.aliasing import freeze, view
 from nbdiff.core.op import ops
 from nbdiff.core.spec import Shape, dense_strides, supported
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.basics import cast, common_dtype
+from nbdiff.kernels.basics import cast, check_fits, common_dtype
 from nbdiff.kernels.views import strides_after
 from nbdiff.ops.arguments import Axes, all_axes, as_shape, numpy_function, one_axis, tensor
 
@@ -140,5 +140,7 @@ def stack(arrays: Iterable[Any], axis: int = 0, *, dtype: Any = None) -> Tensor:
         raise ValueError(f"stack needs one or more arrays of the same shape, not {[part.shape for part in parts]}")
     axis, shape = one_axis(axis, parts[0].ndim + 1), parts[0].shape
     dtype = common_dtype(*{part._spec for part in parts}) if dtype is None else dtype
+    for part in parts:
+        check_fits(part, dtype)
     layers = [ops.reshape(part, shape=(*shape[:axis], 1, *shape[axis:])) for part in parts]
     return concatenate(layers, axis, dtype=dtype)

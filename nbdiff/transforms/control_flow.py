@@ -18,7 +18,7 @@ from nbdiff.core.spec import BOOL, Spec, make_spec
 from nbdiff.core.tensor import Tensor, operand
 from nbdiff.core.tracer import trace
 from nbdiff.core.variable import Variable
-from nbdiff.kernels.basics import cast, common_dtype, reshape
+from nbdiff.kernels.basics import cast, check_fits, common_dtype, reshape
 from nbdiff.ops.creation import asarray
 from nbdiff.ops.shapes import stack
 from nbdiff.transforms import loops
@@ -105,6 +105,8 @@ def _next_carry(old: Sequence[Tensor], structure: Any, new: Any, of: str) -> lis
     values, layout = _tensors(new)
     _check_structure(structure, layout, f"the carry that goes into and out of {of}")
     specs = _agreed([x._spec for x in old], [x._spec for x in values], f"the carry that goes into and out of {of}")
+    for x, spec in zip(old, specs):
+        check_fits(x, spec.dtype)
     return [x if x._spec.weak and y._spec.weak else cast(x, spec.dtype) for x, y, spec in zip(values, old, specs)]
 
 
