@@ -17,7 +17,7 @@ from nbdiff.distribute.collectives import broadcast, exchange, size
 from nbdiff.kernels.basics import cast, zeros
 from nbdiff.ops.creation import asarray
 from nbdiff.optim import SAM, Optimizer
-from nbdiff.optim.gradients import as_loss_function, as_variables
+from nbdiff.optim.gradients import as_loss_function, as_variables, check_shape
 from nbdiff.optim.wrapper import OptimizerWrapper
 
 
@@ -26,16 +26,11 @@ def _dense_and_rows(gradient: Any, variable: Variable) -> tuple[Tensor, Tensor]:
     if not isinstance(variable, Variable) or not variable._spec.floating:
         raise TypeError(f"expected (gradient, floating-point Variable) pairs, but got {variable!r} to update")
     rows = asarray(np.zeros(variable.shape[:1] or 0, variable.dtype))
-    if isinstance(gradient, IndexedSlices):
-        dense = gradient.to_dense()
-        if dense.shape == variable.shape:
-            rows = ops.scatter_add(rows, np.ones(gradient.indices.shape, variable.dtype), gradient.indices, axis=0)
-    else:
-        dense = zeros(variable._spec) if gradient is None else operand(gradient)
-    if dense.shape != variable.shape:
-        raise ValueError(
-            f"a gradient of shape {dense.shape} does not fit {variable._label()} of shape {variable.shape}"
-        )
+    is_sparse = isinstance(gradient, IndexedSlices)
+    dense = gradient.to_dense() if is_sparse else zeros(variable._spec) if gradient is None else operand(gradient)
+    check_shape(dense, variable)
+    if is_sparse:
+        rows = ops.scatter_add(rows, np.ones(gradient.indices.shape, variable.dtype), gradient.indices, axis=0)
     return cast(dense, variable.dtype), rows
 
 

@@ -26,6 +26,11 @@ def height(x: Tensor) -> Tensor:
     return ops.iota(size=columns) - reshape(ops.iota(size=rows), (rows, 1))
 
 
+def identity_for(a: Tensor) -> Tensor:
+    """One identity matrix, of the size and dtype of those in `a`."""
+    return cast(height(a) == 0, a.dtype)
+
+
 def _per_matrix(x: Tensor) -> Tensor:
     return reshape(x, (*x.shape, 1, 1))
 
@@ -122,7 +127,7 @@ def lu_solve(a: Any, factors: Any, pivots: Any, b: Any, x: Any, transposed: int)
 
 
 def _log_determinant_rule(g: Gradients, out: Any, a: Tensor, *factorization: Tensor) -> Tensor:
-    inverse = lu_solve(a, *factorization, cast(height(a) == 0, a.dtype), transposed=True)
+    inverse = lu_solve(a, *factorization, identity_for(a), transposed=True)
     return chain(0 if g[1] is None else _per_matrix(g[1]), inverse)
 
 

@@ -9,8 +9,8 @@ from numpy.linalg._linalg import SlogdetResult
 
 from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.basics import broadcast, cast, reshape
-from nbdiff.kernels.solvers import height
+from nbdiff.kernels.basics import broadcast, reshape
+from nbdiff.kernels.solvers import identity_for
 from nbdiff.linalg.arguments import linalg_function, matrices, squares, system
 from nbdiff.linalg.decompositions import svdvals
 from nbdiff.ops.arguments import tensor
@@ -33,7 +33,7 @@ def solve(a: Any, b: Any) -> Tensor:
 def inv(a: Any) -> Tensor:
     """The inverse."""
     a = squares(a)
-    return solve(a, cast(height(a) == 0, a.dtype))
+    return solve(a, identity_for(a))
 
 
 def solve_triangular(
@@ -168,6 +168,6 @@ def matrix_power(a: Any, n: int) -> Tensor:
     if n < 0:
         return matrix_power(inv(a), -n)
     if n < 2:
-        return ops.alias(a if n else broadcast(cast(height(a) == 0, a.dtype), a.shape))
+        return ops.alias(a if n else broadcast(identity_for(a), a.shape))
     even = matrix_power(a @ a, n // 2)
     return even @ a if n % 2 else even

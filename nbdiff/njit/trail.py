@@ -39,7 +39,7 @@ _spare = np.zeros(1, np.int64)  # the last trail, kept so that the next takes no
 native.keep_forever(_spare)
 
 # Each thread notes its open trail. An exception skips `end`, and the thread's next call then takes that trail over.
-_OPEN = ctypes.PYFUNCTYPE(ctypes.c_int64)(("PyThread_tss_alloc", ctypes.pythonapi))()
+_OPEN = native.python_api("PyThread_tss_alloc", ctypes.c_int64)()
 ctypes.pythonapi.PyThread_tss_create(ctypes.c_void_p(_OPEN))
 _of_thread = types.ExternalFunction("PyThread_tss_get", types.int64(types.int64))
 _set_of_thread = types.ExternalFunction("PyThread_tss_set", types.int32(types.int64, types.int64))

@@ -5,7 +5,7 @@ from typing import Any
 from nbdiff.core.op import ops
 from nbdiff.core.spec import broadcast_shapes
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.basics import move_axis, reshape
+from nbdiff.kernels.basics import move_axis, reshape, swapped
 from nbdiff.nn.activations import softmax
 from nbdiff.nn.arguments import generator, positive
 from nbdiff.nn.layers import Dense, Dropout
@@ -56,7 +56,7 @@ class MultiHeadAttention(Module):
         """
         value = query if value is None else value
         q, k = self._heads(self.query(query)), self._heads(self.key(value if key is None else key))
-        logits = (q * q.shape[-1] ** -0.5) @ move_axis(k, -1, -2)
+        logits = (q * q.shape[-1] ** -0.5) @ swapped(k)
         *batch, _, queries, keys = logits.shape
         if use_causal_mask:
             is_past = ops.iota(size=keys) <= reshape(ops.iota(size=queries), (queries, 1))

@@ -14,7 +14,7 @@ for _module in pkgutil.iter_modules(nbdiff.ops.__path__):
     importlib.import_module(f"nbdiff.ops.{_module.name}")
 methods.attach()
 
-_CONSTANTS = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float32 float64 e inf nan newaxis pi".split()
+_CONSTANTS = [*standard.DTYPES, "e", "inf", "nan", "newaxis", "pi"]
 _REFUSED = ["complex64", "complex128"]  # generic code compares dtypes with these; making such a tensor raises
 public: dict[str, Any] = {name: getattr(np, name) for name in _CONSTANTS + _REFUSED}
 public |= {name: function for name, function in functions.items() if "." not in name}

@@ -12,7 +12,7 @@ from nbdiff.ops.arguments import as_shape, check_device, numpy_function, tensor
 
 VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 DLPACK_CPU = (1, 0)
-_DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float32 float64".split()
+DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float32 float64".split()
 
 
 class Info:
@@ -36,7 +36,7 @@ class Info:
 
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, Any]:
         check_device(device)
-        return {name: np.dtype(name) for name in _DTYPES if kind is None or np.isdtype(np.dtype(name), kind)}
+        return {name: np.dtype(name) for name in DTYPES if kind is None or np.isdtype(np.dtype(name), kind)}
 
 
 def array_namespace(self: Tensor, /, *, api_version: str | None = None) -> ModuleType:

@@ -87,15 +87,19 @@ def checked(pairs: Iterable[tuple[Any, Variable]]) -> list[Pair]:
     return found
 
 
+def check_shape(gradient: Tensor | IndexedSlices, variable: Variable) -> None:
+    if gradient.shape != variable.shape:
+        raise ValueError(
+            f"a gradient of shape {gradient.shape} does not fit {variable._label()} of shape {variable.shape}"
+        )
+
+
 def _converted(gradient: Any, variable: Variable) -> Tensor | Rows:
     if not variable._spec.floating:
         raise TypeError(f"cannot apply a gradient to {variable._label()} of dtype {variable.dtype}")
     if not isinstance(gradient, IndexedSlices):
         gradient = operand(gradient, borrow=True)
-    if gradient.shape != variable.shape:
-        raise ValueError(
-            f"a gradient of shape {gradient.shape} does not fit {variable._label()} of shape {variable.shape}"
-        )
+    check_shape(gradient, variable)
     return Rows(gradient) if isinstance(gradient, IndexedSlices) else gradient
 
 

@@ -12,21 +12,15 @@ import optree
 
 from nbdiff.core.errors import GradientError
 from nbdiff.core.op import ops
-from nbdiff.core.recorder import Recorder
 from nbdiff.core.spec import Shape
 from nbdiff.core.tensor import Tensor, to_array
 from nbdiff.core.variable import Variable
 from nbdiff.ops.creation import asarray
+from nbdiff.transforms.custom_op import Substitution
 
 
-class _Substitution(Recorder):
-    """Has Variables read as other tensors, which makes code that uses them a function of those."""
-
-    def __init__(self, values: dict[int, Tensor]) -> None:
-        self.values = values
-
-    def read(self, variable: Variable) -> Tensor:
-        return self.values[id(variable)]._snapshot() if id(variable) in self.values else self.parent.read(variable)
+class _Unassignable(Substitution):
+    """Makes code that uses Variables a function of other tensors, which an assignment would undo."""
 
     def write(self, variable: Variable, value: Tensor) -> Tensor:
         if id(variable) in self.values:
@@ -97,14 +91,14 @@ class Parameters:
         """`f` as a differentiable function of the vector. It leaves the Variables as they are."""
 
         def of_vector(vector: Any) -> Any:
-            vector, leaves, values = asarray(vector), list(self.leaves), {}
+            vector, leaves, values = asarray(vector), list(self.leaves), []
             for leaf, place, shape, variable in self.blocks:
                 value = ops.alias(vector if shape == vector.shape else vector[place].reshape(shape))
                 if variable is None:
                     leaves[leaf] = value
                 else:
-                    values[id(variable)] = asarray(value, variable.dtype)
-            with _Substitution(values):
+                    values.append((variable, asarray(value, variable.dtype)))
+            with _Unassignable(values):
                 results, structure = optree.tree_flatten(f(self.structure.unflatten(leaves)))
                 return structure.unflatten([x._read() if isinstance(x, Variable) else x for x in results])
 
