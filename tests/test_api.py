@@ -1,4 +1,4 @@
-"""The public names and parameters. `fixtures/api.json` lists those released, which must stay.
+"""The public names, parameters and default values. `data/api.json` lists those released, which must stay.
 
 After adding to the API, run this file as a script to add to that list.
 """
@@ -11,17 +11,18 @@ import pytest
 
 import nbdiff as nd
 
-RELEASED = Path(__file__).parent / "fixtures" / "api.json"
+RELEASED = Path(__file__).parent / "data" / "api.json"
 PREFIXES = {"KEYWORD_ONLY": "*", "VAR_POSITIONAL": "...", "VAR_KEYWORD": "*..."}
 
 
 def parameters(thing):
-    """Each as "name", "name=" if it has a default, and with a leading "*" if it is keyword-only."""
+    """Each as "name" or "name=default", and with a leading "*" if it is keyword-only."""
     function = thing.__init__ if inspect.isclass(thing) else thing
     if not inspect.isfunction(function) or thing is nd.Tensor:
         return []
     found = inspect.signature(function).parameters.values()
-    return [PREFIXES.get(p.kind.name, "") + p.name + "=" * (p.default is not p.empty) for p in found]
+    defaults = ["" if p.default is p.empty else f"={p.default!r}".replace(" ", "") for p in found]
+    return [PREFIXES.get(p.kind.name, "") + p.name + default for p, default in zip(found, defaults)]
 
 
 def public(name, thing):
@@ -33,13 +34,18 @@ def public(name, thing):
                 yield from public(f"{name}.{member}", getattr(thing, member))
 
 
+def name_of(parameter):
+    return parameter.lstrip("*").partition("=")[0]
+
+
 def still_serves(old, new):
-    """Whether every call that fitted the old parameters fits the new."""
-    kept = {x.strip("*=") for x in old} <= {x.strip("*=") for x in new}
-    positional = [x.rstrip("=") for x in old if not x.startswith("*")]
-    in_order = positional == [x.rstrip("=") for x in new[: len(positional)]]
-    required = {x.strip("*") for x in new if not x.endswith("=") and "..." not in x}
-    return kept and in_order and required <= {x.strip("*") for x in old}
+    """Whether every call that fitted the old parameters fits the new, and gets the same defaults."""
+    kept = set(map(name_of, old)) <= set(map(name_of, new))
+    positional = [name_of(x) for x in old if not x.startswith("*")]
+    in_order = positional == [x.partition("=")[0] for x in new[: len(positional)]]
+    required = {name_of(x) for x in new if "=" not in x and "..." not in x}
+    same_defaults = {x.lstrip("*") for x in old if "=" in x} <= {x.lstrip("*") for x in new}
+    return kept and in_order and same_defaults and required <= set(map(name_of, old))
 
 
 def test_what_was_released_still_works_and_nothing_else_is_exposed():
@@ -49,9 +55,9 @@ def test_what_was_released_still_works_and_nothing_else_is_exposed():
     assert [name for name, old in released.items() if not still_serves(old, now[name])] == []
 
 
-@pytest.mark.parametrize("new", ["b a=", "a", "a b", "a b= c", "a *b="])
+@pytest.mark.parametrize("new", ["b=1 a", "a", "a b", "a b=1 c", "a *b=1", "a b=2", "a b=1.0"])
 def test_a_breaking_signature_is_noticed(new):
-    assert still_serves(["a", "b="], ["a", "b=", "*c="]) and not still_serves(["a", "b="], new.split())
+    assert still_serves(["a", "b=1"], ["a=0", "b=1", "*c=2"]) and not still_serves(["a", "b=1"], new.split())
 
 
 def test_names_from_other_libraries_point_to_ours():

@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 import nbdiff as nd
 from nbdiff.optim import SAM, SGD, Adam, AdamW
 
-FIXTURE = Path(__file__).parent / "fixtures" / "version_1.safetensors"
+FIXTURE = Path(__file__).parent / "data" / "version_1.safetensors"
 
 
 @pytest.fixture

@@ -40,15 +40,16 @@ def test_eight_threads_share_a_jit_function_and_have_their_own_tapes():
 @posix_only
 def test_a_child_computes_after_a_fork_from_a_busy_parent():
     script = """
-        import signal, threading
+        import itertools, signal, threading
+        done = threading.Event()
 
         def keep_busy():
-            for size in range(2, 10**9):
+            for size in itertools.takewhile(lambda _: not done.is_set(), itertools.count(2)):
                 compiled(x)
                 nd.jit(nd.cos)(np.ones(size % 5 + 1))
 
         check(x)
-        threading.Thread(target=keep_busy, daemon=True).start()
+        (busy := threading.Thread(target=keep_busy, daemon=True)).start()
         for _ in range(5):
             time.sleep(0.03)
             if not (child := os.fork()):
@@ -57,6 +58,8 @@ def test_a_child_computes_after_a_fork_from_a_busy_parent():
                 os._exit(int(nd.jit(nd.square)(3.0).item()))
             assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
         check(x)
+        done.set()
+        busy.join()  # before Python 3.14, a daemon thread that is ended inside C++ code aborts the process
         print("done")
     """
     assert run_script(WORK + script, NUMBA_NUM_THREADS=2) == "done\n"

@@ -9,7 +9,7 @@ import nbdiff as nd
 from nbdiff import nn
 from nbdiff.random import default_rng
 
-REFERENCES = np.load(Path(__file__).parent / "references" / "layers.npz")
+REFERENCES = np.load(Path(__file__).parent / "data" / "layers.npz")
 DOUBLE = {"dtype": np.float64}
 
 

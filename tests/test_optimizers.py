@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import nbdiff as nd
 from nbdiff.optim import SGD, Adagrad, Adam, Adamax, AdamW, Lion, RMSprop, schedules
 
-REFERENCE = json.loads((Path(__file__).parent / "references" / "optimizers.json").read_text())
+REFERENCE = json.loads((Path(__file__).parent / "data" / "optimizers.json").read_text())
 
 
 def stepper(mode, optimizer, *variables):

@@ -43,4 +43,4 @@ def run(name, arguments):
 if __name__ == "__main__":
     cases = [{"name": name, "arguments": ours, "end": run(name, theirs)} for name, ours, theirs in CASES]
     content = {"torch": torch.__version__, "steps": STEPS, "start": START, "cases": cases}
-    Path(__file__).with_suffix(".json").write_text(json.dumps(content, indent=1) + "\n")
+    Path(__file__).with_name("optimizers.json").write_text(json.dumps(content, indent=1) + "\n")
