@@ -3,13 +3,9 @@
 import importlib as _importlib
 import typing as _typing
 
+from nbdiff import _moved, linalg, nn, optim, random, special, stats
 from nbdiff import kernels as _kernels  # noqa: F401 (fills the registry)
-from nbdiff import linalg, nn, optim, random, special, stats
-from nbdiff.autodiff.forward import ForwardAccumulator
-from nbdiff.autodiff.functional import grad, hessian, hvp, implicit_value_and_grad, jacobian, jvp, value_and_grad, vjp
 from nbdiff.autodiff.slices import IndexedSlices
-from nbdiff.autodiff.tape import GradientTape
-from nbdiff.autodiff.trees import ravel_tree, stop_gradient
 from nbdiff.checkpoint import restore, save
 from nbdiff.compiler import executable as _executable
 from nbdiff.core import hooks as _hooks
@@ -20,16 +16,19 @@ from nbdiff.core.variable import Variable
 from nbdiff.debug.anomaly import detect_anomaly
 from nbdiff.debug.check import check_gradients
 from nbdiff.debug.profile import profile
+from nbdiff.njit import op_kernels as _op_kernels
 from nbdiff.njit.op import from_numba
+from nbdiff.njit.to_numba import to_numba
+from nbdiff.njit.user_ops import register_op
 from nbdiff.ops import namespace as _namespace
 from nbdiff.runtime import launcher as _launcher
-from nbdiff.transforms import fused as _fused
-from nbdiff.transforms import op_kernels as _op_kernels
-from nbdiff.transforms.control_flow import cond, recompute_grad, scan, while_loop
-from nbdiff.transforms.custom import custom_gradient, custom_jvp
-from nbdiff.transforms.jit import jit
-from nbdiff.transforms.to_numba import to_numba
-from nbdiff.transforms.user_ops import register_op
+from nbdiff.transforms.accumulator import ForwardAccumulator
+from nbdiff.transforms.control_flow.functions import cond, recompute_grad, scan, while_loop
+from nbdiff.transforms.custom.decorators import custom_gradient, custom_jvp
+from nbdiff.transforms.functional import grad, hessian, hvp, implicit_value_and_grad, jacobian, jvp, value_and_grad, vjp
+from nbdiff.transforms.jit.function import jit
+from nbdiff.transforms.tape import GradientTape
+from nbdiff.transforms.trees import ravel_tree, stop_gradient
 from nbdiff.transforms.vmap import vmap
 
 __version__ = "0.1.0"
@@ -82,9 +81,10 @@ __all__ = [
 
 globals().update(_namespace.public)
 __all__ += _namespace.public
-_hooks.as_one_op, _hooks.from_numba, _hooks.stack = _fused.as_one_op, from_numba, _namespace.public["stack"]
-_hooks.compile_plan, _hooks.compile_rule = _executable.compile_plan, _executable.compile_rule
+_hooks.from_numba, _hooks.stack = from_numba, _namespace.public["stack"]
+_hooks.compile_plan = _executable.compile_plan
 _hooks.numba_forward, _hooks.numba_backward = _op_kernels.forward_kernel, _op_kernels.backward_kernel
+_moved.keep_old_names()
 _launcher.abort_on_error()
 _ON_FIRST_USE = "distribute", "scipy"  # they import MPI and SciPy's solvers, which take time
 

@@ -13,8 +13,8 @@ from nbdiff.core.recorder import current
 from nbdiff.core.spec import FLOAT32, FLOAT64, INT64, DType, Shape, broadcast_shapes, supported
 from nbdiff.core.tensor import Tensor, holds_tensor, operand
 from nbdiff.core.variable import Variable
-from nbdiff.kernels.basics import cast, reshape
 from nbdiff.kernels.random import UINT64
+from nbdiff.kernels.toolkit.rule_helpers import cast, reshape
 from nbdiff.ops.arguments import as_shape, one_axis
 
 __all__ = ["Generator", "default_rng"]

@@ -1,1 +1,1 @@
-"""The tape, the accumulator, and the function transforms made of them."""
+"""The engines of reverse and forward mode. They work on flat lists of tensors, and check nothing that users pass."""

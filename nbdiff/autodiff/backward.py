@@ -7,9 +7,9 @@ from itertools import compress, repeat
 from operator import is_not
 from typing import Any
 
+from nbdiff.autodiff.pullback import Pullback
 from nbdiff.core.aliasing import consume, owns_buffer
 from nbdiff.core.op import Gradients, Mask, ops
-from nbdiff.core.pullback import Pullback
 from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.tensor import Tensor
 

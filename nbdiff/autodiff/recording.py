@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbdiff.autodiff.backward import Entry, Lookup, Saved, reached_from, walk
+from nbdiff.autodiff.pullback import BINARY, IDLE, UNARY, Pullback
 from nbdiff.autodiff.slices import gathered
 from nbdiff.core.errors import StaleGradientWarning, TapeError, warn
 from nbdiff.core.op import Gradients, Plan, ops
-from nbdiff.core.pullback import BINARY, IDLE, UNARY, Pullback
 from nbdiff.core.recorder import EAGER, Recorder, current
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.variable import Variable
-from nbdiff.kernels.basics import total
+from nbdiff.kernels.toolkit.rule_helpers import total
 
 
 @dataclass(slots=True)

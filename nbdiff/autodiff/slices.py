@@ -8,7 +8,7 @@ from typing import Any
 from nbdiff.core.op import ops
 from nbdiff.core.spec import INT64, DType, Shape, make_spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels.basics import cast, reshape, zeros
+from nbdiff.kernels.toolkit.rule_helpers import cast, reshape, zeros
 from nbdiff.ops.arguments import as_shape
 from nbdiff.ops.creation import asarray
 

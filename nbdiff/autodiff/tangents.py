@@ -9,15 +9,15 @@ from typing import Any
 
 from nbdiff.autodiff import explain
 from nbdiff.autodiff.recording import Recording
+from nbdiff.autodiff.rules import TracedRule
 from nbdiff.core.errors import GradientError, TapeError
 from nbdiff.core.masks import mask_of, present, spread
 from nbdiff.core.op import Gradients, Plan, ops
 from nbdiff.core.recorder import Recorder, current, under
-from nbdiff.core.rules import TracedRule
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.variable import Variable
-from nbdiff.kernels.basics import zeros
+from nbdiff.kernels.toolkit.rule_helpers import zeros
 
 
 def transposed(linear: Callable[..., Gradients], specs: Sequence[Spec], vectors: Gradients) -> Gradients:

@@ -8,23 +8,21 @@ from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 from nbdiff.compiler import lower_arrays, lower_indexing, lower_regions  # noqa: F401 (they register their rules)
-from nbdiff.compiler.bands import form_bands, keep_scratch, work
-from nbdiff.compiler.describe import Description
-from nbdiff.compiler.emit import write_program
+from nbdiff.compiler.cpu.bands import form_bands, keep_scratch, work
+from nbdiff.compiler.cpu.describe import Description
+from nbdiff.compiler.cpu.emit import write_program
+from nbdiff.compiler.cpu.gemm import gemm_address
 from nbdiff.compiler.expr import Buffer, Expressions, Site
-from nbdiff.compiler.gemm import gemm_address
 from nbdiff.compiler.lower import Block
 from nbdiff.compiler.memory import Workspace
 from nbdiff.compiler.simplify import simplify
 from nbdiff.compiler.steps import Band, Product, Repeat, Step, View, all_steps
 from nbdiff.core.graph import Graph
-from nbdiff.core.masks import spread
 from nbdiff.core.op import Plan
-from nbdiff.core.rules import TracedRule
 from nbdiff.core.spec import INT64, Spec, make_spec
 from nbdiff.core.tensor import Tensor, escaped
 from nbdiff.core.tracer import trace
-from nbdiff.runtime import entry, guard, native, pool
+from nbdiff.runtime import entry, guard_bytes, native, pool
 
 GIL_WORK = 20_000  # a shorter program is over before another thread could use the interpreter
 GUARDED = bool(os.environ.get("NBDIFF_GUARD_BYTES"))
@@ -83,7 +81,7 @@ class Program:
         self.library = _load(description.code, has_rounds, tuple(sorted(imports.items())))
         self.labels, self.workspace, self.sites = description.labels, workspace.size, list(description.sites)
         self._bind = partial(
-            partial(guard.bind, temporaries=workspace.extents()) if GUARDED else entry.bind,
+            partial(guard_bytes.bind, temporaries=workspace.extents()) if GUARDED else entry.bind,
             self.library,
             numbers=description.numbers,
             arguments=[*specs, *[make_spec((2 * len(self.labels),), INT64)] * timed],
@@ -141,10 +139,3 @@ def compile_plan(plan: Plan) -> Callable[..., Any]:
     program = Program(graph, plan.specs, updates=int(plan.in_place), specialised=op.specialised)
     run = program.function(range(len(plan.results)) if op.multiple else 0)
     return (lambda *operands: Tensor(run(*operands)._data, plan.results[0])) if plan.in_place else run
-
-
-def compile_rule(rule: TracedRule, in_place: bool = False) -> Callable[..., Any]:
-    """The kernel of a derivative rule. If `in_place`, its first result overwrites its first argument."""
-    specialised = any(node.op.specialised for node in rule.graph.nodes)
-    program = Program(rule.graph, rule.specs, updates=int(in_place), specialised=specialised, hands_on=True)
-    return program.function(spread(rule.present, range(len(rule.graph.outputs))))

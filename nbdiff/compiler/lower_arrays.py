@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from nbdiff.compiler import numba_bridge
+from nbdiff.compiler.cpu import front_end
 from nbdiff.compiler.expr import Affine, Conditions, Expr, Index, Site, along, combination
 from nbdiff.compiler.lower import (
     REUSE,
@@ -188,9 +188,9 @@ def _kernel(block: Block, node: Node, *sources: Source) -> Any:
         inputs.append(_broadcast(view, batch + view.shape[len(view.shape) - rank :]))
     outputs = block.allocate_for(node.outputs)
     integers = op.integers(**node.params)
-    types = [numba_bridge.array_type(x.dtype, len(x.shape) - len(batch), x in outputs) for x in (*inputs, *outputs)]
-    load = numba_bridge.foreign_array_kernel if op.foreign else numba_bridge.own_array_kernel
-    address = load(op.kernel_for(*specs), (*types, *[numba_bridge.types.int64] * len(integers)))
-    site = Site(numba_bridge.raised_exception, node.source)
+    types = [front_end.array_type(x.dtype, len(x.shape) - len(batch), x in outputs) for x in (*inputs, *outputs)]
+    load = front_end.foreign_array_kernel if op.foreign else front_end.own_array_kernel
+    address = load(op.kernel_for(*specs), (*types, *[front_end.types.int64] * len(integers)))
+    site = Site(front_end.raised_exception, node.source)
     block.steps.append(KernelCall(op, address, batch, inputs, outputs, integers, site))
     return outputs if op.multiple else outputs[0]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from nbdiff.compiler.expr import Buffer
 from nbdiff.compiler.steps import Band, Step, storages
-from nbdiff.runtime.guard import GUARD_BYTES
+from nbdiff.runtime.guard_bytes import GUARD_BYTES
 
 ALIGNMENT = 64
 REGISTER_BYTES = 128

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import optree
 
-from nbdiff.autodiff.functional import jvp, vjp
-from nbdiff.autodiff.trees import is_array
-from nbdiff.autodiff.wrappers import as_function
 from nbdiff.core.errors import name_of
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.variable import Variable
 from nbdiff.ops.creation import asarray
-from nbdiff.transforms.custom_op import Substitution
+from nbdiff.transforms.custom.op import Substitution
+from nbdiff.transforms.functional import jvp, vjp
+from nbdiff.transforms.trees import is_array
+from nbdiff.transforms.wrappers import as_function
 
 Flat = Callable[..., Sequence[Tensor]]
 _SHORTEST_STEP = 100  # in units of the last place, so that rounding cannot swallow the step from a large value

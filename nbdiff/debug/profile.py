@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from nbdiff.autodiff.rules import TracedRule
 from nbdiff.core.errors import TracingError
 from nbdiff.core.op import Plan
 from nbdiff.core.recorder import EAGER, Recorder, current, under
-from nbdiff.core.rules import TracedRule
 from nbdiff.core.tensor import Tensor
 
 

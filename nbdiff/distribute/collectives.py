@@ -17,8 +17,8 @@ from nbdiff.core.spec import DType
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.variable import Variable
 from nbdiff.distribute.job import join
-from nbdiff.kernels.basics import cast, reshape
 from nbdiff.kernels.collective import mean_over_ranks
+from nbdiff.kernels.toolkit.rule_helpers import cast, reshape
 from nbdiff.nn.module import Module, members
 from nbdiff.ops.creation import asarray
 from nbdiff.random import Generator

@@ -14,7 +14,7 @@ from nbdiff.core.recorder import current
 from nbdiff.core.tensor import Tensor, operand
 from nbdiff.core.variable import Variable
 from nbdiff.distribute.collectives import broadcast, exchange, size
-from nbdiff.kernels.basics import cast, zeros
+from nbdiff.kernels.toolkit.rule_helpers import cast, zeros
 from nbdiff.ops.creation import asarray
 from nbdiff.optim import SAM, Optimizer
 from nbdiff.optim.gradients import as_loss_function, as_variables, check_shape

@@ -1,8 +1,8 @@
 """Activations that do better as one op than as a composite."""
 
 from nbdiff.core.op import ops
-from nbdiff.kernels.families import elementwise, floating
-from nbdiff.kernels.scalar import like, select
+from nbdiff.kernels.toolkit.families import elementwise, floating
+from nbdiff.kernels.toolkit.scalar import like, select
 
 
 # The rule reads the result, which the next layer keeps anyway, so the input need not be stored.

@@ -9,8 +9,8 @@ from nbdiff.core.op import ops
 from nbdiff.core.spec import DType, Spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import constant_of, made_by
-from nbdiff.kernels.families import HEAVY, Check, Elementwise, copy, elementwise, flat, floating
-from nbdiff.kernels.scalar import kernel, like, select
+from nbdiff.kernels.toolkit.families import HEAVY, Check, Elementwise, copy, elementwise, flat, floating
+from nbdiff.kernels.toolkit.scalar import kernel, like, select
 
 LIBM = 8 * HEAVY  # the cost of a function that is called lane by lane
 

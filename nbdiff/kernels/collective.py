@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from nbdiff.kernels.families import opaque
+from nbdiff.kernels.toolkit.families import opaque
 
 # Sums an array over all processes, in place, given its address, its length and the bytes of an element.
 Summation = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)

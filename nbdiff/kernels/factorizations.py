@@ -13,12 +13,12 @@ from numpy.linalg import LinAlgError
 from nbdiff.core.op import Gradients, ops
 from nbdiff.core.spec import Spec, make_spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels import lapack
 from nbdiff.kernels.arithmetic import chain, chain_divide
-from nbdiff.kernels.basics import reshape, swapped, total, zeros
-from nbdiff.kernels.families import opaque
-from nbdiff.kernels.lapack import ASK, helper
 from nbdiff.kernels.solvers import height, triangular_solve
+from nbdiff.kernels.toolkit import lapack
+from nbdiff.kernels.toolkit.families import opaque
+from nbdiff.kernels.toolkit.lapack import ASK, helper
+from nbdiff.kernels.toolkit.rule_helpers import reshape, swapped, total, zeros
 
 
 def _row(x: Tensor) -> Tensor:

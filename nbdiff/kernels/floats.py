@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from nbdiff.kernels import vector_math
 from nbdiff.kernels.arithmetic import LIBM, NONZERO_DIVISOR, chain, chain_divide, rint, sign, square
-from nbdiff.kernels.families import HEAVY, elementwise, flat
-from nbdiff.kernels.scalar import like, select
+from nbdiff.kernels.toolkit import vector_math
+from nbdiff.kernels.toolkit.families import HEAVY, elementwise, flat
+from nbdiff.kernels.toolkit.scalar import like, select
 
 
 @elementwise(np.copysign, lambda g, out, x, y: chain(g, sign(x) * sign(out)), flat)

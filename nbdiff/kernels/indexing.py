@@ -14,8 +14,8 @@ from nbdiff.core.spec import INT64, DType, Shape, Spec, broadcast_shapes, make_s
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels import reductions  # noqa: F401 (defines `sum`)
 from nbdiff.kernels.arithmetic import add
-from nbdiff.kernels.basics import aligned, move_axis, reshape, unbroadcast, with_batch, zeros
-from nbdiff.kernels.families import Linear, copy
+from nbdiff.kernels.toolkit.families import Linear, copy
+from nbdiff.kernels.toolkit.rule_helpers import aligned, move_axis, reshape, unbroadcast, with_batch, zeros
 
 
 def check_values(base: Spec, values: Spec, shape: Shape) -> Spec:

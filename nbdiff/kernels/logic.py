@@ -9,9 +9,9 @@ from nbdiff.core.spec import BOOL, DType, Spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import constant_of
 from nbdiff.kernels.arithmetic import chain
-from nbdiff.kernels.basics import common_dtype
-from nbdiff.kernels.families import Check, elementwise, flat, floating
-from nbdiff.kernels.scalar import like, select
+from nbdiff.kernels.toolkit.families import Check, elementwise, flat, floating
+from nbdiff.kernels.toolkit.rule_helpers import common_dtype
+from nbdiff.kernels.toolkit.scalar import like, select
 
 
 @elementwise(np.equal, None, None, commutes=True)

@@ -11,7 +11,7 @@ from nbdiff.core.op import Gradients, Mask, Op, ops
 from nbdiff.core.spec import Spec, broadcast_shapes, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import made_by
-from nbdiff.kernels.basics import aligned, cast, reshape, swapped, total, unbroadcast
+from nbdiff.kernels.toolkit.rule_helpers import aligned, cast, reshape, swapped, total, unbroadcast
 
 SHALLOW = 4  # with so few terms per element, plain loops win, as they fuse with their neighbours
 LARGE_MATRIX = 1 << 16  # elements; from here on, even eager code multiplies by a vector in a plain loop

@@ -8,8 +8,8 @@ import numpy as np
 
 from nbdiff.core.spec import Spec, make_spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels.families import Opaque
-from nbdiff.kernels.scalar import kernel
+from nbdiff.kernels.toolkit.families import Opaque
+from nbdiff.kernels.toolkit.scalar import kernel
 
 
 class Slide(NamedTuple):

@@ -8,11 +8,11 @@ import numpy as np
 from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import constant_of
-from nbdiff.kernels import vector_math
 from nbdiff.kernels.arithmetic import chain, reciprocal, sqrt, square
-from nbdiff.kernels.basics import cast
-from nbdiff.kernels.families import HEAVY, Check, Elementwise, elementwise, floating
-from nbdiff.kernels.scalar import like
+from nbdiff.kernels.toolkit import vector_math
+from nbdiff.kernels.toolkit.families import HEAVY, Check, Elementwise, elementwise, floating
+from nbdiff.kernels.toolkit.rule_helpers import cast
+from nbdiff.kernels.toolkit.scalar import like
 
 _SMALL_EXPONENTS = frozenset(halves / 2 for halves in range(-32, 33))
 _OWN_OPS: dict[float, Elementwise] = {2: square, 0.5: sqrt, -1: reciprocal}  # NumPy takes these short cuts too

@@ -8,8 +8,8 @@ from numba import types
 from numba.extending import intrinsic
 
 from nbdiff.core.spec import BOOL, INT64, make_spec
-from nbdiff.kernels.families import HEAVY, Check, elementwise, opaque
-from nbdiff.kernels.scalar import Bits, Definition, kernel, like, select
+from nbdiff.kernels.toolkit.families import HEAVY, Check, elementwise, opaque
+from nbdiff.kernels.toolkit.scalar import Bits, Definition, kernel, like, select
 
 UINT64 = np.dtype("u8")
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)

@@ -9,9 +9,9 @@ from nbdiff.core.op import ops
 from nbdiff.core.spec import DType, Shape
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.arithmetic import add, chain, multiply
-from nbdiff.kernels.basics import cast, filled, reshape
-from nbdiff.kernels.families import Reduction
 from nbdiff.kernels.logic import maximum, minimum
+from nbdiff.kernels.toolkit.families import Reduction
+from nbdiff.kernels.toolkit.rule_helpers import cast, filled, reshape
 
 
 def _limit(dtype: DType, highest: bool) -> Any:

@@ -8,8 +8,8 @@ import numpy as np
 from nbdiff.core.op import Gradients, Kernel, Mask, Plan, ops
 from nbdiff.core.spec import Shape, Spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels.families import Linear
-from nbdiff.kernels.windows import WindowIndex, numpy_index
+from nbdiff.kernels.slicing import WindowIndex, numpy_index
+from nbdiff.kernels.toolkit.families import Linear
 from nbdiff.runtime.entry import allocator
 
 

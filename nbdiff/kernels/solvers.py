@@ -13,11 +13,11 @@ from numpy.linalg import LinAlgError
 from nbdiff.core.op import Gradients, ops
 from nbdiff.core.spec import Spec, make_spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels import lapack
 from nbdiff.kernels.arithmetic import chain
-from nbdiff.kernels.basics import cast, reshape, swapped, total
-from nbdiff.kernels.families import opaque
-from nbdiff.kernels.lapack import helper, substitute
+from nbdiff.kernels.toolkit import lapack
+from nbdiff.kernels.toolkit.families import opaque
+from nbdiff.kernels.toolkit.lapack import helper, substitute
+from nbdiff.kernels.toolkit.rule_helpers import cast, reshape, swapped, total
 
 
 def height(x: Tensor) -> Tensor:

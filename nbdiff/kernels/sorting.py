@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from nbdiff.core.spec import INT64, make_spec
-from nbdiff.kernels.families import opaque
-from nbdiff.kernels.scalar import kernel
+from nbdiff.kernels.toolkit.families import opaque
+from nbdiff.kernels.toolkit.scalar import kernel
 
 _SHORT = 8  # runs of this length are sorted by insertion
 

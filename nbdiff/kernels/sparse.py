@@ -7,7 +7,7 @@ import numpy as np
 from nbdiff.core.op import Gradients
 from nbdiff.core.spec import Spec, make_spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels.families import opaque
+from nbdiff.kernels.toolkit.families import opaque
 
 
 def _shape(starts: Spec, indices: Spec, values: Spec, x: Spec, *, columns: int, transposed: bool) -> Spec:

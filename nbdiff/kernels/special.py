@@ -8,10 +8,10 @@ from numba import types
 
 from nbdiff.core.op import ops
 from nbdiff.core.spec import INT64, DType, Spec
-from nbdiff.kernels import vector_math
 from nbdiff.kernels.arithmetic import chain, chain_divide, square
-from nbdiff.kernels.families import HEAVY, elementwise, floating
-from nbdiff.kernels.scalar import kernel, like, select
+from nbdiff.kernels.toolkit import vector_math
+from nbdiff.kernels.toolkit.families import HEAVY, elementwise, floating
+from nbdiff.kernels.toolkit.scalar import kernel, like, select
 from nbdiff.runtime.symbols import cython_function
 
 SLOW = 16 * HEAVY

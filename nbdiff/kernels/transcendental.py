@@ -6,10 +6,10 @@ import numpy as np
 
 from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels import vector_math
 from nbdiff.kernels.arithmetic import chain, chain_divide, sqrt, square
-from nbdiff.kernels.families import HEAVY, elementwise, floating
-from nbdiff.kernels.scalar import like, select
+from nbdiff.kernels.toolkit import vector_math
+from nbdiff.kernels.toolkit.families import HEAVY, elementwise, floating
+from nbdiff.kernels.toolkit.scalar import like, select
 
 
 @elementwise(np.exp, lambda g, out, x: chain(g, out), cost=HEAVY)

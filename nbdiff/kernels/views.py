@@ -12,9 +12,9 @@ from nbdiff.core.op import Gradients, Mask, Plan, ops
 from nbdiff.core.spec import Shape, Spec, array_spec, broadcast_shapes, make_spec, reshaped_strides
 from nbdiff.core.tensor import Tensor, escaped
 from nbdiff.core.tracer import made_by
-from nbdiff.kernels import basics
-from nbdiff.kernels.basics import aligned, unbroadcast
-from nbdiff.kernels.families import Linear
+from nbdiff.kernels.toolkit import rule_helpers
+from nbdiff.kernels.toolkit.families import Linear
+from nbdiff.kernels.toolkit.rule_helpers import aligned, unbroadcast
 
 # Where an operand's axis is, given the result's index: an offset, and (result axis, step) unless it is fixed.
 Position = tuple[int, tuple[tuple[int, int], ...]]
@@ -73,7 +73,7 @@ class Alias(View):
         return (alias if self.weak else self)(*operands, **params)
 
     def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Tensor | None:
-        return None if self.weak else basics.strong(operands[0])
+        return None if self.weak else rule_helpers.strong(operands[0])
 
 
 alias = Alias("alias")
@@ -121,7 +121,7 @@ class Reassigned(Linear):
         return tangents[1]
 
     def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Tensor:
-        return self(*(basics.with_batch(x, is_batched, size) for x, is_batched in zip(operands, batched)))
+        return self(*(rule_helpers.with_batch(x, is_batched, size) for x, is_batched in zip(operands, batched)))
 
     def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Tensor:
         return operands[0]
@@ -151,14 +151,14 @@ class Reshape(View):
     def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Tensor | None:
         (x,), shape = operands, params["shape"]
         if source := made_by(x, self):
-            return basics.reshape(basics.cast(source.operands[0], x.dtype), shape)
+            return rule_helpers.reshape(rule_helpers.cast(source.operands[0], x.dtype), shape)
         return view_of_constant(x, shape)
 
 
 def view_of_constant(x: Tensor, shape: Shape) -> Tensor | None:
     """Any view of a repeated scalar is that scalar, repeated."""
     scalar = source.operands[0] if (source := made_by(x, ops.broadcast_to)) else x
-    return None if scalar.ndim else basics.broadcast(basics.cast(scalar, x.dtype), shape)
+    return None if scalar.ndim else rule_helpers.broadcast(rule_helpers.cast(scalar, x.dtype), shape)
 
 
 class Transpose(View):
@@ -185,7 +185,7 @@ class Transpose(View):
         if source := made_by(x, self):
             return self(source.operands[0], axes=tuple(source.params["axes"][axis] for axis in axes))
         if list(axes) == sorted(axes):
-            return basics.strong(x)
+            return rule_helpers.strong(x)
         return view_of_constant(x, tuple(x.shape[axis] for axis in axes))
 
 
@@ -215,7 +215,7 @@ class Broadcast(View):
     def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Tensor | None:
         (x,) = operands
         if x._spec.weak or x.shape == params["shape"]:
-            return basics.broadcast(basics.strong(x), params["shape"])
+            return rule_helpers.broadcast(rule_helpers.strong(x), params["shape"])
         return self(source.operands[0], **params) if (source := made_by(x, self)) else None
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels.basics import cast
+from nbdiff.kernels.toolkit.rule_helpers import cast
 from nbdiff.ops.arguments import inexact, numpy_function
 
 linalg_function = numpy_function(namespace="linalg")

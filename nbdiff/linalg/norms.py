@@ -7,7 +7,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels.basics import cast, reshape
+from nbdiff.kernels.toolkit.rule_helpers import cast, reshape
 from nbdiff.linalg.arguments import linalg_function, matrices
 from nbdiff.linalg.decompositions import svdvals
 from nbdiff.ops.arguments import Axes, all_axes, inexact

@@ -9,8 +9,8 @@ from numpy.linalg._linalg import SlogdetResult
 
 from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.basics import broadcast, reshape
 from nbdiff.kernels.solvers import identity_for
+from nbdiff.kernels.toolkit.rule_helpers import broadcast, reshape
 from nbdiff.linalg.arguments import linalg_function, matrices, squares, system
 from nbdiff.linalg.decompositions import svdvals
 from nbdiff.ops.arguments import tensor

@@ -1,1 +1,1 @@
-"""Differentiating users' `@njit` functions, by compiling a copy that notes each statement's partial derivatives."""
+"""All that users' Numba code meets: its derivatives, `register_op`, `to_numba`, and the registry's kernels."""

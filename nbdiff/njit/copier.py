@@ -17,10 +17,10 @@ from numba import types
 from numba.extending import is_jitted
 
 from nbdiff.njit import library, values
+from nbdiff.njit.generated import name_for
 from nbdiff.njit.source import Source, source_of
 from nbdiff.njit.values import unsupported
 from nbdiff.njit.vocabulary import SEEDS, STAND_INS, is_complex, stream_of
-from nbdiff.transforms.generated import name_for
 
 TRAIL, ITSELF = "nbdiff_trail_", "nbdiff_itself_"
 UNKNOWN = object()

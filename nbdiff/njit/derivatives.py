@@ -9,14 +9,14 @@ from typing import Any
 
 from numba import types
 
+from nbdiff.autodiff.derived import or_zeros
 from nbdiff.core.masks import mask_of, spread
 from nbdiff.core.op import Gradients, Mask, Plan, ops
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels.basics import cast, filled, total
-from nbdiff.kernels.families import Opaque
+from nbdiff.kernels.toolkit.families import Opaque
+from nbdiff.kernels.toolkit.rule_helpers import cast, filled, total
 from nbdiff.njit.kernels import ARGUMENTS, MODES, RESULTS, Typed
-from nbdiff.transforms.derived import or_zeros
 
 
 def _sum(*lists: Gradients) -> Gradients:

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 
 from numba import types
 
+from nbdiff.autodiff.derived import or_zeros, pull_back
 from nbdiff.compiler.simplify import simplify
 from nbdiff.core.graph import Graph, Var
 from nbdiff.core.op import registry
 from nbdiff.core.spec import FLOAT64, make_spec
 from nbdiff.core.tensor import Tensor, literal
 from nbdiff.core.tracer import trace
-from nbdiff.kernels.basics import cast, filled
 from nbdiff.kernels.powers import constant_power
+from nbdiff.kernels.toolkit.rule_helpers import cast, filled
 from nbdiff.njit import trail
+from nbdiff.njit.generated import define, name_for, numbered, scalar_type, tuple_of
 from nbdiff.njit.values import by_type, inlined, is_traced, native_only, writable
-from nbdiff.transforms.derived import or_zeros, pull_back
-from nbdiff.transforms.generated import define, name_for, numbered, scalar_type, tuple_of
 
 SCALAR = make_spec((), FLOAT64)
 MAX_UNROLLED_POWER = 64  # Numba multiplies such a power out too

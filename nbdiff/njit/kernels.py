@@ -18,15 +18,15 @@ from numba.core.errors import NumbaError
 from numba.extending import is_jitted
 from numba.np.numpy_support import as_dtype
 
-from nbdiff.compiler.numba_bridge import array_type, result_type
+from nbdiff.compiler.cpu.front_end import array_type, result_type
 from nbdiff.core.errors import GradientError
 from nbdiff.core.op import Mask
 from nbdiff.core.spec import DType, Spec, supported
 from nbdiff.njit import trail
+from nbdiff.njit.generated import define, name_for, numbered, tuple_of
 from nbdiff.njit.rewrite import rewritten
 from nbdiff.njit.source import Source, source_of
 from nbdiff.njit.values import by_type, native_only, unsupported, value
-from nbdiff.transforms.generated import define, name_for, numbered, tuple_of
 
 ARGUMENTS, RESULTS = "arguments", "results"
 

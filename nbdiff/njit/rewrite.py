@@ -19,6 +19,7 @@ import numpy as np
 from nbdiff.njit import library, values
 from nbdiff.njit.copier import TRAIL, UNKNOWN, Copier, has_effects, load
 from nbdiff.njit.expressions import Apply, Leaf, Number, Term, expression
+from nbdiff.njit.generated import define, name_for, numbered
 from nbdiff.njit.rebinding import loosen_rebound
 from nbdiff.njit.source import Source, source_of
 from nbdiff.njit.values import by_type, constant_only, is_traced, unsupported
@@ -36,7 +37,6 @@ from nbdiff.njit.vocabulary import (
     has_output,
     scalar_op,
 )
-from nbdiff.transforms.generated import define, name_for, numbered
 
 
 class _Leaves:

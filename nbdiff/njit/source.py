@@ -9,9 +9,9 @@ from types import CodeType, FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from nbdiff.njit.user_ops import declared_signatures
 from nbdiff.njit.values import unsupported
 from nbdiff.njit.vocabulary import REFUSED
-from nbdiff.transforms.user_ops import declared_signatures
 
 # The instructions whose arguments are the same whether a definition is compiled alone or in its module.
 _TELLING = {

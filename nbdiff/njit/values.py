@@ -12,7 +12,7 @@ from numba import types
 from numba.extending import overload
 
 from nbdiff.core.errors import GradientError
-from nbdiff.transforms.generated import define, numbered, tuple_of
+from nbdiff.njit.generated import define, numbered, tuple_of
 
 # Numba compiles its own library anew for each set of options, so all our code shares one.
 OPTIONS = {"error_model": "numpy", "boundscheck": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}

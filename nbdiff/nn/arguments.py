@@ -10,7 +10,7 @@ import numpy as np
 from nbdiff.core.spec import FLOAT32, DType, Shape, supported
 from nbdiff.core.tensor import Tensor, operand
 from nbdiff.core.variable import Variable
-from nbdiff.kernels.basics import cast
+from nbdiff.kernels.toolkit.rule_helpers import cast
 from nbdiff.nn import activations, initializers
 from nbdiff.ops.creation import asarray
 from nbdiff.random import Generator, default_rng

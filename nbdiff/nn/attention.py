@@ -5,7 +5,7 @@ from typing import Any
 from nbdiff.core.op import ops
 from nbdiff.core.spec import broadcast_shapes
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.basics import move_axis, reshape, swapped
+from nbdiff.kernels.toolkit.rule_helpers import move_axis, reshape, swapped
 from nbdiff.nn.activations import softmax
 from nbdiff.nn.arguments import generator, positive
 from nbdiff.nn.layers import Dense, Dropout

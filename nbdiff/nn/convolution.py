@@ -9,8 +9,8 @@ import numpy as np
 from nbdiff.core.op import ops
 from nbdiff.core.spec import Shape, make_spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels.basics import filled, move_axis, reshape
 from nbdiff.kernels.patches import Slide, patches
+from nbdiff.kernels.toolkit.rule_helpers import filled, move_axis, reshape
 from nbdiff.nn.arguments import features, float_input, positive
 from nbdiff.nn.layers import Affine, project
 from nbdiff.nn.module import Module

@@ -8,7 +8,7 @@ import numpy as np
 from nbdiff.core.op import ops
 from nbdiff.core.spec import FLOAT32, Shape
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.basics import reshape
+from nbdiff.kernels.toolkit.rule_helpers import reshape
 from nbdiff.nn.arguments import (
     Activation,
     Initializer,

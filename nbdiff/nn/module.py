@@ -9,12 +9,12 @@ from functools import partial
 from types import FunctionType, MethodType, NoneType, SimpleNamespace
 from typing import Any, Self, SupportsIndex
 
-from nbdiff.autodiff.wrappers import Wrapper
 from nbdiff.core.recorder import current
 from nbdiff.core.tensor import serials
 from nbdiff.core.tracer import Tracer
 from nbdiff.core.variable import Variable, trainable_flags
 from nbdiff.random import Generator
+from nbdiff.transforms.wrappers import Wrapper
 
 Path = tuple[str, ...]
 _PLAIN = {bool, int, float, str, NoneType}

@@ -7,12 +7,12 @@ import numpy as np
 from nbdiff.core.op import ops
 from nbdiff.core.spec import make_spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels.basics import broadcast, move_axis, zeros
+from nbdiff.kernels.toolkit.rule_helpers import broadcast, move_axis, zeros
 from nbdiff.nn.arguments import Initializer, features, generator, positive, weight
 from nbdiff.nn.layers import project
 from nbdiff.nn.module import Module
 from nbdiff.random import Generator
-from nbdiff.transforms.control_flow import scan
+from nbdiff.transforms.control_flow.functions import scan
 
 State = tuple[Tensor, Tensor]
 

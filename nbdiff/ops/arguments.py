@@ -12,8 +12,8 @@ from nbdiff.core.op import ops
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import FLOAT64, Shape
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.basics import cast
-from nbdiff.kernels.families import floating
+from nbdiff.kernels.toolkit.families import floating
+from nbdiff.kernels.toolkit.rule_helpers import cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Axes = int | tuple[int, ...] | None

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from nbdiff.core.op import ops
 from nbdiff.core.spec import broadcast_shapes
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels.basics import broadcast
+from nbdiff.kernels.toolkit.rule_helpers import broadcast
 from nbdiff.ops.arguments import Axes, as_shape, numpy_function, one_axis, shaping, tensor
 from nbdiff.ops.creation import asarray
 from nbdiff.ops.searching import along

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from nbdiff.core.op import ops
 from nbdiff.core.spec import FLOAT64, INT64
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.basics import broadcast, cast, move_axis
+from nbdiff.kernels.toolkit.rule_helpers import broadcast, cast, move_axis
 from nbdiff.ops.arguments import Axes, inexact, numpy_function, one_axis, tensor
 from nbdiff.ops.assembly import atleast_1d, pad, part, with_extent
 from nbdiff.ops.creation import asarray, full, zeros_like

@@ -12,7 +12,7 @@ import optree
 from nbdiff.core.op import Op, ops
 from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.basics import cast
+from nbdiff.kernels.toolkit.rule_helpers import cast
 from nbdiff.ops.arguments import functions, tensor
 from nbdiff.ops.indexing import add_at, set_item
 

@@ -12,7 +12,7 @@ import numpy as np
 from nbdiff.core.op import ops
 from nbdiff.core.spec import Shape, supported
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels.basics import cast, reshape
+from nbdiff.kernels.toolkit.rule_helpers import cast, reshape
 from nbdiff.ops.arguments import numpy_function, tensor
 from nbdiff.ops.matrices import diagonal
 

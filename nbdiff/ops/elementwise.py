@@ -9,8 +9,8 @@ import numpy as np
 from nbdiff.core.op import ops, registry
 from nbdiff.core.spec import FLOAT64
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.basics import cast, common_dtype
 from nbdiff.kernels.powers import small_power
+from nbdiff.kernels.toolkit.rule_helpers import cast, common_dtype
 from nbdiff.ops.arguments import functions, inexact, numpy_function, tensor, ufunc_float
 from nbdiff.ops.creation import asarray, zeros_like
 from nbdiff.ops.searching import nonzero

@@ -12,8 +12,8 @@ from nbdiff.core.op import Op, ops
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import INT64, Shape
 from nbdiff.core.tensor import Tensor, from_array, literal, operand, to_array
-from nbdiff.kernels.basics import cast, reshape
-from nbdiff.kernels.windows import WindowIndex
+from nbdiff.kernels.slicing import WindowIndex
+from nbdiff.kernels.toolkit.rule_helpers import cast, reshape
 from nbdiff.ops.arguments import numpy_function, one_axis, shaping, tensor
 
 

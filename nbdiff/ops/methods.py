@@ -11,7 +11,7 @@ from nbdiff.core.op import Op, ops
 from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.spec import BOOL, INT64
 from nbdiff.core.tensor import Tensor, literal, operand
-from nbdiff.kernels.basics import cast
+from nbdiff.kernels.toolkit.rule_helpers import cast
 from nbdiff.ops import dispatch, elementwise, indexing, searching, shapes, sparse, standard
 from nbdiff.ops.arguments import functions
 

@@ -8,7 +8,7 @@ import numpy as np
 from nbdiff.core.op import Op, ops
 from nbdiff.core.spec import BOOL, FLOAT64, INT64, supported
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.basics import broadcast, cast, reshape
+from nbdiff.kernels.toolkit.rule_helpers import broadcast, cast, reshape
 from nbdiff.ops.arguments import Axes, all_axes, inexact, numpy_function, one_axis, tensor
 
 

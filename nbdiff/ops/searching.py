@@ -6,7 +6,7 @@ import numpy as np
 
 from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor, from_array, operand
-from nbdiff.kernels.basics import cast, common_dtype, move_axis
+from nbdiff.kernels.toolkit.rule_helpers import cast, common_dtype, move_axis
 from nbdiff.ops.arguments import numpy_function, one_axis, shaping, tensor
 from nbdiff.ops.creation import full_like
 from nbdiff.ops.indexing import take_along_axis, true_positions

@@ -10,7 +10,7 @@ from nbdiff.core.aliasing import freeze, view
 from nbdiff.core.op import ops
 from nbdiff.core.spec import Shape, dense_strides, supported
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.basics import cast, check_fits, common_dtype
+from nbdiff.kernels.toolkit.rule_helpers import cast, check_fits, common_dtype
 from nbdiff.kernels.views import strides_after
 from nbdiff.ops.arguments import Axes, all_axes, as_shape, numpy_function, one_axis, tensor
 

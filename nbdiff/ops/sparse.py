@@ -9,7 +9,7 @@ import numpy as np
 from nbdiff.core.op import ops
 from nbdiff.core.spec import supported
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.basics import cast, reshape, swapped
+from nbdiff.kernels.toolkit.rule_helpers import cast, reshape, swapped
 
 
 def is_sparse(x: Any) -> bool:

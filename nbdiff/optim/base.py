@@ -12,7 +12,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from nbdiff.autodiff.tape import GradientTape
 from nbdiff.core.recorder import EAGER, current, under
 from nbdiff.core.spec import INT64, Spec, make_spec
 from nbdiff.core.tensor import Tensor, from_array, literal, operand
@@ -22,6 +21,7 @@ from nbdiff.ops.creation import asarray
 from nbdiff.optim.gradients import Pair, Rows, as_loss_function, as_variables, checked, elements, squares
 from nbdiff.optim.settings import NOT_NEGATIVE, POSITIVE, Range, number
 from nbdiff.optim.step import STEP, Recipe, advance, update, update_rows
+from nbdiff.transforms.tape import GradientTape
 
 LearningRate = float | Tensor | Callable[[Tensor], Any]
 _CLIPS = "clipvalue", "clipnorm", "global_clipnorm"

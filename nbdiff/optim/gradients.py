@@ -12,7 +12,7 @@ from nbdiff.core.op import ops
 from nbdiff.core.spec import FLOAT32, FLOAT64
 from nbdiff.core.tensor import Tensor, literal, operand
 from nbdiff.core.variable import Variable
-from nbdiff.kernels.basics import cast, zeros
+from nbdiff.kernels.toolkit.rule_helpers import cast, zeros
 from nbdiff.transforms.update import InPlace
 
 _HUGE, _SHRINK = 2.0**450, 2.0**-600  # an element above the first is multiplied by the second before it is squared

@@ -12,7 +12,7 @@ from nbdiff.core.recorder import Recorder, current
 from nbdiff.core.spec import FLOAT64
 from nbdiff.core.tensor import Tensor, literal
 from nbdiff.core.variable import Variable
-from nbdiff.kernels.basics import cast
+from nbdiff.kernels.toolkit.rule_helpers import cast
 from nbdiff.optim.base import LearningRate, Optimizer
 from nbdiff.optim.gradients import (
     Pair,

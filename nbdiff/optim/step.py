@@ -9,7 +9,7 @@ from nbdiff.core.op import ops
 from nbdiff.core.spec import FLOAT64, DType
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.variable import Variable
-from nbdiff.kernels.basics import cast
+from nbdiff.kernels.toolkit.rule_helpers import cast
 from nbdiff.optim.gradients import Rows, over_norm, scaled
 from nbdiff.transforms.update import InPlace
 

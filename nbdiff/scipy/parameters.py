@@ -16,7 +16,7 @@ from nbdiff.core.spec import Shape
 from nbdiff.core.tensor import Tensor, to_array
 from nbdiff.core.variable import Variable
 from nbdiff.ops.creation import asarray
-from nbdiff.transforms.custom_op import Substitution
+from nbdiff.transforms.custom.op import Substitution
 
 
 class _Unassignable(Substitution):

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from scipy.optimize import BFGS, Bounds, NonlinearConstraint, OptimizeResult
 
-from nbdiff.autodiff.functional import hessian, jacobian
-from nbdiff.autodiff.trees import ravel_tree
-from nbdiff.autodiff.wrappers import Function, as_function
 from nbdiff.core.errors import TracingError, name_of
 from nbdiff.core.tensor import Tensor
 from nbdiff.ops.creation import asarray
 from nbdiff.scipy.parameters import Parameters
-from nbdiff.transforms.jit import jit
+from nbdiff.transforms.functional import hessian, jacobian
+from nbdiff.transforms.jit.function import jit
+from nbdiff.transforms.trees import ravel_tree
+from nbdiff.transforms.wrappers import Function, as_function
 
 
 def bind(f: Function, args: Any, kwargs: Any = None) -> Function:

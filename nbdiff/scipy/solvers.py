@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from scipy import optimize
 
-from nbdiff.autodiff.functional import hessian, hvp, jacobian, value_and_grad
-from nbdiff.autodiff.trees import ravel_tree
 from nbdiff.scipy.problem import Function, Problem, bind
+from nbdiff.transforms.functional import hessian, hvp, jacobian, value_and_grad
+from nbdiff.transforms.trees import ravel_tree
 
 _DERIVATIVE_FREE = {"nelder-mead", "powell", "cobyla", "cobyqa"}
 _TAKES_PRODUCTS = {"newton-cg", "trust-ncg", "trust-krylov", "trust-constr", "custom"}

@@ -5,7 +5,7 @@ from typing import Any
 
 from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.basics import reshape
+from nbdiff.kernels.toolkit.rule_helpers import reshape
 from nbdiff.ops.arguments import Axes, all_axes, ufunc_float
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from nbdiff.core.op import ops
 from nbdiff.core.spec import FLOAT64
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.kernels.basics import broadcast, cast, common_dtype, reshape
+from nbdiff.kernels.toolkit.rule_helpers import broadcast, cast, common_dtype, reshape
 from nbdiff.linalg import cholesky, diagonal, solve_triangular
 from nbdiff.ops.matrices import diag
 from nbdiff.special import betaln, gammaln, xlog1py, xlogy

@@ -1,1 +1,1 @@
-"""`jit`, `vmap`, control flow and `to_numba`, which trace a function; and users' own rules and ops."""
+"""What users call: the tape, the accumulator, `grad` and its kin, `jit`, `vmap`, control flow and custom rules."""

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import optree
 from numpy.exceptions import AxisError
 
-from nbdiff.autodiff.wrappers import transform
 from nbdiff.core.aliasing import freeze
 from nbdiff.core.errors import TracingError, name_of
 from nbdiff.core.graph import Graph, Node
@@ -17,10 +16,11 @@ from nbdiff.core.op import Mask, ops
 from nbdiff.core.spec import Spec, make_spec
 from nbdiff.core.tensor import Tensor, operand
 from nbdiff.core.tracer import trace
-from nbdiff.kernels.basics import cast, move_axis, with_batch
-from nbdiff.kernels.families import Elementwise
+from nbdiff.kernels.toolkit.families import Elementwise
+from nbdiff.kernels.toolkit.rule_helpers import cast, move_axis, with_batch
 from nbdiff.ops.arguments import one_axis, tensor
 from nbdiff.transforms.staging import Flattened, stage
+from nbdiff.transforms.wrappers import transform
 
 
 class _Batch(NamedTuple):

@@ -1,1 +1,6 @@
 """What several test modules share."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+DATA = ROOT / "tests" / "data"

@@ -7,15 +7,15 @@ run `python -m support.pickled COMMIT` in `tests/`, with that release installed.
 import pickle
 import sys
 from functools import partial
-from pathlib import Path
 
 import numba
 import numpy as np
 import optree
 
 import nbdiff as nd
+from support import DATA
 
-FOLDER = Path(__file__).parent.parent / "data" / "pickles"
+FOLDER = DATA / "pickles"
 X = np.linspace(-1, 2, 12).reshape(4, 3)
 OPTIMIZERS = {
     "SGD": partial(nd.optim.SGD, 0.1, momentum=0.9, nesterov=True, clipnorm=1.0),

@@ -1,0 +1,245 @@
+"""From steps to their code: buffers get homes, and a generic program's numbers move to a table."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from nbdiff.compiler.cpu.bands import work
+from nbdiff.compiler.cpu.code import (
+    Address,
+    Axis,
+    BandCode,
+    BranchCode,
+    HistoryCode,
+    Home,
+    Instruction,
+    KernelCode,
+    LoopCode,
+    Number,
+    Output,
+    ProductCode,
+    RepeatCode,
+    Slot,
+    TimedCode,
+)
+from nbdiff.compiler.cpu.front_end import scalar_code
+from nbdiff.compiler.cpu.widen import ScalarCode
+from nbdiff.compiler.expr import Access, Affine, Buffer, Expr, Site
+from nbdiff.compiler.memory import Workspace
+from nbdiff.compiler.steps import Band, Branch, History, KernelCall, Loop, Product, Repeat, Step, View, Write, all_steps
+from nbdiff.core.spec import DType
+
+GENERIC_RANK = 3  # generic loops are padded to this, so that most ranks share their code
+SHORT_ROW, MANY_ROWS = 16, 1024  # so many rows this short get generic code for their length, which needs no masks
+WORK_PER_LOOK = 50_000  # in a loop, between two looks at the clock
+
+
+class Description:
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        arguments: Sequence[Buffer],
+        workspace: Workspace,
+        specialised: bool,
+        counters: int | None,
+    ) -> None:
+        self.numbers: list[int] = []
+        self.sites: dict[Site, int] = {}
+        self.imports: dict[str, int] = {}
+        self.labels: list[str] = []  # of the timed steps
+        self._specialised, self._workspace = specialised, workspace
+        self._homes = {buffer: Home("argument", position) for position, buffer in enumerate(arguments)}
+        self._counters = None if counters is None else Home("argument", counters)
+        self._stacks: dict[object, int] = {}
+        self.code = self._block(steps)
+
+    def _number(self, value: int) -> Number:
+        if self._specialised:
+            return value
+        self.numbers.append(value)
+        return Slot(len(self.numbers) - 1)
+
+    def _all(self, values: Sequence[int]) -> tuple[Number, ...]:
+        return tuple(map(self._number, values))
+
+    def _site(self, site: Site) -> int:
+        return self.sites.setdefault(site, len(self.sites) + 1)
+
+    def _home(self, buffer: Buffer) -> Home:
+        buffer = buffer.storage
+        if buffer not in self._homes:
+            offset = self._workspace.offsets.get(buffer)
+            local = Home("local", len(self._homes), buffer.nbytes)
+            self._homes[buffer] = local if offset is None else Home("workspace", self._number(offset))
+        return self._homes[buffer]
+
+    def _scalar(self, op: Any, dtypes: Sequence[DType], result: DType) -> ScalarCode:
+        code = scalar_code(op.forward, tuple(dtypes), result)
+        self.imports.update(code.imports)
+        return code
+
+    def _block(self, steps: Sequence[Step]) -> tuple[Any, ...]:
+        describers: dict[type, Any] = {
+            Band: self._band,
+            KernelCall: self._kernel,
+            Branch: self._branch,
+            Repeat: self._repeat,
+            History: self._history,
+        }
+        return tuple(self._timed(step, describers[type(step)](step)) for step in steps)
+
+    def _timed(self, step: Step, code: Any) -> Any:
+        if self._counters is None or not isinstance(step, Band | KernelCall):
+            return code
+        self.labels.append("+".join(dict.fromkeys(step.labels)))
+        return TimedCode(code, self._counters, len(self.labels) - 1)
+
+    def _band(self, band: Band) -> BandCode:
+        for buffer, size in band.scratch.items():
+            self._homes[buffer] = Home("scratch", len(self._homes), size * buffer.dtype.itemsize)
+        parts = []
+        for step, span in zip(band.steps, band.spans):
+            span = span if band.chunks > 1 else 0
+            if isinstance(step, Loop):
+                describer = _LoopDescriber(self, step)
+                code: Any = describer.describe(span)
+                buffers = list(describer.pointers)
+            else:
+                code, buffers = self._product(step, span, band.by_columns), [view.buffer for view in step.views]
+            parts.append((code, tuple(map(self._home, buffers))))
+        return BandCode(self._number(band.chunks), tuple(parts), band.fallible)
+
+    def _axis(self, extent: int, span: int) -> Axis:
+        return Axis(*self._all([extent, span, span or extent]))
+
+    def _view(self, view: View, pointer: int, padding: int = 0) -> Address:
+        return Address(pointer, self._number(view.offset), self._all((0,) * padding + view.strides))
+
+    def _product(self, product: Product, span: int, by_columns: bool) -> ProductCode:
+        (m, n, k), batch = product.extents, product.out.shape[:-2]
+        padding = 0 if self._specialised else max(0, GENERIC_RANK - len(batch))
+        cut = 0 if batch else 2 if by_columns else 1
+        axes = tuple(self._axis(extent, span * (i == cut)) for i, extent in enumerate((math.prod(batch), m, n)))
+        views = tuple(self._view(view, pointer, padding) for pointer, view in enumerate(product.views))
+        return ProductCode(product.out.dtype, self._all((1,) * padding + batch), axes, self._number(k), views)
+
+    def _kernel(self, call: KernelCall) -> KernelCode:
+        symbol, rank = f"array_kernel{len(self.imports)}", len(call.batch)
+        self.imports[symbol] = call.address
+        arrays = tuple(
+            (
+                self._home(view.buffer),
+                view.dtype.itemsize,
+                self._view(view._replace(strides=view.strides[:rank]), 0),
+                self._all(view.shape[rank:]),
+            )
+            for view in (*call.inputs, *call.outputs)
+        )
+        chunks = self._number(call.chunks) if rank else 1
+        batch, integers = self._all(call.batch), self._all(call.integers)
+        return KernelCode(symbol, batch, arrays, integers, chunks, self._site(call.site))
+
+    def _branch(self, branch: Branch) -> BranchCode:
+        flag = self._home(branch.flag.buffer), self._number(branch.flag.offset)
+        return BranchCode(*flag, self._block(branch.then), self._block(branch.otherwise))
+
+    def _repeat(self, repeat: Repeat) -> RepeatCode:
+        rows = []
+        for row in repeat.rows:
+            self._homes[row.buffer], size = Home("row", len(self._homes)), row.buffer.dtype.itemsize
+            rows.append((self._homes[row.buffer], self._home(row.parent), row.offset * size, row.stride * size))
+        steps = [*repeat.test, *repeat.body]
+        is_opaque = any(isinstance(step, KernelCall) for step in all_steps(steps))  # a round may take any time
+        look_every = 1 if is_opaque else 1 << (WORK_PER_LOOK // (20 + sum(map(work, steps)))).bit_length()
+        test, flag = self._block(repeat.test), self._home(repeat.flag) if repeat.flag else None
+        return RepeatCode(repeat.count, tuple(rows), test, flag, self._block(repeat.body), look_every)
+
+    def _history(self, history: History) -> HistoryCode:
+        buffers = tuple((self._home(buffer), buffer.nbytes) for buffer in history.buffers)
+        stack = self._stacks.setdefault(history.stack, len(self._stacks))
+        return HistoryCode(stack, buffers, self._home(history.flag) if history.flag else None)
+
+
+def _has_short_rows(loop: Loop) -> bool:
+    if loop.vector_axis != -1 or len(loop.axes) < 2:
+        return False
+    axis, extent = loop.axes[-1]
+    is_dense = all(affine.stride(axis) in (0, 1) for affine in loop.affines)
+    return is_dense and extent <= SHORT_ROW and loop.size >= MANY_ROWS * extent
+
+
+class _LoopDescriber:
+    def __init__(self, program: Description, loop: Loop) -> None:
+        self.program, self.loop = program, loop
+        generic = not program._specialised
+        padded = generic and loop.vector_axis == -1 and not all(x.buffer.is_scalar for x in loop.accesses)
+        self.padding = max(0, GENERIC_RANK - len(loop.axes)) if padded else 0
+        self.short_rows = generic and _has_short_rows(loop)
+        self.pointers: dict[Buffer, int] = {}
+        self.positions: dict[Expr, int] = {}
+
+    def describe(self, span: int) -> LoopCode:
+        loop, program = self.loop, self.program
+        axes = [program._axis(1, 0) for _ in range(self.padding)]
+        axes += [program._axis(extent, span * (i == 0)) for i, (_, extent) in enumerate(loop.axes)]
+        if self.short_rows:
+            _, length = loop.axes[-1]
+            axes[-1] = Axis(length, 0, length)
+        indices = {x for expr in loop.exprs if expr.kind == "position" for x in expr.args}
+        indices |= {x for access in loop.accesses for x, _ in access.lookups}
+        instructions = []
+        for expr in loop.exprs:
+            args = tuple(map(self._position, expr.args))
+            instructions.append(Instruction(expr.kind, expr.dtype, args, self._detail(expr, expr in indices)))
+            self.positions[expr] = len(self.positions)
+        outputs = tuple(map(self._output, loop.statements))
+        return LoopCode(tuple(axes), loop.vector_axis % max(1, len(axes)), tuple(instructions), outputs)
+
+    def _position(self, expr: Expr) -> int:
+        while expr in self.loop.forwarded:
+            expr = self.loop.forwarded[expr]
+        return self.positions[expr]
+
+    def _strides(self, affine: Affine, keep_zeros: bool) -> tuple[Number, ...]:
+        strides = [0] * self.padding + [affine.stride(axis) for axis, _ in self.loop.axes]
+        if strides and (self.short_rows or (keep_zeros and not strides[-1])):
+            return *self.program._all(strides[:-1]), strides[-1]
+        return self.program._all(strides)
+
+    def _address(self, access: Access, keep_zeros: bool) -> Address:
+        """With `keep_zeros`, even generic code knows whether the address moves along the innermost axis."""
+        pointer, number = self.pointers.setdefault(access.buffer.storage, len(self.pointers)), self.program._number
+        lookups = tuple((self._position(x), number(stride)) for x, stride in access.lookups)
+        strides = self._strides(access.affine, keep_zeros)
+        if access.buffer.is_scalar:
+            strides = (0,) * len(strides)
+        return Address(pointer, number(access.affine.offset), strides, lookups)
+
+    def _ramp(self, affine: Affine) -> Address:
+        return Address(0, self.program._number(affine.offset), self._strides(affine, False))
+
+    def _detail(self, expr: Expr, is_index: bool) -> Any:
+        program, detail = self.program, expr.detail
+        if expr.kind == "load":
+            return self._address(detail, is_index)
+        if expr.kind == "index":
+            return self._ramp(detail)
+        if expr.kind == "within":
+            return self._ramp(detail[0]), program._number(detail[1])
+        if expr.kind == "call":
+            return program._scalar(detail, [arg.dtype for arg in expr.args], expr.dtype)
+        if expr.kind == "position":
+            return program._number(detail[0]), program._site(detail[1])
+        if expr.kind == "require":
+            return program._site(detail)
+        return repr(detail) if expr.kind == "constant" else None
+
+    def _output(self, write: Write) -> Output:
+        op, dtype = write.reduction, write.value.dtype
+        combine = op and self.program._scalar(op, [dtype, dtype], dtype)
+        address = self._address(write.target, bool(op) and not write.accumulates)
+        identity, chunk_stride = op and repr(op.identity(dtype)), self.program._number(write.chunk_stride)
+        value = self._position(write.value)
+        return Output(address, write.target.buffer.dtype, value, combine, identity, write.accumulates, chunk_stride)

@@ -1,0 +1,325 @@
+"""Writes a loop nest as vector instructions.
+
+One axis runs a vector at a time. A value is computed in the outermost loop that fixes it, and stays scalar unless it
+varies along that axis. A reduction stays in registers across the innermost axes that it reduces.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from nbdiff.compiler.cpu.code import Address, Axis, Instruction, LoopCode, Number, Output, Slot
+from nbdiff.compiler.cpu.vectors import Lanes, cast, load_vector, store_vector
+from nbdiff.core.spec import DType
+from nbdiff.runtime import native
+from nbdiff.runtime.ir import Cell, Function, Value, kind_of, stored_kind
+
+SHORT_LOOP = 512  # elements; below this, more vectors in flight would only cost compile time
+LONG_CHAIN = 40  # instructions; from here on, latency bounds a loop unless more vectors are in flight
+
+
+class Frame(NamedTuple):
+    """What a piece of code is given besides its buffers."""
+
+    f: Function
+    numbers: Value
+    status: Value
+    chunk: Any
+
+    def number(self, number: Number) -> Any:
+        return self.f.field(self.numbers, number.position) if isinstance(number, Slot) else number
+
+    def bounds(self, axis: Axis) -> tuple[Any, Any]:
+        extent, step, span = map(self.number, axis)
+        start = self.chunk * step
+        even = type(extent) is int and extent % span == 0
+        return start, start + span if even else self.f.min(start + span, extent)
+
+    def fail(self, site: Any, detail: Any = 0) -> None:
+        self.f.store(detail, self.f.at(self.status, 1))
+        self.f.store(site, self.status)
+
+
+def _parse(text: str, dtype: DType) -> Any:
+    return float(text) if dtype.kind == "f" else text == "True" if dtype.kind == "b" else int(text)
+
+
+class LoopWriter:
+    def __init__(self, frame: Frame, code: LoopCode, pointers: Sequence[Value]) -> None:
+        self.frame, self.f, self.code, self.pointers = frame, frame.f, code, pointers
+        self.rank, self.vector_axis = len(code.axes), code.vector_axis
+        self.depends: list[set[int]] = []
+        for instruction in code.instructions:
+            own = self._axes_of(address) if (address := _address_in(instruction)) else set()
+            self.depends.append(own.union(*(self.depends[arg] for arg in instruction.args)))
+        self.values: dict[int, Value] = {}
+        self.position: list[Any] = [0] * self.rank
+        self.totals: dict[int, Cell] = {}
+        self.numbers: dict[Number, Any] = {}
+        self.width = self._width()
+
+    def write(self) -> None:
+        for slot in _slots(self.code):  # loaded once, ahead of the loops
+            self.numbers[slot] = self.frame.number(slot)
+        self.ranges = [self.frame.bounds(axis) for axis in self.code.axes]
+        self._level(0, None)
+
+    def _number(self, number: Number) -> Any:
+        return self.numbers.get(number, number)
+
+    def _axes_of(self, address: Address) -> set[int]:
+        moving = {axis for axis, stride in enumerate(address.strides) if stride != 0}
+        return moving.union(*(self.depends[position] for position, _ in address.lookups))
+
+    def _width(self) -> int:
+        if not self.rank:
+            return 0
+        varying = [x for x, axes in zip(self.code.instructions, self.depends) if self.vector_axis in axes]
+        dtypes = [x.dtype for x in varying] or [output.dtype for output in self.code.outputs]
+        size = min([dtype.itemsize for dtype in dtypes if dtype.kind == "f"] or [max(4, *(x.itemsize for x in dtypes))])
+        longest = max((len(x.detail.instructions) for x in varying if x.kind == "call"), default=0)
+        length = sum(len(x.detail.instructions) if x.kind == "call" else 1 for x in varying)
+        in_flight = 1 if any(x.kind == "load" and x.detail.lookups for x in varying) else 2
+        elements = math.prod(x.extent if isinstance(x.extent, int) else SHORT_LOOP for x in self.code.axes)
+        if longest > 12 and length >= LONG_CHAIN and elements >= SHORT_LOOP:
+            in_flight = 4
+        width, extent = native.target().vector_bytes // size * in_flight, self.code.axes[self.vector_axis].extent
+        whole = isinstance(extent, int) and self.code.axes[self.vector_axis].step == 0
+        return extent if whole and extent < 2 * width else width  # type: ignore[return-value,operator]
+
+    # The nest
+
+    def _run_start(self, output: Output) -> int:
+        """The depth from which the output's address stands still."""
+        if self._maybe_still(output):
+            return self.rank - 1
+        return max(self._axes_of(output.address), default=-1) + 1
+
+    def _maybe_still(self, output: Output) -> bool:
+        """Whether only the run-time stride tells if the vector axis is reduced."""
+        address = output.address
+        moved = any(self.vector_axis in self.depends[position] for position, _ in address.lookups)
+        return output.accumulates and self.rank > 0 and isinstance(address.strides[-1], Slot) and not moved
+
+    def _level(self, depth: int, lanes: Lanes | None) -> None:
+        for i, instruction in enumerate(self.code.instructions):
+            if max(self.depends[i], default=-1) == depth - 1:
+                self.values[i] = self._evaluate(instruction, lanes if self.vector_axis in self.depends[i] else None)
+        if depth == self.rank:
+            for i, output in enumerate(self.code.outputs):
+                self._put(i, output, lanes)
+            return
+        reducing = [(i, x) for i, x in enumerate(self.code.outputs) if x.combine and self._run_start(x) == depth]
+        for i, output in reducing:
+            self.totals[i] = self.f.cell(self._identity(output, lanes.width if lanes else self.width))
+        if depth == self.vector_axis:
+            self._vector_loop(depth)
+        else:
+            with self.f.count(*self.ranges[depth]) as self.position[depth]:
+                self._level(depth + 1, lanes)
+        self.position[depth] = 0
+        for i, output in reducing:
+            total = self.totals.pop(i).get()
+            with self.f.when(self._is_still(output)):
+                self._store(output, total if lanes else self._across(output, total), lanes)
+
+    def _is_still(self, output: Output) -> Any:
+        return self._number(output.address.strides[-1]) == 0 if self._maybe_still(output) else True
+
+    def _vector_loop(self, depth: int) -> None:
+        f, axis, width, (start, stop) = self.f, self.code.axes[depth], self.width, self.ranges[depth]
+        if isinstance(axis.extent, Slot) or axis.step % width:  # type: ignore[operator]
+            with f.count(start, stop, width) as self.position[depth]:
+                self._level(depth + 1, Lanes(width, f.min(stop - self.position[depth], width)))
+            return
+        tail = axis.extent % width
+        if axis.extent >= width:
+            with f.count(start, f.min(stop, axis.extent - tail) if tail else stop, width) as self.position[depth]:
+                self._whole_vector(depth, Lanes(width))
+        if tail:
+            self.position[depth] = axis.extent - tail
+            with f.when(stop == axis.extent):
+                self._level(depth + 1, Lanes(tail))
+
+    def _whole_vector(self, depth: int, lanes: Lanes) -> None:
+        """Masks are slow, so where a vector lies inside every window, a second copy of the body does without them."""
+        inside: Any = True
+        windows = [x.detail for x in self.code.instructions if x.kind == "within" and x.detail[0].strides[depth] == 1]
+        for address, extent in windows if depth == self.rank - 1 else ():
+            first = self.f.coerce(self._offset(address))
+            inside = (first >= 0) & (first + lanes.width <= extent) & inside
+        if inside is True:
+            return self._level(depth + 1, lanes)
+        with self.f.when(~inside, rarely=True) as otherwise:
+            self._level(depth + 1, lanes)
+            otherwise()
+            self._level(depth + 1, lanes._replace(inside=True))
+        return None
+
+    # Values
+
+    def _offset(self, address: Address) -> Any:
+        """The affine part, at the first lane."""
+        return sum(
+            (self.position[axis] * self._number(x) for axis, x in enumerate(address.strides) if x != 0),
+            self._number(address.offset),
+        )
+
+    def _locate(self, address: Address, dtype: DType, extra: Any = 0) -> tuple[Value, Any]:
+        """The first lane's pointer and the step to the next, or a vector of pointers."""
+        f, kind, offset = self.f, stored_kind(kind_of(dtype)), self._offset(address) + extra
+        stride = self._number(address.strides[self.vector_axis]) if self.rank else 0
+        for position, step in address.lookups:
+            offset = offset + self.values[position] * self._number(step)
+            if lanes := self.values[position].lanes:  # a step of 0 folds away, yet the lanes must stay apart
+                offset = f.coerce(offset, "i64", lanes)
+        if isinstance(offset, Value) and offset.lanes:
+            offset = offset + f.vector(range(offset.lanes), "i64") * stride
+        return f.at(self.pointers[address.pointer], offset, kind), stride
+
+    def _ramp(self, address: Address, lanes: Lanes | None) -> Value:
+        first = self.f.coerce(self._offset(address))
+        if not lanes:
+            return first
+        return first + self.f.vector(range(lanes.width), "i64") * self._number(address.strides[self.vector_axis])
+
+    def _evaluate(self, instruction: Instruction, lanes: Lanes | None) -> Value:
+        f, (kind, dtype, _, detail) = self.f, instruction
+        args = [self.values[arg] for arg in instruction.args]
+        if kind == "constant":
+            return f.constant(_parse(detail, dtype), kind_of(dtype))
+        if kind == "load":
+            guard = args[-1] if len(args) > len(detail.lookups) else None
+            return self._load(detail, dtype, lanes, guard)
+        if kind == "call":
+            return detail.write(f, args)
+        if kind == "cast":
+            return cast(f, args[0], self.code.instructions[instruction.args[0]].dtype, dtype)
+        if kind == "index":
+            return self._ramp(detail, lanes)
+        if kind == "within":
+            return self._within(detail[0], self._number(detail[1]), lanes)
+        if kind == "position":
+            extent, site = detail
+            return self._checked(args[0], self.code.instructions[instruction.args[0]].dtype, extent, site, lanes)
+        if kind == "require":
+            with f.when(f.any(self._active(~args[1], lanes)), rarely=True):
+                self.frame.fail(detail)
+            return args[0]
+        return f.select(*args) if kind == "select" else args[0] & args[1]
+
+    def _active(self, condition: Value, lanes: Lanes | None) -> Value:
+        mask = lanes and lanes.mask(self.f)
+        return condition if mask is None else condition & mask
+
+    def _load(self, address: Address, dtype: DType, lanes: Lanes | None, guard: Value | None) -> Value:
+        f, kind, (pointer, stride) = self.f, kind_of(dtype), self._locate(address, dtype)
+        if lanes:
+            return f.from_stored(load_vector(f, pointer, stride, stored_kind(kind), lanes, guard), kind)
+        if guard is not None:
+            pointer = f.select(guard, pointer, self.frame.status)  # any readable word will do
+        return f.from_stored(f.load(pointer, stored_kind(kind)), kind)
+
+    def _within(self, address: Address, extent: Any, lanes: Lanes | None) -> Value:
+        f = self.f
+        if not lanes or address.strides[self.vector_axis] != 1:
+            return f.compare("ult", self._ramp(address, lanes), extent)
+        if lanes.inside:
+            return f.constant(True, "i1")
+        first, lane = self._offset(address), f.vector(range(lanes.width))  # narrow lanes compare faster
+        low, high = (
+            f.convert("trunc", f.coerce(f.min(f.max(x, 0), lanes.width)), "i32") for x in (0 - first, extent - first)
+        )
+        return (lane >= low) & (lane < high)
+
+    def _checked(self, index: Value, dtype: DType, extent: Number, site: int, lanes: Lanes | None) -> Value:
+        f, size = self.f, self._number(extent)
+        if index.kind != "i64":
+            index = f.convert("sext" if dtype.kind == "i" else "zext", index, "i64")
+        position = f.select(index < 0, index + size, index) if dtype.kind == "i" else index
+        outside = f.compare("uge", position, size)
+        wrong = self._active(outside, lanes)
+        with f.when(f.any(wrong), rarely=True), f.count(0, max(1, wrong.lanes)) as lane, f.when(f.lane(wrong, lane)):
+            self.frame.fail(site, f.lane(index, lane))
+        return f.select(outside, 0, position)
+
+    # Outputs
+
+    def _identity(self, output: Output, width: int) -> Value:
+        dtype = self.code.instructions[output.value].dtype
+        return self.f.constant(_parse(output.identity, dtype), kind_of(dtype), width)
+
+    def _padded(self, output: Output, value: Value, width: int) -> Value:
+        if value.lanes == width:
+            return value
+        return self.f.shuffle(value, self._identity(output, value.lanes), [min(i, value.lanes) for i in range(width)])
+
+    def _across(self, output: Output, value: Value) -> Value:
+        """Combine the lanes, pairwise."""
+        f, combine = self.f, output.combine
+        assert combine is not None
+        pieces, start = [], 0
+        for bit in reversed(range(value.lanes.bit_length())):
+            if value.lanes >> bit & 1:
+                pieces.append(f.shuffle(value, value, range(start, start + (1 << bit))))
+                start += 1 << bit
+        total = pieces.pop(0)
+        while total.lanes > 1:
+            half = total.lanes // 2
+            total = combine.write(f, [f.shuffle(total, total, range(start, start + half)) for start in (0, half)])
+            if pieces and pieces[0].lanes == half:
+                total = combine.write(f, [total, pieces.pop(0)])
+        return f.lane(total, 0)
+
+    def _put(self, i: int, output: Output, lanes: Lanes | None) -> None:
+        f, value = self.f, self.values[output.value]
+        value = f.coerce(value, value.kind, lanes.width if lanes else 0)
+        if i not in self.totals:
+            return self._store(output, value, lanes)
+        assert lanes is not None and output.combine is not None
+        with f.when(self._is_still(output)) as otherwise:
+            total, mask = self.totals[i], lanes.mask(f)
+            term = value if mask is None else f.select(mask, value, self._identity(output, lanes.width))
+            total.set(output.combine.write(f, [total.get(), self._padded(output, term, total.lanes)]))
+            if self._maybe_still(output):
+                otherwise()
+                self._store(output, value, lanes)
+        return None
+
+    def _store(self, output: Output, value: Value, lanes: Lanes | None) -> None:
+        f, kind = self.f, kind_of(output.dtype)
+        value = cast(f, value, self.code.instructions[output.value].dtype, output.dtype)
+        own_part = self.frame.chunk * self._number(output.chunk_stride)
+        pointer, stride = self._locate(output.address, output.dtype, own_part)
+
+        def combined(old: Value, new: Value) -> Value:
+            assert output.combine is not None
+            return output.combine.write(f, [f.from_stored(old, kind), new])
+
+        def store_one(place: Value, new: Value) -> None:
+            f.store(f.to_stored(combined(f.load(place, stored_kind(kind)), new) if output.accumulates else new), place)
+
+        if not lanes:
+            store_one(pointer, value)
+        elif pointer.lanes:  # lane by lane, since two may have the same address
+            for lane in range(lanes.width):
+                with f.when(True if lanes.count is None else lane < lanes.count):
+                    store_one(f.lane(pointer, lane), f.lane(value, lane))
+        else:
+            if output.accumulates:
+                value = combined(load_vector(f, pointer, stride, stored_kind(kind), lanes, None), value)
+            store_vector(f, pointer, stride, f.to_stored(value), lanes)
+
+
+def _address_in(instruction: Instruction) -> Address | None:
+    if instruction.kind == "within":
+        return instruction.detail[0]
+    return instruction.detail if instruction.kind in ("load", "index") else None
+
+
+def _slots(code: Any) -> list[Slot]:
+    if isinstance(code, Slot):
+        return [code]
+    return [slot for part in code for slot in _slots(part)] if isinstance(code, tuple) else []

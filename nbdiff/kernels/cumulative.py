@@ -1,0 +1,116 @@
+"""Running sums and products, and sliding dot products, along the last axis."""
+
+from typing import Any
+
+import numpy as np
+
+from nbdiff.core.op import Gradients, ops
+from nbdiff.core.spec import Spec, make_spec
+from nbdiff.core.tensor import Tensor
+from nbdiff.kernels.arithmetic import chain
+from nbdiff.kernels.toolkit.families import opaque
+from nbdiff.kernels.toolkit.rule_helpers import filled, total
+
+
+def _padded(x: Tensor, before: int, after: int, value: float = 0) -> Tensor:
+    head, tail = (filled(make_spec((*x.shape[:-1], count), x.dtype), value) for count in (before, after))
+    return ops.concatenate(head, x, tail, axis=x.ndim - 1)
+
+
+@opaque(
+    lambda x, reverse: x,
+    lambda g, out, x, reverse: ops.cumsum(g, reverse=not reverse),
+    ranks=(1,),
+    jvp=lambda tangents, out, x, reverse: ops.cumsum(tangents[0], reverse=reverse),
+)
+def cumsum(x: Any, out: Any, reverse: int) -> None:
+    """Running sums, from either end. float32 is added up in float64."""
+    if len(x):
+        i, step = (len(x) - 1, -1) if reverse else (0, 1)
+        running = x[i] * np.uint32(1)  # widens float32 and nothing else
+        out[i] = running
+        for _ in range(len(x) - 1):
+            i += step
+            running += x[i]
+            out[i] = running
+
+
+def _by_factors(g: Tensor, out: Tensor, factors: Tensor, terms: Tensor, reverse: bool) -> Tensor:
+    flow = recurrence(factors, g, reverse=not reverse)
+    return chain(flow[..., :-1], out[..., 1:]) if reverse else chain(flow[..., 1:], out[..., :-1])
+
+
+def _recurrence_tangent(tangents: Gradients, out: Tensor, factors: Tensor, terms: Tensor, reverse: bool) -> Tensor:
+    carried = tangents[0]
+    if carried is not None:
+        carried = _padded(chain(carried, out[..., 1:] if reverse else out[..., :-1]), int(not reverse), int(reverse))
+    return recurrence(factors, total([carried, tangents[1]]), reverse=reverse)
+
+
+def _recurrence_shape(factors: Spec, terms: Spec, reverse: bool) -> Spec:
+    if factors.size != terms.size - 1:
+        raise ValueError(f"a recurrence of {terms.size} terms needs {terms.size - 1} factors, not {factors.size}")
+    return terms
+
+
+@opaque(
+    _recurrence_shape,
+    _by_factors,
+    lambda g, out, factors, terms, reverse: ops.recurrence(factors, g, reverse=not reverse),
+    ranks=(1, 1),
+    jvp=_recurrence_tangent,
+)
+def recurrence(factors: Any, terms: Any, out: Any, reverse: int) -> None:
+    """Each result is its term plus the previous result times the factor between them. A zero beats NaN, as in `chain`.
+
+    Its derivatives are recurrences too, so those of `cumprod` never divide, at any order.
+    """
+    i, step = (len(factors), -1) if reverse else (0, 1)
+    running = np.float64(terms[i])
+    out[i] = running
+    for _ in range(len(factors)):
+        factor = factors[min(i, i + step)]
+        i += step
+        running = terms[i] + (0.0 if factor == 0 or running == 0 else factor * running)
+        out[i] = running
+
+
+def _earlier(products: Tensor) -> Tensor:
+    return _padded(products[..., :-1], 1, 0, 1)
+
+
+@opaque(
+    lambda x: x,
+    lambda g, out, x: chain(recurrence(x[..., 1:], g, reverse=True), _earlier(out)),
+    ranks=(1,),
+    jvp=lambda tangents, out, x: recurrence(x[..., 1:], chain(tangents[0], _earlier(out)), reverse=False),
+)
+def cumprod(x: Any, out: Any) -> None:
+    """Running products."""
+    for i in range(len(x)):
+        out[i] = out[i - 1] * x[i] if i else x[i]
+
+
+def _overlaps(signal: Spec, taps: Spec) -> Spec:
+    if not 0 < taps.size <= signal.size:
+        raise ValueError(f"cannot slide {taps.size} elements along {signal.size}")
+    return make_spec((signal.size - taps.size + 1,), signal.dtype)
+
+
+@opaque(
+    _overlaps,
+    lambda g, out, signal, taps: ops.correlate(_padded(g, taps.shape[-1] - 1, taps.shape[-1] - 1), taps[..., ::-1]),
+    lambda g, out, signal, taps: ops.correlate(signal, g),
+    ranks=(1, 1),
+    jvp=lambda tangents, out, signal, taps: total(
+        ops.correlate(a, b) for a, b in ((tangents[0], taps), (signal, tangents[1])) if a is not None and b is not None
+    ),
+)
+def correlate(signal: Any, taps: Any, out: Any) -> None:
+    """The dot product of `taps` with each stretch of `signal` that is as long."""
+    for i in range(len(out)):
+        out[i] = 0
+    for j in range(len(taps)):
+        tap, shifted = taps[j], signal[j:]
+        for i in range(len(out)):
+            out[i] += tap * shifted[i]

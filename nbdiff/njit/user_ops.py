@@ -1,0 +1,167 @@
+"""Ops made of users' own Numba kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import compress
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core.errors import NumbaError
+from numba.extending import is_jitted
+from numba.np.numpy_support import as_dtype
+
+from nbdiff.core.errors import GradientError
+from nbdiff.core.masks import spread
+from nbdiff.core.op import Gradients, Mask, Op, _registry
+from nbdiff.core.spec import Shape, Spec, make_spec
+from nbdiff.core.tensor import Tensor
+from nbdiff.kernels.toolkit.families import Opaque
+from nbdiff.kernels.toolkit.rule_helpers import total
+from nbdiff.njit.generated import define, numbered
+
+
+@numba.njit
+def _store(result: Any, target: Any) -> None:
+    value = np.asarray(result)
+    if value.shape != target.shape:
+        raise ValueError("a kernel given to register_op returned an array of the wrong shape")
+    flat = target.flat
+    for i, element in enumerate(value.flat):  # slice assignment takes Numba seconds to compile
+        flat[i] = element
+
+
+def declared_signatures(function: Any) -> list[Any]:
+    """The signatures given to `@njit`, if any. Numba compiles such a function for no others."""
+    return [] if getattr(function, "_can_compile", True) else function.nopython_signatures
+
+
+def _example(kernel: Any, shape: Shape, spec: Spec) -> Any:
+    """An input of the very type that the kernel will get: ones for floats, and zeros for integers."""
+    array = np.full(shape, spec.floating, spec.dtype)
+    array.flags.writeable = bool(declared_signatures(kernel))
+    return array[()]
+
+
+class _UserKernel(Opaque):
+    """Calls a user's kernel, and stores what it returns. With `needed`, it is a joint backward kernel."""
+
+    foreign = True
+
+    def __init__(self, kernel: Any, shapes: Callable[..., Any], needed: Mask | None = None, **options: Any) -> None:
+        super().__init__(kernel, shapes, **options)
+        self._needed, self._storing = needed, cache(self._make_storing)
+
+    def differentiable(self, *specs: Spec, **params: Any) -> Mask:
+        return tuple(spec.floating for spec in specs)
+
+    def kernel_for(self, *specs: Spec) -> Any:
+        return self._storing(tuple(bool(spec.ndim) for spec in specs))
+
+    def _make_storing(self, are_arrays: Mask) -> Any:
+        inputs = numbered("x", len(are_arrays))
+        array = "{}.copy()" if declared_signatures(self.forward) else "{}"  # a signature takes no read-only array
+        given = [array.format(x) if is_array else f"{x}[()]" for x, is_array in zip(inputs, are_arrays)]
+        results = ["result"]
+        if self._needed is not None:
+            given.append(repr(self._needed))
+            results = [f"result[{i}]" for i, wanted in enumerate(self._needed) if wanted]
+        outputs = numbered("y", len(results))
+        lines = [f"result = kernel({', '.join(given)})", *map("store({}, {})".format, results, outputs)]
+        storing = define(inputs + outputs, lines, kernel=self.forward, store=_store)
+        return numba.njit(storing, nogil=True, error_model="numpy")
+
+
+class _Derivative(_UserKernel):
+    """Takes `(vector, out, *inputs)`, and gives arrays like the chosen ones of `(out, *inputs)`."""
+
+    def __init__(self, name: str, kernel: Any, chosen: Mask, joint: bool = False) -> None:
+        def shapes(vector: Spec, *specs: Spec) -> tuple[Spec, ...]:
+            return tuple(compress(specs, chosen))
+
+        super().__init__(kernel, shapes, chosen[1:] if joint else None, name=name, multiple=True, register=False)
+
+    def vjp(self, needed: Mask, g: Any, out: Any, *inputs: Tensor, **params: Any) -> Gradients:
+        raise self.no_derivative(". For higher orders, write the rule in ops with nd.custom_gradient")
+
+
+class UserOp(_UserKernel):
+    def __init__(
+        self, name: str, forward: Any, backward: Any, jvp: Sequence[Any], shape: Callable[..., Any] | None
+    ) -> None:
+        super().__init__(forward, cache(self._result), name=name)
+        self._backward, self._shape, self._backward_op = backward, shape, cache(self._make_backward)
+        self._tangent_ops = [kernel and _Derivative(f"the jvp kernel of {name}", kernel, (True,)) for kernel in jvp]
+
+    def _result(self, *specs: Spec) -> Spec:
+        if len(specs) != (count := self.forward.py_func.__code__.co_argcount):
+            raise TypeError(f"{self.name}() takes {count} arrays but {len(specs)} were given")
+        try:
+            return self._tried(specs) if self._shape is None else self._typed(specs, self._shape)
+        except NumbaError as error:
+            raise TypeError(f"Numba cannot compile the kernel of {self.name} for {specs}:\n{error}") from None
+
+    def _tried(self, specs: Sequence[Spec]) -> Spec:
+        try:
+            result = np.asarray(self.forward(*(_example(self.forward, x.shape, x) for x in specs)))
+        except Exception as error:
+            error.add_note(f"{self.name} was tried on ones to find its shape. To avoid that, give it `shape=`.")
+            raise
+        return make_spec(result.shape, result.dtype)
+
+    def _typed(self, specs: Sequence[Spec], shape: Callable[..., Any]) -> Spec:
+        kinds = tuple(numba.typeof(_example(self.forward, (2,) * x.ndim, x)) for x in specs)
+        signature = self.forward.typingctx.resolve_function_type(numba.typeof(self.forward), kinds, {})
+        if signature is None:
+            raise TypeError(f"no signature of the kernel of {self.name} takes {specs}")
+        dtype = as_dtype(getattr(signature.return_type, "dtype", signature.return_type))
+        return make_spec(tuple(map(int, shape(*(x.shape for x in specs)))), dtype)
+
+    def _make_backward(self, needed: Mask) -> _Derivative:
+        joint = is_jitted(self._backward)
+        kernel = self._backward if joint else self._backward[needed.index(True)]
+        if kernel is None:
+            raise self.no_derivative(f" by input {needed.index(True)}, for which it was given no backward kernel")
+        return _Derivative(f"the backward kernel of {self.name}", kernel, (False, *needed), joint)
+
+    def jvp(self, tangents: Gradients, out: Any, *inputs: Tensor, **params: Any) -> Any:
+        given = [(i, tangent) for i, tangent in enumerate(tangents) if tangent is not None]
+        if missing := [i for i, _ in given if self._tangent_ops[i] is None]:
+            raise self.no_derivative(f" in forward mode by input {missing[0]}, for which it was given no `jvp` kernel")
+        return total(self._tangent_ops[i](tangent, out, *inputs)[0] for i, tangent in given)
+
+    def vjp(self, needed: Mask, g: Any, out: Any, *inputs: Tensor, **params: Any) -> Gradients:
+        if is_jitted(self._backward):
+            return spread(needed, self._backward_op(needed)(g, out, *inputs))
+        alone = [tuple(i == j for j in range(len(needed))) for i in range(len(needed))]
+        return [self._backward_op(mask)(g, out, *inputs)[0] if wanted else None for mask, wanted in zip(alone, needed)]
+
+
+def register_op(
+    name: str, forward: Any, backward: Any = None, *, jvp: Any = None, shape: Callable[..., Any] | None = None
+) -> Op:
+    """Make an op of `@numba.njit` kernels. It is pruned on a tape, and called natively inside `jit`.
+
+    `forward(*inputs)` returns an array or a scalar. Kernels get read-only C-ordered arrays, and scalars for 0-d ones.
+    `backward` is a sequence with one kernel `(g, out, *inputs) -> gradient` or None per input, or one joint kernel
+    `(g, out, *inputs, needed) -> tuple of gradients`, whose entries are ignored where `needed[i]` is False.
+    `jvp`, which forward mode needs, has one kernel `(tangent, out, *inputs) -> tangent of out` or None per input.
+    `shape(*shapes)` gives the result's shape. Without it, `forward` is tried once on ones, with zeros for integers.
+    """
+    count = forward.py_func.__code__.co_argcount if is_jitted(forward) else 0
+    backward = [None] * count if backward is None else backward
+    jvp = [None] * count if jvp is None else jvp if isinstance(jvp, list | tuple) else [jvp]
+    kernels = backward if isinstance(backward, list | tuple) else [backward]
+    if not all(is_jitted(kernel) for kernel in (forward, *filter(None, (*kernels, *jvp)))):
+        raise TypeError(f"the kernels of {name} must be functions decorated with @numba.njit")
+    if is_jitted(backward) and count == 1 and backward.py_func.__code__.co_argcount == 3:
+        backward = [backward]
+    if len(jvp) != count or (not is_jitted(backward) and len(backward) != count):
+        raise GradientError(
+            f"{name} has {count} inputs, and needs as many backward or jvp kernels, with None for any gap"
+        )
+    if isinstance(_registry.get(name), UserOp):  # as when a notebook cell runs again
+        del _registry[name]
+    return UserOp(name, forward, backward, jvp, shape)

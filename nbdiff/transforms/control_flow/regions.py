@@ -1,0 +1,170 @@
+"""Ops that hold graphs: a compiled call, a recomputed one, and a branch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any
+
+from nbdiff.autodiff.derived import backward_graph, or_zeros, pull_back, push_forward, with_residuals
+from nbdiff.compiler.simplify import replay_pruned
+from nbdiff.core.graph import Graph
+from nbdiff.core.masks import mask_of, present, spread
+from nbdiff.core.op import Gradients, Mask, Op, Params, Plan, ops
+from nbdiff.core.recorder import EAGER, under
+from nbdiff.core.spec import Spec
+from nbdiff.core.tensor import Tensor
+from nbdiff.core.tracer import trace
+from nbdiff.kernels.toolkit.rule_helpers import aligned, with_batch
+from nbdiff.transforms.vmap import batched_graph, replay_batched
+
+
+class RegionOp(Op):
+    """Its rules build other graphs, so they run as they are, and may read every operand and result."""
+
+    multiple = specialised = True
+    severs = "is a traced function: run it without jit to see what cuts the path inside"
+    graph_parameter = "graph"
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.lowering = name
+
+    def plan_cache(self, params: Params) -> dict[Any, Any]:
+        graph = params[self.graph_parameter]
+        return (graph[0] if isinstance(graph, tuple) else graph).derived.setdefault(self, {})
+
+    def reads(self, plan: Plan, tracked: Mask) -> Sequence[int]:
+        return range(len(plan.specs) + len(plan.results))
+
+
+def tangent_graph(graph: Graph, given: Mask, wanted: Mask) -> Graph:
+    """A graph from `(*inputs, *given tangents)` to `(*outputs, *wanted tangents)`."""
+
+    def run(*values: Tensor) -> list[Tensor]:
+        outs, tangents = push_forward(graph.replay, values[: len(given)], spread(given, values[len(given) :]))
+        return [*outs, *or_zeros(tangents, graph.output_specs, wanted)]
+
+    specs = [*graph.input_specs, *(spec.dense for spec in compress(graph.input_specs, given))]
+    return graph.memo(("tangent", given, wanted), lambda: trace(run, specs))
+
+
+def _without_unused_inputs(graph: Graph, operands: Sequence[Tensor]) -> tuple[Graph, list[Tensor]]:
+    used = [var in graph.used for var in graph.inputs]
+    smaller = graph.memo("used inputs", lambda: Graph(compress(graph.inputs, used), graph.outputs))
+    return smaller, list(compress(operands, used))
+
+
+class Call(RegionOp):
+    """A `jit` function, as the tapes and accumulators outside it see it."""
+
+    def infer(self, *specs: Spec, graph: Graph) -> tuple[Spec, ...]:
+        return graph.output_specs
+
+    def flows(self, plan: Plan, tracked: Mask) -> Mask:
+        graph = plan.params["graph"]
+        return graph.memo(("flows", tracked), lambda: graph.flows(tracked))
+
+    def recorded_as(self, plan: Plan, tracked: Mask) -> Plan:
+        return Plan(self, plan.specs, {"graph": with_residuals(plan.params["graph"], tracked)})
+
+    def vjp(self, needed: Mask, g: Gradients, out: Any, *operands: Tensor, **params: Any) -> Gradients:
+        backward, found = backward_graph(params["graph"], needed, mask_of(g))
+        backward, inputs = _without_unused_inputs(backward, [*operands, *out, *present(g)])
+        return spread(found, self(*inputs, graph=backward) if any(found) else ())
+
+    def with_tangents(self, plan: Plan, operands: Sequence[Tensor], tangents: Gradients) -> Any:
+        given, count = mask_of(tangents), len(plan.results)
+        flows = self.flows(plan, given)
+        results = self(*operands, *present(tangents), graph=tangent_graph(plan.params["graph"], given, flows))
+        return results[:count], spread(flows, results[count:])
+
+    def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Any:
+        return self(*operands, graph=batched_graph(params["graph"], size, batched))
+
+    def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Any:
+        return tuple(ops.alias(out) for out in replay_pruned(params["graph"], operands))
+
+
+class Recompute(Call):
+    """A function whose backward pass runs it again, so that nothing but its inputs is saved."""
+
+    def runner(self, plan: Plan) -> Callable[..., Any]:
+        def run(*operands: Tensor) -> tuple[Tensor, ...]:
+            with under(EAGER):
+                return tuple(ops.alias(out) for out in plan.params["graph"].replay(operands))
+
+        return run
+
+    def recorded_as(self, plan: Plan, tracked: Mask) -> Plan:
+        return plan
+
+    def reads(self, plan: Plan, tracked: Mask) -> Sequence[int]:
+        return range(len(plan.specs))
+
+    def vjp(self, needed: Mask, g: Gradients, out: Any, *operands: Tensor, **params: Any) -> Gradients:
+        token = object()
+        inputs = [ops.barrier(x, token=token) if x.ndim else x for x in operands]
+        return pull_back(params["graph"].replay, inputs, needed, g)[1]
+
+
+class Cond(RegionOp):
+    """`branches[0](*inputs) if predicate else branches[1](*inputs)`. The backward pass runs the branch again."""
+
+    graph_parameter = "branches"
+
+    def infer(self, predicate: Spec, *inputs: Spec, branches: tuple[Graph, Graph]) -> tuple[Spec, ...]:
+        return branches[0].output_specs
+
+    def flows(self, plan: Plan, tracked: Mask) -> Mask:
+        return tuple(map(any, zip(*(graph.flows(tracked[1:]) for graph in plan.params["branches"]))))
+
+    def vjp(self, needed: Mask, g: Gradients, out: Any, *operands: Tensor, **params: Any) -> Gradients:
+        given, count = mask_of(g), len(operands) - 1
+
+        def backward(graph: Graph) -> Graph:
+            def run(*values: Tensor) -> list[Tensor]:
+                _, gradients = pull_back(graph.replay, values[:count], needed[1:], spread(given, values[count:]))
+                return or_zeros(gradients, graph.input_specs, needed[1:])
+
+            specs = [*graph.input_specs, *compress(graph.output_specs, given)]
+            return graph.memo(("branch backward", needed, given), lambda: trace(run, specs))
+
+        return spread(needed, self(*operands, *present(g), branches=tuple(map(backward, params["branches"]))))
+
+    def with_tangents(self, plan: Plan, operands: Sequence[Tensor], tangents: Gradients) -> Any:
+        given, count = mask_of(tangents), len(plan.results)
+        flows = self.flows(plan, given)
+        branches = tuple(tangent_graph(graph, given[1:], flows) for graph in plan.params["branches"])
+        results = self(*operands, *present(tangents), branches=branches)
+        return results[:count], spread(flows, results[count:])
+
+    def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Any:
+        (predicate, *inputs), branches = operands, params["branches"]
+        if not batched[0]:
+            return self(*operands, branches=tuple(batched_graph(graph, size, batched[1:]) for graph in branches))
+        if not all(_is_harmless(node.op) for graph in branches for node in graph.nodes):
+            return NotImplemented
+        sides = [
+            [with_batch(x, varies, size) for x, varies in zip(*replay_batched(graph, size, batched[1:], inputs))]
+            for graph in branches
+        ]
+        return tuple(ops.where(aligned(predicate, True, x.ndim - 1), x, y) for x, y in zip(*sides))
+
+    def without_unused(self, operands: Sequence[Tensor], used: Sequence[bool], **params: Any) -> Any:
+        if all(used):
+            return None
+        branches = tuple(Graph(graph.inputs, compress(graph.outputs, used)) for graph in params["branches"])
+        return spread(used, self(*operands, branches=branches))
+
+
+def _is_harmless(op: Op) -> bool:
+    """Whether an op can run for examples that take the other branch: it cannot fail, hang or spread a NaN."""
+    return not op.fallible and (
+        op.aliases or op.lowering in ("elementwise", "reduction", "iota", "concatenate", "window_update")
+    )
+
+
+call = Call("call")
+Recompute("recompute")
+Cond("cond")

@@ -1,0 +1,206 @@
+"""Compiling a function, with its tapes and Variable updates, into one native call."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+
+from nbdiff.compiler.executable import Program, Refused
+from nbdiff.core.errors import RetraceWarning, TracingError, name_of, warn
+from nbdiff.core.forks import Locking
+from nbdiff.core.graph import Graph
+from nbdiff.core.lazy import cached_property
+from nbdiff.core.op import ops
+from nbdiff.core.recorder import EAGER, current
+from nbdiff.core.spec import array_spec
+from nbdiff.core.tensor import WEAK_FLOAT, Tensor, operand
+from nbdiff.transforms.control_flow.regions import call
+from nbdiff.transforms.jit.guards import Guards
+from nbdiff.transforms.jit.signature import Signature, flatten, is_live
+from nbdiff.transforms.staging import Staged
+from nbdiff.transforms.update import run_updating
+from nbdiff.transforms.wrappers import Wrapper, as_function
+
+MAX_TRACES, WARN_AFTER = 64, 32
+
+
+def _is_result(leaf: Any) -> bool:
+    return is_live(leaf) or isinstance(leaf, int)
+
+
+class Compiled(NamedTuple):
+    run: Callable[..., Any]
+    labels: list[str]  # of the steps that it times, if it does
+
+
+class Trace(Locking):
+    """A function as a graph for one kind of arguments, and the program compiled from that."""
+
+    def __init__(self, f: Callable[..., Any], signature: Signature, created_are_local: bool) -> None:
+        def run(*live: Tensor) -> list[Tensor]:
+            leaves, self.structure = flatten(signature.call(f, live))
+            tracer: Any = current().tracer
+            by_value = [_is_result(x) or (created_are_local and id(x) in tracer.created) for x in leaves]
+            self.leaves = [None if value else leaf for leaf, value in zip(leaves, by_value)]
+            return [operand(leaf) for leaf, value in zip(leaves, by_value) if value]
+
+        super().__init__()  # the lock keeps one thread's update from undoing another's
+        self.name, self.guards = name_of(f), Guards(f, signature.leaves)
+        self.staged = staged = Staged([run], signature.specs, created_are_local)
+        # A tensor that is being differentiated, and came through a dict or an attribute, is another one next time.
+        if tracked := [x for x in staged.hidden if not x._is_variable and current().tracks(x)]:
+            staged.dependencies.append(lambda: all(map(current().tracks, tracked)))
+        self.guards.settle(staged.dependencies, is_kept=not staged.is_first_call)
+        self.written, self.hidden = staged.written, staged.hidden
+        self.graph = Graph(staged.graph.inputs, [*staged.graph.outputs, *(var for _, var in staged.newborn)])
+        self.count = sum(x is None for x in self.leaves)
+        self.is_plain = self.count == len(self.leaves) and not staged.newborn
+        # One array, or a tuple of them, comes back from native code just as the function returned it.
+        self.is_direct = self.is_plain and (
+            self.structure.is_leaf() or self.structure == optree.tree_structure((0,) * self.count)
+        )
+
+    def assigns(self, variables: Sequence[Tensor]) -> bool:
+        return bool(variables) and not set(variables).isdisjoint(self.written)
+
+    def _compile(self, timed: bool) -> Compiled:
+        updates, is_single = len(self.written), self.is_direct and self.structure.is_leaf()
+        program = Program(self.graph, self.graph.input_specs, updates=updates, timed=timed)
+        returns = updates if is_single else range(updates, len(self.graph.outputs))
+        return Compiled(program.function(returns, updates, Refused), program.labels)
+
+    @cached_property
+    def run(self) -> Callable[..., Any]:
+        return self._compile(timed=False).run
+
+    @cached_property
+    def timed(self) -> Compiled:
+        return self._compile(timed=True)
+
+    def call(self, live: Sequence[Any], run: Callable[..., Any] | None = None) -> Any:
+        """Run with no recorder open, updating Variables in place."""
+        try:
+            if self.written:
+                with self._lock:
+                    outs = (run or self.run)(*self.written, *live, *self.hidden)
+            else:
+                outs = (run or self.run)(*live, *self.hidden)
+        except Refused:
+            outs = Refused  # what goes wrong next is not this exception's fault
+        if outs is Refused:
+            with self._lock:
+                outs = run_updating(run or self.run, self.written, (*live, *self.hidden))
+        return outs if self.is_direct else self._result(outs)
+
+    def record(self, live: Sequence[Tensor]) -> Any:
+        """Run as one op, which tapes and accumulators can differentiate."""
+        return self._result(self.staged.finish(call(*self.staged.operands(live), graph=self.graph)))
+
+    def _result(self, outs: Sequence[Tensor]) -> Any:
+        if self.is_plain:
+            return self.structure.unflatten(outs)
+        for (variable, _), value in zip(self.staged.newborn, outs[self.count :]):
+            variable._store(value)
+        remaining = iter(outs)
+        return self.structure.unflatten([next(remaining) if leaf is None else leaf for leaf in self.leaves])
+
+
+class Jitted(Wrapper, Locking):
+    """A function under `jit`."""
+
+    def __init__(self, f: Callable[..., Any]) -> None:
+        Wrapper.__init__(self, f, functools.partial(Jitted, f))  # a copy leaves the traces behind
+        Locking.__init__(self)
+        self._f = f
+        self._traces: dict[Any, list[Trace]] = {}
+        self._count = 0
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs and current() is EAGER:  # the short way, for a known trace and the key that `Signature` gives
+            key: list[Any] = []
+            live, passed = [], []
+            for x in args:
+                kind = type(x)
+                if kind is Tensor and x._serial not in passed:
+                    key.append(x._spec)
+                    passed.append(x._serial)
+                elif kind is np.ndarray:
+                    key.append(array_spec(x.shape, x.dtype, x.strides))
+                elif kind is float:
+                    key.append(WEAK_FLOAT)
+                else:
+                    key.append((kind, x) if kind in (int, bool, str) else None)
+                    continue
+                live.append(x)
+            for trace in self._traces.get(tuple(key), ()):
+                if trace.guards.hold():
+                    return trace.call(live)
+        return self._call(args, kwargs)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], views_by_reference: bool = False) -> Any:
+        recorder = current()
+        if recorder.tracer or recorder.inspecting:
+            signature = Signature(args, kwargs, views_by_reference=True)
+            leaves, structure = flatten(signature.call(self._f, signature.live))
+            return structure.unflatten([ops.alias(leaf) if _is_result(leaf) else leaf for leaf in leaves])
+        signature = Signature(args, kwargs, views_by_reference)
+        if (trace := self._find(signature)) is None:
+            with self._lock:
+                trace = self._find(signature) or Trace(self._f, signature, created_are_local=False)
+                if trace.staged.is_first_call:
+                    return self._first_call(trace, signature)
+                self._keep(signature, trace)
+        if trace.assigns(signature.viewed):
+            return self._call(args, kwargs, views_by_reference=True)
+        return recorder.run_compiled(trace, signature.live)
+
+    def _first_call(self, trace: Trace, signature: Signature) -> Any:
+        """Run a trace that made Variables. Tracing again shows which of them every call makes anew."""
+        if trace.assigns(signature.viewed):
+            raise TracingError(f"{trace.name} makes Variables, and assigns one whose slice it is given. Pass a copy.")
+        if current() is not EAGER and any(variable.trainable for variable, _ in trace.staged.newborn):
+            warn(f"{trace.name} made Variables that open tapes miss in this call. Call it once before.")
+        result = current().run_compiled(trace, signature.live)
+        self._keep(signature, Trace(self._f, signature, created_are_local=True))
+        return result
+
+    def _find(self, signature: Signature) -> Trace | None:
+        return next((trace for trace in self._traces.get(signature.key, ()) if trace.guards.hold()), None)
+
+    def _keep(self, signature: Signature, trace: Trace) -> None:
+        if trace in self._traces.get(signature.key, ()):
+            return
+        self._count += 1
+        if self._count == WARN_AFTER:
+            warn(f"{name_of(self._f)} has been traced {WARN_AFTER} times, {self._cause(signature)}", RetraceWarning)
+        self._traces[signature.key] = [trace, *self._traces.pop(signature.key, ())]
+        if sum(map(len, self._traces.values())) > MAX_TRACES:
+            oldest = next(iter(self._traces))
+            self._traces[oldest] = self._traces[oldest][:-1]
+            if not self._traces[oldest]:
+                del self._traces[oldest]
+
+    def _cause(self, signature: Signature) -> str:
+        last = next(reversed(self._traces))
+        if last == signature.key:
+            return "because a global, a closure value or a module's attribute keeps changing. Pass it as an argument."
+        for (kind, place, *_), old, new in zip(signature.structure.paths(), last, signature.key):
+            if old != new:
+                code = getattr(inspect.unwrap(self._f), "__code__", None)
+                name = code.co_varnames[place] if not kind and code and place < code.co_argcount else place
+                advice = "Pad arrays to one shape, and pass integers as arrays."
+                return f"because argument {name!r} keeps changing. {advice}"
+        return "because the structure of its arguments keeps changing."
+
+
+def jit(f: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile `f`, for each shape and dtype of its arguments, into one native call with the same results.
+
+    Arrays, floats and Variables are live. Other arguments, and the names that `f` itself reads, select a trace.
+    """
+    return Jitted(as_function(f))
