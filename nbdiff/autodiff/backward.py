@@ -11,9 +11,8 @@ from nbdiff.autodiff.pullback import Pullback
 from nbdiff.core.aliasing import consume, owns_buffer
 from nbdiff.core.op import Gradients, Mask, ops
 from nbdiff.core.recorder import EAGER, current
-from nbdiff.core.tensor import Tensor
-
-IN_PLACE_BYTES = 128 << 10  # from here on, adding to a cotangent in place saves more than its checks cost
+from nbdiff.core.tensor import Tensor, snapshot
+from nbdiff.tuning import IN_PLACE_BYTES
 
 Entry = tuple[Pullback, tuple[int, ...]]  # a recorded op, with the serials of its operands and then its results
 Saved = Sequence[Any]  # the arrays that its backward pass reads
@@ -55,19 +54,19 @@ def walk(
                 continue
             if serials[-1] in sources:
                 found[serials[-1]] = g
-            if needed is pullback.tracked and (kernel := pullback.whole.get(g._spec)):
+            if needed is pullback.tracked and (kernel := pullback.whole.get(g.spec)):
                 gradients = kernel(g, *saved)
             elif True in needed:
                 if pullback.plan.op.overwrites:
-                    g = g._snapshot()  # so that `owns_buffer` can tell whether others hold it
+                    g = snapshot(g)  # so that `owns_buffer` can tell whether others hold it
                 gradients = _by_kernel(pullback, needed, g, serials[0], saved, pending)
-        elif pullback.live:
+        elif pullback.is_differentiable:
             cotangents = []
             for serial in serials[len(needed) :]:
                 cotangents.append(g := pending.pop(serial, None))
                 if serial in sources and g is not None:
                     found[serial] = g
-            g = None
+            g = None  # this and the `del` drop our references, so that `owns_buffer` lets later steps work in place
             if True in needed and any(map(is_not, cotangents, repeat(None))):
                 recorder.note_backward(serials[len(needed)])
                 gradients = _by_ops(pullback, needed, cotangents, serials, saved, pending, lookups)
@@ -82,10 +81,10 @@ def walk(
                 pending[serial] = g
             elif not plain:
                 pending[serial] = pending[serial] + g
-            elif g._spec.nbytes <= IN_PLACE_BYTES and (plan := additions.get((pending[serial]._spec, g._spec))):
+            elif g.spec.nbytes <= IN_PLACE_BYTES and (plan := additions.get((pending[serial].spec, g.spec))):
                 pending[serial] = plan.run(pending[serial], g)
             else:
-                pending[serial] = consume(ops.add, pending.pop(serial)._snapshot(), g)
+                pending[serial] = consume(ops.add, snapshot(pending.pop(serial)), g)
     recorder.note_backward(None)
     for serial in pending.keys() & sources:
         found[serial] = pending[serial]
@@ -99,10 +98,10 @@ def _by_kernel(
     op = pullback.plan.op
     if op.overwrites and needed[0]:
         g = _writable(g)
-        return pullback.kernel(needed, g._spec, True)(g, *saved)
+        return pullback.kernel(needed, g.spec, True)(g, *saved)
     if op.accumulate and first in pending:
-        return pullback.kernel(needed, g._spec, True)(_writable(pending.pop(first)._snapshot()), g, *saved)
-    return pullback.kernel(needed, g._spec, False)(g, *saved)
+        return pullback.kernel(needed, g.spec, True)(_writable(snapshot(pending.pop(first))), g, *saved)
+    return pullback.kernel(needed, g.spec, False)(g, *saved)
 
 
 def _writable(handle: Tensor) -> Tensor:
@@ -125,8 +124,8 @@ def _by_ops(
         lookups[serials[0]].append((cotangents[0], pullback.restore(serials, saved)[1]))
         return ()
     if op.accumulate and serials[0] in pending:
-        operands, total = pullback.restore(serials, saved)[:-1], pending.pop(serials[0])._snapshot()
+        operands, total = pullback.restore(serials, saved)[:-1], snapshot(pending.pop(serials[0]))
         return (op.accumulate(total, cotangents[0], *operands, **pullback.plan.params),)
     if op.overwrites:  # a handle of its own, so that the rule can tell whether it may reuse the buffer
-        cotangents[0] = cotangents[0]._snapshot()
+        cotangents[0] = snapshot(cotangents[0])
     return pullback(needed, cotangents, serials, saved)

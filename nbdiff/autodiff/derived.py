@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any
 
 from nbdiff.autodiff.recording import Recording
 from nbdiff.autodiff.tangents import Tangents
@@ -18,7 +17,7 @@ from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import Tracer
 from nbdiff.kernels.toolkit.rule_helpers import zeros
 
-CHEAP = 2  # an elementwise op up to this cost is computed again rather than saved
+ListFunction = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
 def or_zeros(values: Gradients, specs: Sequence[Spec], wanted: Sequence[bool]) -> list[Tensor]:
@@ -27,7 +26,7 @@ def or_zeros(values: Gradients, specs: Sequence[Spec], wanted: Sequence[bool]) -
 
 def renamed(x: Tensor) -> Tensor:
     """The same value as a new one for recorders. A Python scalar stays weak."""
-    return ops.weaken(x) if x._spec.weak else ops.alias(x)
+    return ops.weaken(x) if x.spec.weak else ops.alias(x)
 
 
 def _distinct(inputs: Sequence[Tensor], chosen: Sequence[object]) -> list[Tensor]:
@@ -35,7 +34,9 @@ def _distinct(inputs: Sequence[Tensor], chosen: Sequence[object]) -> list[Tensor
     return [renamed(x) if wanted else x for x, wanted in zip(inputs, chosen)]
 
 
-def push_forward(function: Any, inputs: Sequence[Tensor], tangents: Gradients) -> tuple[Sequence[Tensor], Gradients]:
+def push_forward(
+    function: ListFunction, inputs: Sequence[Tensor], tangents: Gradients
+) -> tuple[Sequence[Tensor], Gradients]:
     """The results of `function(inputs)`, and their tangents."""
     inputs = _distinct(inputs, mask_of(tangents))
     with Tangents(list(compress(inputs, mask_of(tangents))), present(tangents)) as carried:
@@ -44,7 +45,7 @@ def push_forward(function: Any, inputs: Sequence[Tensor], tangents: Gradients) -
 
 
 def pull_back(
-    function: Any, inputs: Sequence[Tensor], needed: Mask, cotangents: Gradients
+    function: ListFunction, inputs: Sequence[Tensor], needed: Mask, cotangents: Gradients
 ) -> tuple[Sequence[Tensor], Gradients]:
     """The results of `function(inputs)`, and the gradients of the needed inputs."""
     inputs = _distinct(inputs, needed)
@@ -60,8 +61,13 @@ def _joint(graph: Graph, needed: Mask, given: Mask) -> tuple[Graph, list[Var], l
         inputs = [tracer.new_input(spec) for spec in graph.input_specs]
         cotangents = [tracer.new_input(spec) for spec in compress(graph.output_specs, given)]
         outs, gradients = pull_back(graph.replay, inputs, needed, spread(given, cotangents))
-        forward = Graph([x._data for x in inputs], map(tracer.var, outs))
-        return forward, [g._data for g in cotangents], [None if g is None else tracer.var(g) for g in gradients], tracer
+        forward = Graph([x.payload for x in inputs], map(tracer.var, outs))
+        return (
+            forward,
+            [g.payload for g in cotangents],
+            [None if g is None else tracer.var(g) for g in gradients],
+            tracer,
+        )
 
 
 def backward_graph(graph: Graph, needed: Mask, given: Mask, first_saved: int = 0) -> tuple[Graph, Mask]:
@@ -105,15 +111,10 @@ def with_residuals(graph: Graph, tracked: Mask, first_saved: int = 0, varying: i
             continue
         moving.update(node.outputs)
         upstream = {x for var in node.inputs for x in needs.get(var, ()) if x not in saved}
-        cheap = (
-            node.op.aliases
-            or node.op.lowering == "iota"
-            or (node.op.lowering == "elementwise" and node.op.cost <= CHEAP)
-        )
         for var in node.outputs:
             upstream_bytes = sum(x.spec.nbytes for x in upstream)
             smaller = upstream_bytes <= var.spec.nbytes if node.op.aliases else upstream_bytes < var.spec.nbytes
-            needs[var] = upstream if cheap and (smaller or not upstream or var.spec.weak) else {var}
+            needs[var] = upstream if node.op.cheap and (smaller or not upstream or var.spec.weak) else {var}
             if var in read:
                 saved.update(dict.fromkeys(sorted(needs[var], key=_program_order)))
     known = set(forward.outputs[first_saved:])

@@ -9,6 +9,7 @@ from nbdiff.autodiff.recording import Recording
 from nbdiff.core.graph import Graph
 from nbdiff.core.op import Mask, Plan, ops
 from nbdiff.core.tensor import Tensor
+from nbdiff.core.variable import Variable
 
 CONNECTED = ""
 ASSIGNED = "the path from the source goes through an assignment to a Variable, which stops gradients"
@@ -45,7 +46,7 @@ def cuts(tape: Recording, sources: Iterable[int]) -> dict[int, str]:
 def _ends_at(plan: Plan, position: int, tracked: Mask) -> str:
     """Why one result of an op has no derivative."""
     op, spec = plan.op, plan.results[position]
-    if not spec.floating:
+    if not spec.has_derivative:
         return (
             f"the path from the source goes through the {spec.dtype} result of {op.name}, "
             "and integer and bool values have no gradient"
@@ -55,25 +56,25 @@ def _ends_at(plan: Plan, position: int, tracked: Mask) -> str:
         reached = path.reached_from(compress(graph.inputs, tracked))
         if any(node.op is ops.reassigned and node.inputs[0] in reached for node in path.nodes):
             return ASSIGNED
-    return f"the path from the source ends at {op.name}, which {op.severs}"
+    return f"the path from the source ends at {op.name}, which {op.cut_reason}"
 
 
 def cause(tape: Recording, targets: Sequence[Tensor], sources: Iterable[int]) -> str | None:
     """What cuts the targets off from the sources, or None if the tape saw no path at all."""
     reasons = cuts(tape, sources)
-    found = [reasons[x._serial] for x in targets if x._serial in reasons]
+    found = [reasons[x.serial] for x in targets if x.serial in reasons]
     if found:
         return min(found, key=bool)
     return EXITED if any(reasons.get(serial) == CONNECTED for serial in tape.exits) else None
 
 
 def explain(tape: Recording, targets: Sequence[Tensor], source: Tensor) -> str:
-    if not source._spec.floating:
+    if not source.spec.has_derivative:
         return f"The source has dtype {source.dtype}, and integer and bool values have no gradient."
-    if not any(target._spec.floating for target in targets):
+    if not any(target.spec.has_derivative for target in targets):
         return "The target has an integer or bool dtype, so it has no gradient."
     if not tape.serials_of(source):
-        if not source._is_variable:
+        if not isinstance(source, Variable):
             return "The source is not watched. Call tape.watch on it before it is used."
         if id(source) not in tape.watched and not (source.trainable and tape.watches_reads):
             why = "the tape has watch_accessed_variables=False" if source.trainable else "it is not trainable"

@@ -7,10 +7,11 @@ from itertools import compress
 from typing import Any
 
 from nbdiff.autodiff.derived import pull_back, push_forward
+from nbdiff.autodiff.linearity import first_nonlinear
 from nbdiff.autodiff.rules import TracedRule
 from nbdiff.core.graph import Graph
 from nbdiff.core.masks import spread
-from nbdiff.core.op import Gradients, Kernel, Mask, Op, Plan
+from nbdiff.core.op import Gradients, Mask, Op, Plan, RuleFunction
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
@@ -32,22 +33,23 @@ class Fused(Op):
     def flows(self, plan: Plan, tracked: Mask) -> Mask:
         return self.graph.flows(tracked)
 
-    def vjp(self, needed: Mask, g: Any, out: Any, *operands: Tensor, **params: Any) -> Gradients:
+    def is_linear(self, plan: Plan, varies: Mask) -> bool:
+        return first_nonlinear(self.graph, varies) is None
+
+    def vjp(self, needed: Mask, g: Any, out: Any, *operands: Tensor) -> Gradients:
         return pull_back(self.graph.replay, operands, needed, g if self.multiple else [g])[1]
 
-    def jvp(self, tangents: Gradients, out: Any, *operands: Tensor, **params: Any) -> Any:
+    def jvp(self, tangents: Gradients, out: Any, *operands: Tensor) -> Any:
         return self._pack(push_forward(self.graph.replay, operands, tangents)[1])
 
-    def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Any:
+    def simplify(self, specialised: bool, *operands: Tensor) -> Any:
         return self._pack(self.graph.replay(operands))
 
 
-def as_one_op(rule: TracedRule) -> Kernel | None:
+def as_one_op(rule: TracedRule) -> RuleFunction | None:
     """The rule as a function that shows the open recorders a single op, or None if that would save none."""
     graph = rule.graph
-    is_plain = all(
-        node.op.lowering in ("elementwise", "reduction", "matmul", "view", "reshape") for node in graph.nodes
-    )
+    is_plain = all(node.op.fusible for node in graph.nodes)
     is_computed = all(var.node for var in graph.outputs) and not all(node.op.aliases for node in graph.nodes)
     if len(graph.nodes) < 2 or not (is_plain and is_computed):
         return None

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import compress
 from typing import Any
 
 from nbdiff.autodiff.rules import TracedRule, picker
 from nbdiff.core.errors import GradientError
 from nbdiff.core.masks import spread
-from nbdiff.core.op import Gradients, Kernel, Mask, Plan
+from nbdiff.core.op import Gradients, Mask, Plan, RuleFunction
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
@@ -20,28 +20,31 @@ _FORM_BY_ARITY = {1: UNARY, 2: BINARY}
 
 
 class Pullback:
-    """`followed` says of each operand whether the tape has a derivative for it, or is None if it never met it."""
+    """`states` says of each operand whether the tape tracks it, or is None if the tape never met it."""
 
-    def __init__(self, plan: Plan, followed: Sequence[bool | None]) -> None:
-        self.tracked = tuple([bool(state) and passes for state, passes in zip(followed, plan.differentiable)])
+    def __init__(self, plan: Plan, states: Sequence[bool | None]) -> None:
+        self.tracked = tuple([bool(state) and passes for state, passes in zip(states, plan.differentiable)])
         self.flows = plan.op.flows(plan, self.tracked) if True in self.tracked else (False,) * len(plan.results)
-        self.live = True in self.flows
-        self.plan = plan.op.recorded_as(plan, self.tracked) if self.live else plan
+        self.is_differentiable = True in self.flows
+        self.plan = plan.op.recorded_as(plan, self.tracked) if self.is_differentiable else plan
         op = self.plan.op
         if self.plan is not plan:
             self.flows = op.flows(self.plan, self.tracked)
         self.specs = (*self.plan.specs, *self.plan.results)
-        self.rules: dict[Any, TracedRule] = {}
-        self.kernels: dict[tuple[Mask, Spec, bool], Kernel] = {}
-        self.whole: dict[Spec, Kernel] = {}  # those for all tracked operands and not in place, by the cotangent's spec
-        reads = op.reads(self.plan, self.tracked) if self.live else ()
+        self.rules: dict[Hashable, TracedRule] = {}
+        self.kernels: dict[tuple[Mask, Spec, bool], RuleFunction] = {}
+        # Those for all tracked operands and not in place, by the cotangent's spec.
+        self.whole: dict[Spec, RuleFunction] = {}
+        reads = op.reads(self.plan, self.tracked) if self.is_differentiable else ()
         self.traced = reads is None
         self.reads = tuple(self._traced_reads() if reads is None else reads)
         self.pick = picker(self.reads)
-        self.form = OTHER if op.multiple else _FORM_BY_ARITY.get(len(followed), OTHER)
-        if followed.count(None) == len(followed):
+        self.form = OTHER if op.multiple else _FORM_BY_ARITY.get(len(states), OTHER)
+        if states.count(None) == len(states):
             self.form = IDLE
-        self.has_kernel = self.live and not (op.multiple or op.gives_rows) and (self.traced or bool(op.eager_vjp))
+        self.has_kernel = (
+            self.is_differentiable and not (op.multiple or op.gives_rows) and (self.traced or bool(op.eager_vjp))
+        )
 
     def __call__(self, needed: Mask, cotangents: Gradients, serials: Sequence[int], saved: Sequence[Any]) -> Gradients:
         """The operands' gradients, computed under the current recorders."""
@@ -49,7 +52,7 @@ class Pullback:
             return self._vjp(needed, cotangents, self.restore(serials, saved))
         inputs, specs = [], []
         for g in cotangents:
-            specs.append(None if g is None else g._spec)
+            specs.append(None if g is None else g.spec)
             if g is not None:
                 inputs.append(g)
         for position, data in zip(self.reads, saved):
@@ -60,10 +63,10 @@ class Pullback:
         """The operands and results as tensors. Those that were not saved have only a spec."""
         values = [Tensor(None, spec, serial) for spec, serial in zip(self.specs, serials)]
         for position, data in zip(self.reads, saved):
-            values[position]._data = data
+            values[position].payload = data
         return values
 
-    def kernel(self, needed: Mask, cotangent: Spec, in_place: bool) -> Kernel:
+    def kernel(self, needed: Mask, cotangent: Spec, in_place: bool) -> RuleFunction:
         """The backward pass with no recorder open, as `kernel(g, *saved arrays)`.
 
         If `in_place`, operand 0's gradient overwrites the first argument. For an op that `overwrites`, that is `g`.
@@ -75,7 +78,7 @@ class Pullback:
         if op.eager_vjp:
             kernel = op.eager_vjp(self.plan, needed, in_place)
         elif not in_place:
-            kernel = self._rule(needed, (cotangent,)).kernel
+            kernel = self._rule(needed, (cotangent,)).native
         else:
             rule = self._accumulating(cotangent) if op.accumulate else self._rule(needed, (cotangent,))
             kernel = rule.compile(in_place=True)

@@ -13,7 +13,7 @@ from nbdiff.core.errors import StaleGradientWarning, TapeError, warn
 from nbdiff.core.op import Gradients, Plan, ops
 from nbdiff.core.recorder import EAGER, Recorder, current
 from nbdiff.core.tensor import Tensor
-from nbdiff.core.variable import Variable
+from nbdiff.core.variable import Variable, label_of
 from nbdiff.kernels.toolkit.rule_helpers import total
 
 
@@ -33,7 +33,7 @@ class Recording(Recorder):
 
     def reset(self) -> None:
         self.watched: dict[int, Watched] = {}  # by the handle's id
-        self.followed: dict[int, bool] = {}  # False for values that derive from a watched one, but not differentiably
+        self.tracked: dict[int, bool] = {}  # False for values that derive from a watched one, but not differentiably
         self.entries: list[Entry] = []
         self.saved: list[Saved] = []  # for each entry
         self.assignments: list[tuple[int, int]] = []  # a value, and what the Variable then held
@@ -44,13 +44,13 @@ class Recording(Recorder):
     def watch(self, handles: Sequence[Tensor]) -> None:
         for handle in handles:
             watched = self.watched.get(id(handle)) or self.watched.setdefault(id(handle), Watched(handle, []))
-            if not handle._is_variable:
-                self.follow(watched, handle)
+            if not isinstance(handle, Variable):
+                self.track(watched, handle)
 
-    def follow(self, watched: Watched, value: Tensor) -> None:
-        if value._spec.floating and value._serial not in watched.serials[-1:]:
-            watched.serials.append(value._serial)
-            self.followed[value._serial] = True
+    def track(self, watched: Watched, value: Tensor) -> None:
+        if value.spec.has_derivative and value.serial not in watched.serials[-1:]:
+            watched.serials.append(value.serial)
+            self.tracked[value.serial] = True
 
     def variables(self) -> tuple[Variable, ...]:
         return tuple(watched.handle for watched in self.watched.values() if isinstance(watched.handle, Variable))
@@ -58,7 +58,7 @@ class Recording(Recorder):
     def serials_of(self, source: Tensor) -> Sequence[int]:
         if watched := self.watched.get(id(source)):
             return watched.serials
-        return [source._serial] if self.followed.get(source._serial) and not source._is_variable else []
+        return [source.serial] if self.tracked.get(source.serial) and not isinstance(source, Variable) else []
 
     def begin_answer(self, sources: Sequence[Tensor]) -> None:
         """Count a user's request for gradients, and warn of sources that have changed."""
@@ -66,9 +66,9 @@ class Recording(Recorder):
             raise TapeError("this tape has already given its gradient. To ask again, make it with persistent=True.")
         for source in sources:
             if isinstance(source, Variable) and (serials := self.serials_of(source)):
-                if (self.tracer.peek(source) if self.tracer else source)._serial != serials[0]:
+                if (self.tracer.peek(source) if self.tracer else source).serial != serials[0]:
                     message = "was assigned after the tape read it, so its gradient is that of the earlier value"
-                    warn(f"{source._label()} {message}", StaleGradientWarning)
+                    warn(f"{label_of(source)} {message}", StaleGradientWarning)
         if not self.persistent:
             self.spent, self.is_on = True, False
 
@@ -87,14 +87,14 @@ class Recording(Recorder):
         # Plain loops, as a small graph feels every call here.
         pending: dict[int, Tensor] = {}
         for target, seed in zip(targets, seeds):
-            if seed is not None and self.followed.get(target._serial):
-                pending[target._serial] = pending[target._serial] + seed if target._serial in pending else seed
+            if seed is not None and self.tracked.get(target.serial):
+                pending[target.serial] = pending[target.serial] + seed if target.serial in pending else seed
         groups, wanted = [], set()
         lookups: dict[int, list[Lookup]] = {}
         for source in sources:
             groups.append(group := list(self.serials_of(source)))
             wanted.update(group)
-            if sparse and source._is_variable:
+            if sparse and isinstance(source, Variable):
                 for serial in group:
                     lookups[serial] = []
         everything = True
@@ -111,7 +111,7 @@ class Recording(Recorder):
             if has_rows and (rows := [lookup for serial in group for lookup in lookups.get(serial, ())]):
                 g = gathered(rows, g, source.shape)
             elif g is not None:  # each needs a handle of its own
-                g = Tensor(g._data, g._spec) if plain else ops.alias(g)
+                g = Tensor(g.payload, g.spec) if plain else ops.alias(g)
             gradients.append(g)
         return gradients
 
@@ -120,30 +120,30 @@ class Recording(Recorder):
     def apply(self, plan: Plan, operands: Sequence[Tensor]) -> Any:
         if not self.is_on:
             return self.parent.apply(plan, operands)
-        followed = self.followed
+        tracked = self.tracked
         if len(operands) == 2:  # spelt out, since this runs for every op
             a, b = operands
-            states: tuple[bool | None, ...] = followed.get(a._serial), followed.get(b._serial)
+            states: tuple[bool | None, ...] = tracked.get(a.serial), tracked.get(b.serial)
         elif len(operands) == 1:
             (a,) = operands
-            states = (followed.get(a._serial),)
+            states = (tracked.get(a.serial),)
         else:
-            states = tuple([followed.get(x._serial) for x in operands])
+            states = tuple([tracked.get(x.serial) for x in operands])
         pullback = plan.pullbacks.get(states) or plan.pullbacks.setdefault(states, Pullback(plan, states))
         result = pullback.plan.run(*operands) if self.parent is EAGER else self.parent.apply(pullback.plan, operands)
         if pullback.form == BINARY:
-            followed[result._serial] = pullback.live
-            self.entries.append((pullback, (a._serial, b._serial, result._serial)))
-            self.saved.append(pullback.pick((a._data, b._data, result._data)))
+            tracked[result.serial] = pullback.is_differentiable
+            self.entries.append((pullback, (a.serial, b.serial, result.serial)))
+            self.saved.append(pullback.pick((a.payload, b.payload, result.payload)))
         elif pullback.form == UNARY:
-            followed[result._serial] = pullback.live
-            self.entries.append((pullback, (a._serial, result._serial)))
-            self.saved.append(pullback.pick((a._data, result._data)))
+            tracked[result.serial] = pullback.is_differentiable
+            self.entries.append((pullback, (a.serial, result.serial)))
+            self.saved.append(pullback.pick((a.payload, result.payload)))
         elif pullback.form != IDLE:
             results = pullback.plan.unpack(result)
-            followed.update(zip([x._serial for x in results], pullback.flows))
-            self.entries.append((pullback, tuple([x._serial for x in (*operands, *results)])))
-            self.saved.append(pullback.pick([x._data for x in (*operands, *results)]))
+            tracked.update(zip([x.serial for x in results], pullback.flows))
+            self.entries.append((pullback, tuple([x.serial for x in (*operands, *results)])))
+            self.saved.append(pullback.pick([x.payload for x in (*operands, *results)]))
             return plan.pack(results[: len(plan.results)])  # any others are only for the backward pass
         return result
 
@@ -151,25 +151,25 @@ class Recording(Recorder):
         value = self.parent.read(variable)
         if self.is_on:
             watched = self.watched.get(id(variable))
-            if watched is None and self.watches_reads and variable._trainable and value._spec.floating:
+            if watched is None and self.watches_reads and variable.trainable and value.spec.has_derivative:
                 watched = self.watched[id(variable)] = Watched(variable, [])
             if watched is not None:
-                self.follow(watched, value)
+                self.track(watched, value)
         return value
 
     def write(self, variable: Variable, value: Tensor) -> Tensor:
         stored = self.parent.write(variable, value)
-        if value._serial in self.followed:
-            self.assignments.append((value._serial, stored._serial))
-            self.followed[stored._serial] = False
+        if value.serial in self.tracked:
+            self.assignments.append((value.serial, stored.serial))
+            self.tracked[stored.serial] = False
         return stored
 
     def tracks(self, tensor: Tensor) -> bool:
-        return (self.is_on and self.followed.get(tensor._serial, False)) or self.parent.tracks(tensor)
+        return (self.is_on and self.tracked.get(tensor.serial, False)) or self.parent.tracks(tensor)
 
     def note_exit(self, tensor: Tensor) -> None:
-        if self.followed.get(tensor._serial):
-            self.exits.add(tensor._serial)
+        if self.tracked.get(tensor.serial):
+            self.exits.add(tensor.serial)
         self.parent.note_exit(tensor)
 
     def check_writable(self, handle: Tensor) -> None:

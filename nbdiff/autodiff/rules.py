@@ -9,7 +9,7 @@ from typing import Any
 from nbdiff.compiler.executable import Program
 from nbdiff.core.lazy import cached_property
 from nbdiff.core.masks import spread
-from nbdiff.core.op import Gradients, Kernel, Plan
+from nbdiff.core.op import Gradients, Plan, RuleFunction
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
@@ -24,18 +24,18 @@ class TracedRule:
         self.graph, self.present = trace_optional(rule, specs)
         self.used = tuple(var in self.graph.used for var in self.graph.inputs)
 
-    def replay(self, *inputs: Any) -> Gradients:
+    def replay(self, *inputs: Tensor) -> Gradients:
         return spread(self.present, self.graph.replay(inputs))
 
     @cached_property
-    def recorded(self) -> Kernel:
+    def recorded(self) -> RuleFunction:
         """The rule for eager code under an open tape or accumulator."""
         from nbdiff.autodiff.fused import as_one_op  # whose op has traced rules in turn
 
         return as_one_op(self) or self._planned()
 
     @cached_property
-    def kernel(self) -> Kernel:
+    def native(self) -> RuleFunction:
         """The rule for eager code that nothing records. What it saved may come as bare arrays."""
         nodes = self.graph.nodes
         if not all(node.op.aliases for node in nodes):
@@ -46,13 +46,13 @@ class TracedRule:
             return lambda vector, *_: (take(vector),)  # one view of one vector, as for every sum
         return self._planned()
 
-    def compile(self, in_place: bool = False) -> Kernel:
+    def compile(self, in_place: bool = False) -> RuleFunction:
         """The rule as native code. If `in_place`, its first result overwrites its first argument."""
         specialised = any(node.op.specialised for node in self.graph.nodes)
-        program = Program(self.graph, self.specs, updates=int(in_place), specialised=specialised, hands_on=True)
+        program = Program(self.graph, self.specs, updates=int(in_place), specialised=specialised, returns_inputs=True)
         return program.function(spread(self.present, range(len(self.graph.outputs))))
 
-    def _planned(self) -> Kernel:
+    def _planned(self) -> RuleFunction:
         """A replay that looks nothing up, since the inputs' specs are fixed and so then is every plan."""
         nodes, constants = self.graph.nodes, [var for var in self.graph.used if var.constant is not None]
         fixed = (None, *(Tensor(var.constant, var.spec) for var in constants))
@@ -63,7 +63,7 @@ class TracedRule:
         steps = [(node, picker([order.index(var) for var in node.inputs])) for node in nodes]
         plans: dict[object, Plan] = {}
 
-        def run(*inputs: Any) -> Gradients:
+        def run(*inputs: Tensor) -> Gradients:
             apply, values = current().apply, inputs + fixed
             for node, pick in steps:
                 operands = pick(values)

@@ -15,7 +15,7 @@ from nbdiff.core.masks import mask_of, present, spread
 from nbdiff.core.op import Gradients, Plan, ops
 from nbdiff.core.recorder import Recorder, current, under
 from nbdiff.core.spec import Spec
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.tensor import Tensor, snapshot
 from nbdiff.core.variable import Variable
 from nbdiff.kernels.toolkit.rule_helpers import zeros
 
@@ -33,23 +33,25 @@ def _tangent_rule(plan: Plan, tangents: Gradients, values: Sequence[Tensor]) -> 
     op, operands, out = plan.op, values[: len(plan.specs)], plan.pack(values[len(plan.specs) :])
     if (result := op.jvp(tangents, out, *operands, **plan.params)) is not NotImplemented:
         return plan.unpack(result)
-    needed, floating = mask_of(tangents), [spec.floating for spec in plan.results]
+    needed, has_derivative = mask_of(tangents), [spec.has_derivative for spec in plan.results]
 
     def backward(*g: Tensor) -> Gradients:
-        return op.vjp(needed, plan.pack(spread(floating, g)), out, *operands, **plan.params)
+        return op.vjp(needed, plan.pack(spread(has_derivative, g)), out, *operands, **plan.params)
 
-    return spread(floating, transposed(backward, [spec for spec in plan.results if spec.floating], tangents))
+    return spread(
+        has_derivative, transposed(backward, [spec for spec in plan.results if spec.has_derivative], tangents)
+    )
 
 
 def _push_forward(plan: Plan, tangents: Gradients, values: Sequence[Tensor]) -> Gradients:
-    specs = tuple([None if t is None else t._spec for t in tangents])
+    specs = tuple([None if t is None else t.spec for t in tangents])
     if (rule := plan.derived.get(specs)) is None:
         if plan.op.reads(plan, mask_of(specs)) is not None:
             return _tangent_rule(plan, tangents, values)
         rule = plan.derived[specs] = TracedRule(
             f"{plan.op.name} tangent",
             lambda *inputs: _tangent_rule(plan, spread(specs, inputs), inputs[-len(values) :]),
-            [*filter(None, specs), *(x._spec for x in values)],
+            [*filter(None, specs), *(x.spec for x in values)],
         )
     return current().run_rule(rule, [*present(tangents), *values])
 
@@ -63,58 +65,60 @@ class _Table(dict[int, tuple[Any, Any]]):
     """Tangents by serial. Each lasts as long as its value's array, which a tape may hold longer than any Tensor."""
 
     def put(self, value: Tensor, tangent: Tensor | GradientError) -> None:
-        self[value._serial] = tangent, weakref.ref(value._data, partial(_forget, weakref.ref(self), value._serial))
+        self[value.serial] = tangent, weakref.ref(value.payload, partial(_forget, weakref.ref(self), value.serial))
 
     def of(self, value: Tensor) -> Any:
-        return self[value._serial][0] if value._serial in self else None
+        return self[value.serial][0] if value.serial in self else None
 
 
 class Tangents(Recorder):
     """Carries the tangents of some primals along with the ops that run while it is open."""
 
     def __init__(self, primals: Sequence[Tensor], tangents: Gradients) -> None:
-        self._primals = {id(x): (x, None if t is None else t._snapshot()) for x, t in zip(primals, tangents)}
+        self._primals = {id(x): (x, None if t is None else snapshot(t)) for x, t in zip(primals, tangents)}
         if len(self._primals) < len(primals):
             raise ValueError("a primal is listed twice, so its tangent would be ambiguous")
         self._table = _Table()
         self.cut = ""  # how a tangent was last left behind
         for handle, tangent in self._primals.values():
-            if tangent is not None and not handle._is_variable:
+            if tangent is not None and not isinstance(handle, Variable):
                 self._table.put(handle, tangent)
 
     def of(self, handle: Tensor) -> Tensor | None:
-        is_primal_variable = handle._is_variable and id(handle) in self._primals
+        is_primal_variable = isinstance(handle, Variable) and id(handle) in self._primals
         tangent = self._primals[id(handle)][1] if is_primal_variable else self._table.of(handle)
         if isinstance(tangent, GradientError):
             raise GradientError(*tangent.args)
-        return None if tangent is None else tangent._snapshot()
+        return None if tangent is None else snapshot(tangent)
 
     # As a recorder
 
     def apply(self, plan: Plan, operands: Sequence[Tensor]) -> Any:
         known, parent = self._table, self.parent
         tangents = [known.of(x) if passes else None for x, passes in zip(operands, plan.differentiable)]
-        if all(t is None for t in tangents) or not any(spec.floating for spec in plan.results):
+        if all(t is None for t in tangents) or not any(spec.has_derivative for spec in plan.results):
             return parent.apply(plan, operands)
         result = None
+        found: Sequence[Tensor | GradientError | None]
         with under(parent):
             try:
                 for tangent in tangents:
                     if isinstance(tangent, GradientError):
                         raise tangent
-                if (both := plan.op.with_tangents(plan, operands, tangents)) is not NotImplemented:
-                    result, found = both
+                if (both := plan.op.with_tangents(plan, operands, tangents)) is not None:
+                    outs, pushed = both
+                    result = plan.pack(outs)
                 else:
                     result = parent.apply(plan, operands)
-                    found = _push_forward(plan, tangents, [*operands, *plan.unpack(result)])
-                given = {t._serial for t in tangents if t is not None}  # a tangent that is handed on needs its own name
-                found = [ops.alias(t) if t is not None and t._serial in given else t for t in found]
+                    pushed = _push_forward(plan, tangents, [*operands, *plan.unpack(result)])
+                given = {t.serial for t in tangents if t is not None}  # a tangent that is handed on needs its own name
+                found = [ops.alias(t) if t is not None and t.serial in given else t for t in pushed]
             except GradientError as error:  # raised when somebody asks for a tangent that depends on it
                 result = parent.apply(plan, operands) if result is None else result
                 found = [GradientError(*error.args)] * len(plan.results)
-        for out, tangent in zip(plan.unpack(result), found):
-            if tangent is not None and out._spec.floating:
-                known.put(out, tangent)
+        for out, outcome in zip(plan.unpack(result), found):
+            if outcome is not None and out.spec.has_derivative:
+                known.put(out, outcome)
         return result
 
     def read(self, variable: Variable) -> Tensor:
@@ -124,17 +128,17 @@ class Tangents(Recorder):
         return value
 
     def write(self, variable: Variable, value: Tensor) -> Tensor:
-        if value._serial in self._table:
+        if value.serial in self._table:
             self.cut = explain.ASSIGNED
         return self.parent.write(variable, value)
 
     def note_exit(self, tensor: Tensor) -> None:
-        if tensor._serial in self._table:
+        if tensor.serial in self._table:
             self.cut = explain.EXITED
         self.parent.note_exit(tensor)
 
     def tracks(self, tensor: Tensor) -> bool:
-        return tensor._serial in self._table or self.parent.tracks(tensor)
+        return tensor.serial in self._table or self.parent.tracks(tensor)
 
     def check_writable(self, handle: Tensor) -> None:
         if id(handle) in self._primals:

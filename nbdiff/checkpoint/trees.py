@@ -16,7 +16,7 @@ from nbdiff.core.errors import TracingError, warn
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import from_array
-from nbdiff.core.variable import Variable
+from nbdiff.core.variable import Variable, label_of
 from nbdiff.nn.module import Module, members
 from nbdiff.optim.base import Optimizer
 from nbdiff.optim.wrapper import innermost
@@ -84,7 +84,7 @@ class _Tree:
                     found.append(names[id(variable)])
             elif record.state:
                 raise ValueError(
-                    f"the optimizer {path!r} has state for {variable._label()} of shape {variable.shape}, "
+                    f"the optimizer {path!r} has state for {label_of(variable)} of shape {variable.shape}, "
                     "which is not in the tree. Put an optimizer in one tree with all the variables that it updates."
                 )
         return sorted(found)
@@ -96,7 +96,7 @@ class _Tree:
 
     def specs(self, stepped: Mapping[str, list[str]]) -> dict[str, Spec]:
         """The entries of a file, given which variables have optimizer state. This makes no state."""
-        specs = {name: x._spec for name, x in self.variables.items()}
+        specs = {name: x.spec for name, x in self.variables.items()}
         for path, optimizer in self.optimizers.items():
             for name in filter(self.variables.__contains__, stepped.get(path, ())):
                 for slot, spec in optimizer._state_specs(self.variables[name]).items():
@@ -152,7 +152,7 @@ def restore(path: str | os.PathLike[str], tree: Any) -> None:
 def _as_held_directly(
     path: Path, tree: Any, named: _Tree, stepped: Mapping[str, list[str]], entries: Iterable[str]
 ) -> _Tree:
-    """The naming for a file that has just what the tree's modules hold directly, as the earliest files do."""
+    """The naming for a file that has just what the tree's modules hold directly."""
     direct = _Tree(tree, directly=True)
     if direct.specs(stepped).keys() != set(entries):
         return named
@@ -190,7 +190,7 @@ def _check_entries(path: Path, shapes: Mapping[str, tuple[int, ...]], specs: Map
 
 def _converted(path: Path, name: str, array: np.ndarray, spec: Spec) -> np.ndarray:
     """An array of its own in the Variable's dtype, if no value changes on the way."""
-    if (array.dtype.kind == "f") != spec.floating or not np.can_cast(array.dtype, spec.dtype, "safe"):
+    if (array.dtype.kind == "f") != spec.real_floating or not np.can_cast(array.dtype, spec.dtype, "safe"):
         raise ValueError(
             f"entry {name!r} of {path} has dtype {array.dtype}, which does not fit a {spec.dtype} Variable"
         )

@@ -16,15 +16,15 @@ from nbdiff.compiler.expr import Buffer, Expressions, Site
 from nbdiff.compiler.lower import Block
 from nbdiff.compiler.memory import Workspace
 from nbdiff.compiler.simplify import simplify
-from nbdiff.compiler.steps import Band, Product, Repeat, Step, View, all_steps
+from nbdiff.compiler.steps import Band, Product, Repeat, Step, Strided, all_steps
 from nbdiff.core.graph import Graph
 from nbdiff.core.op import Plan
 from nbdiff.core.spec import INT64, Spec, make_spec
 from nbdiff.core.tensor import Tensor, escaped
 from nbdiff.core.tracer import trace
 from nbdiff.runtime import entry, guard_bytes, native, pool
+from nbdiff.tuning import GIL_WORK
 
-GIL_WORK = 20_000  # a shorter program is over before another thread could use the interpreter
 GUARDED = bool(os.environ.get("NBDIFF_GUARD_BYTES"))
 _SPARSE = 0  # the size of a buffer whose elements are not adjacent
 
@@ -36,7 +36,7 @@ class Refused(Exception):
 class Program:
     """A compiled graph, for arguments of the given specs. Its first `updates` outputs overwrite as many arguments.
 
-    With `hands_on`, an output that is an input is not copied. With `timed`, an extra argument of
+    With `returns_inputs`, an output that is an input is not copied. With `timed`, an extra argument of
     `2 * len(labels)` int64 counts each step's calls and nanoseconds. If `standalone`, it never calls into Python.
     """
 
@@ -47,21 +47,21 @@ class Program:
         *,
         updates: int = 0,
         specialised: bool = True,
-        hands_on: bool = False,
+        returns_inputs: bool = False,
         timed: bool = False,
         standalone: bool = False,
     ) -> None:
         native.require_numba()
         graph = simplify(graph, specialised)
         buffers = [Buffer(spec.dtype, spec.size if spec.contiguous else _SPARSE, not spec.shape) for spec in specs]
-        views = [View(buffer, spec.shape, spec.strides) for buffer, spec in zip(buffers, specs)]
+        views = [Strided(buffer, spec.shape, spec.strides) for buffer, spec in zip(buffers, specs)]
         if timed:
             buffers.append(Buffer(INT64, _SPARSE))
         self.results: list[Spec] = []
         self._places, outputs = list(range(updates)), list(graph.outputs[:updates])  # in the table of buffers
         destinations = buffers[:updates]
         for var in graph.outputs[updates:]:
-            if hands_on and var in graph.inputs and not var.spec.weak:
+            if returns_inputs and var in graph.inputs and not var.spec.weak:
                 self._places.append(graph.inputs.index(var))
                 continue
             self._places.append(len(buffers))
@@ -74,16 +74,16 @@ class Program:
         steps = Block(Graph(graph.inputs, outputs), specialised, exprs).lower(views, destinations, protected=True)
         steps = form_bands(steps, specialised, exprs)
         keep_scratch(steps, set(buffers), specialised and not GUARDED)
-        has_rounds = any(isinstance(step, Repeat) for step in all_steps(steps))
-        workspace = Workspace(steps, set(buffers), registers=has_rounds and not GUARDED, guarded=GUARDED)
+        has_iterations = any(isinstance(step, Repeat) for step in all_steps(steps))
+        workspace = Workspace(steps, set(buffers), registers=has_iterations and not GUARDED, guarded=GUARDED)
         description = Description(steps, buffers, workspace, specialised, len(specs) if timed else None)
         imports = description.imports | _runtime_imports(steps, standalone)
-        self.library = _load(description.code, has_rounds, tuple(sorted(imports.items())))
+        self.library = _load(description.code, has_iterations, tuple(sorted(imports.items())))
         self.labels, self.workspace, self.sites = description.labels, workspace.size, list(description.sites)
         self._bind = partial(
             partial(guard_bytes.bind, temporaries=workspace.extents()) if GUARDED else entry.bind,
             self.library,
-            numbers=description.numbers,
+            shape_table=description.shape_table,
             arguments=[*specs, *[make_spec((2 * len(self.labels),), INT64)] * timed],
             results=self.results,
             workspace=workspace.size,
@@ -113,8 +113,10 @@ def _runtime_imports(steps: Sequence[Step], standalone: bool) -> dict[str, Any]:
 
 
 @lru_cache(512)
-def _load(code: tuple[Any, ...], has_rounds: bool, imports: tuple[tuple[str, int], ...]) -> Any:
-    return native.library((code, has_rounds), lambda: write_program(code, has_rounds), ["program"], dict(imports))
+def _load(code: tuple[Any, ...], has_iterations: bool, imports: tuple[tuple[str, int], ...]) -> Any:
+    return native.library(
+        (code, has_iterations), lambda: write_program(code, has_iterations), ["program"], dict(imports)
+    )
 
 
 def failure(sites: Sequence[Site], status: int, detail: int | None) -> Exception:
@@ -138,4 +140,4 @@ def compile_plan(plan: Plan) -> Callable[..., Any]:
     graph = trace(lambda *operands: plan.unpack(op(*operands, **plan.params)), plan.specs)
     program = Program(graph, plan.specs, updates=int(plan.in_place), specialised=op.specialised)
     run = program.function(range(len(plan.results)) if op.multiple else 0)
-    return (lambda *operands: Tensor(run(*operands)._data, plan.results[0])) if plan.in_place else run
+    return (lambda *operands: Tensor(run(*operands).payload, plan.results[0])) if plan.in_place else run

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from nbdiff.core.protocols import Position, ScalarFunction
 from nbdiff.core.spec import BOOL, INT64, DType
+from nbdiff.tuning import LOOKUP_COST
 
 _numbers = itertools.count()
 
@@ -40,6 +43,10 @@ class Affine(NamedTuple):
 
     offset: int = 0
     strides: tuple[tuple[int, int], ...] = ()  # (axis, stride), by axis
+
+    @classmethod
+    def of(cls, position: Position) -> Affine:
+        return cls(position.offset, () if position.axis is None else ((position.axis, position.step),))
 
     def stride(self, axis: int) -> int:
         return next((stride for own, stride in self.strides if own == axis), 0)
@@ -75,78 +82,160 @@ class Access(NamedTuple):
 class Site(NamedTuple):
     """A place where a program can fail. `error(detail)` makes the exception."""
 
-    error: Any
+    error: Callable[[int | None], Exception]
     source: str | None
 
 
 class Expr:
-    """A node of an expression. Nodes are interned, so equal ones are computed once in a loop.
+    """A node of an expression, computed from its `args`. Nodes are interned, so equal ones are computed once."""
 
-    kind      args            detail
-    constant                  the number
-    load      lookups, guard  an Access; with a guard, read only where that holds
-    index                     an Affine
-    within                    (Affine, extent): whether the position is in range
-    cast      x
-    select    condition, a, b
-    both      a, b
-    call      operands        the scalar kernel's op
-    position  x               (extent, Site): a checked index, with negative ones counted from the end
-    require   x, condition    a Site
-    """
+    __slots__ = ("args", "dtype")
+    cost = 1  # roughly, vector instructions
+    can_fail = False
 
-    __slots__ = ("args", "detail", "dtype", "kind")
+    def __init__(self, dtype: DType, args: Sequence[Expr] = ()) -> None:
+        self.dtype, self.args = dtype, tuple(args)
 
-    def __init__(self, kind: str, dtype: DType, args: tuple[Expr, ...], detail: Any) -> None:
-        self.kind, self.dtype, self.args, self.detail = kind, dtype, args, detail
+    def key(self) -> Hashable:
+        """What tells it from other nodes of its class with the same arguments."""
+        return None
 
-    @property
-    def cost(self) -> int:
-        """Roughly, vector instructions."""
-        if self.kind == "load":
-            return 8 if self.detail.lookups else 1
-        return self.detail.cost if self.kind == "call" else int(self.kind != "constant")
+    def with_args(self, args: Sequence[Expr]) -> Self:
+        twin = copy.copy(self)
+        twin.args = tuple(args)
+        return twin
 
 
-Conditions = tuple[Expr, ...]  # `within` conditions under which an expression is used
+class Constant(Expr):
+    cost = 0
+
+    def __init__(self, dtype: DType, value: float) -> None:
+        super().__init__(dtype)
+        self.value = value
+
+    def key(self) -> Hashable:
+        return repr(self.value)  # so that -0.0 differs from 0.0, and NaN equals NaN
+
+
+class Load(Expr):
+    """Its arguments are the access's lookups, and then perhaps a condition: it reads only where that holds."""
+
+    def __init__(self, access: Access, args: Sequence[Expr]) -> None:
+        super().__init__(access.buffer.dtype, args)
+        self.access, self.cost = access, LOOKUP_COST if access.lookups else 1
+
+    def key(self) -> Hashable:
+        return self.access
+
+
+class Ramp(Expr):
+    """A function of the loop's position, as a number."""
+
+    def __init__(self, affine: Affine) -> None:
+        super().__init__(INT64)
+        self.affine = affine
+
+    def key(self) -> Hashable:
+        return self.affine
+
+
+class Within(Expr):
+    """Whether a function of the loop's position is in `range(extent)`."""
+
+    def __init__(self, affine: Affine, extent: int) -> None:
+        super().__init__(BOOL)
+        self.affine, self.extent = affine, extent
+
+    def key(self) -> Hashable:
+        return self.affine, self.extent
+
+
+class Cast(Expr):
+    """Its argument in another dtype."""
+
+
+class Select(Expr):
+    """From `(condition, a, b)`, `a if condition else b`."""
+
+
+class Both(Expr):
+    """Whether two conditions hold."""
+
+
+class Apply(Expr):
+    """A scalar kernel's result."""
+
+    def __init__(self, function: ScalarFunction, dtype: DType, args: Sequence[Expr]) -> None:
+        super().__init__(dtype, args)
+        self.kernel, self.cost = function.kernel, function.cost
+
+    def key(self) -> Hashable:
+        return self.kernel
+
+
+class CheckedIndex(Expr):
+    """Its argument as a position in `range(extent)`, with a negative one counted from the end."""
+
+    can_fail = True
+
+    def __init__(self, index: Expr, extent: int, site: Site) -> None:
+        super().__init__(INT64, [index])
+        self.extent, self.site = extent, site
+
+    def key(self) -> Hashable:
+        return self.extent, self.site
+
+
+class Require(Expr):
+    """From `(x, condition)`, `x`. The program fails where the condition does not hold."""
+
+    can_fail = True
+
+    def __init__(self, x: Expr, condition: Expr, site: Site) -> None:
+        super().__init__(x.dtype, [x, condition])
+        self.site = site
+
+    def key(self) -> Hashable:
+        return self.site
+
+
+E = TypeVar("E", bound=Expr)
+Conditions = tuple[Within, ...]  # under which an expression is used
 
 
 class Expressions:
     """Makes and interns expressions."""
 
     def __init__(self) -> None:
-        self._interned: dict[Any, Expr] = {}
+        self._interned: dict[tuple[object, ...], Any] = {}
 
-    def make(self, kind: str, dtype: DType, args: Sequence[Expr] = (), detail: Any = None) -> Expr:
-        key = kind, dtype, tuple(args), repr(detail) if kind == "constant" else detail
-        if (expr := self._interned.get(key)) is None:
-            expr = self._interned[key] = Expr(kind, dtype, tuple(args), detail)
-        return expr
+    def intern(self, expr: E) -> E:
+        return self._interned.setdefault((type(expr), expr.dtype, expr.args, expr.key()), expr)
 
-    def constant(self, number: Any, dtype: DType) -> Expr:
+    def constant(self, number: float | np.ndarray, dtype: DType) -> Constant:
         with np.errstate(all="ignore"):
-            return self.make("constant", dtype, (), np.asarray(number).astype(dtype).item())
+            return self.intern(Constant(dtype, np.asarray(number).astype(dtype).item()))
 
     def cast(self, x: Expr, dtype: DType) -> Expr:
         if x.dtype == dtype:
             return x
-        return self.constant(x.detail, dtype) if x.kind == "constant" else self.make("cast", dtype, [x])
+        return self.constant(x.value, dtype) if isinstance(x, Constant) else self.intern(Cast(dtype, [x]))
 
-    def call(self, op: Any, dtype: DType, *operands: Expr) -> Expr:
-        return self.make("call", dtype, operands, op)
+    def call(self, function: ScalarFunction, dtype: DType, *operands: Expr) -> Expr:
+        return self.intern(Apply(function, dtype, operands))
 
     def index(self, affine: Affine) -> Expr:
-        return self.make("index", INT64, (), affine) if affine.strides else self.constant(affine.offset, INT64)
+        return self.intern(Ramp(affine)) if affine.strides else self.constant(affine.offset, INT64)
 
     def all(self, conditions: Sequence[Expr]) -> Expr:
         first, *rest = conditions
-        return self.make("both", BOOL, [first, self.all(rest)]) if rest else first
+        return self.intern(Both(BOOL, [first, self.all(rest)])) if rest else first
 
-    def load(self, access: Access, guard: Conditions = ()) -> Expr:
+    def load(self, access: Access, guard: Conditions = ()) -> Load:
         # A condition on other axes is left out: the address is then that of some element that passes it.
-        relevant = [condition for condition in guard if access.affine.depends_on(condition.detail[0])]
+        relevant = [condition for condition in guard if access.affine.depends_on(condition.affine)]
         args = [position for position, _ in access.lookups] + ([self.all(relevant)] if relevant else [])
-        return self.make("load", access.buffer.dtype, args, access)
+        return self.intern(Load(access, args))
 
 
 def walk(roots: Iterable[Expr], replaced: dict[Expr, Expr] | None = None) -> Iterator[Expr]:

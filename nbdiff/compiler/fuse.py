@@ -9,11 +9,9 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from nbdiff.compiler.expr import Buffer
+from nbdiff.compiler.expr import Buffer, Expr
 from nbdiff.compiler.steps import Loop, Step
-
-MAX_LENGTH, MAX_BUFFERS = 260, 28  # beyond these, spills and compile time outweigh the gain
-TINY_LOOP = 256
+from nbdiff.tuning import MAX_LOOP_BUFFERS, MAX_LOOP_COST, TINY_LOOP
 
 
 class _Group:
@@ -38,7 +36,7 @@ def _merge(groups: Sequence[_Group]) -> bool:
     exprs = first.exprs.union(*(group.exprs for group in others))
     reads = first.reads.union(*(group.reads for group in others))
     internal = {buffer for group in groups for step in group.members.values() for buffer in step.writes}
-    if sum(expr.cost for expr in exprs) > MAX_LENGTH or (first.shape and len(reads - internal) > MAX_BUFFERS):
+    if sum(expr.cost for expr in exprs) > MAX_LOOP_COST or (first.shape and len(reads - internal) > MAX_LOOP_BUFFERS):
         return False
     first.exprs, first.reads = exprs, reads
     for group in others:
@@ -54,8 +52,8 @@ def _forwards(producer: Step, consumer: Step) -> bool:
     (write,) = producer.statements
     if write.reduction or producer.starts_from or consumer.starts_from or producer.size != write.target.buffer.size:
         return False
-    loads = [load for load in consumer.loads if load.detail.buffer is write.target.buffer]
-    return all(load.detail == write.target and not load.args for load in loads)
+    loads = [load for load in consumer.loads if load.access.buffer is write.target.buffer]
+    return all(load.access == write.target and not load.args for load in loads)
 
 
 def _roots(groups: Iterable[_Group]) -> list[_Group]:
@@ -158,6 +156,8 @@ def _as_steps(groups: list[_Group], results: set[Buffer]) -> list[Step]:
 def _as_loop(loops: list[Loop], wanted: set[Buffer]) -> Loop:
     writes = [write for loop in loops for write in loop.statements]
     computed = {write.target: write.value for write in writes}
-    forwarded = {load: computed[load.detail] for loop in loops for load in loop.loads if load.detail in computed}
+    forwarded: dict[Expr, Expr] = {
+        load: computed[load.access] for loop in loops for load in loop.loads if load.access in computed
+    }
     labels = list(dict.fromkeys(label for loop in loops for label in loop.labels))
     return Loop(loops[0].shape, [write for write in writes if write.target.buffer in wanted], labels, forwarded)

@@ -2,22 +2,45 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial, singledispatch
 
-from nbdiff.compiler.expr import Access, Affine, Buffer, Conditions, Expr, Expressions, Index, along, combination, walk
+import numpy as np
+
+from nbdiff.compiler.expr import (
+    Access,
+    Affine,
+    Buffer,
+    Conditions,
+    Expr,
+    Expressions,
+    Index,
+    Load,
+    along,
+    combination,
+    walk,
+)
 from nbdiff.compiler.fuse import fuse
 from nbdiff.compiler.place import place
-from nbdiff.compiler.steps import Loop, Step, View, Write, whole
+from nbdiff.compiler.steps import Loop, Step, Strided, Write, whole
 from nbdiff.core.graph import Graph, Node, Var
-from nbdiff.core.spec import DType, Shape, dense_strides, reshaped_strides
-
-MAX_INLINED_COST, MAX_INLINED_DEPTH, MAX_INLINED_INPUTS = 120, 40, 12
-TINY_AXIS = 4
-REUSE = 8  # an operand whose elements are each read so often counts as small
+from nbdiff.core.op import Op
+from nbdiff.core.protocols import ElementwiseOp, GatherOp, KernelOp, MatmulOp, ReductionOp, RegionOp, ReshapeOp, ViewOp
+from nbdiff.core.spec import DType, Shape, dense_strides
+from nbdiff.tuning import (
+    CHEAP,
+    LONG_AXIS,
+    MAX_INLINED_COST,
+    MAX_INLINED_DEPTH,
+    MAX_INLINED_INPUTS,
+    RECOMPUTED,
+    REUSE,
+    TINY_AXIS,
+)
 
 
 class Lazy:
@@ -37,28 +60,22 @@ class Lazy:
         self.cost: int = cost + sum(part.cost for part in inner)
         self.depth: int = 1 + max((part.depth for part in inner), default=0)
         self.irregular: bool = any(part.irregular for part in inner)  # can fail or looks up, so it cannot be guarded
-        self.inputs: set[View] = {view for part in parts for view in part.inputs}
+        self.inputs: set[Strided] = {view for part in parts for view in part.inputs}
         labels = [*(x for part in inner for x in part.labels), label]
         self.labels: list[str] = list(dict.fromkeys(filter(None, labels)))
         self.known: dict[tuple[Index, Conditions], Expr] = {}
 
 
-Source = View | Lazy
-Rule = Callable[..., Any]
-rules: dict[str, Rule] = {}
+Source = Strided | Lazy
 
 
-def lowering(*names: str) -> Callable[[Rule], Rule]:
-    """Register `rule(block, node, *sources) -> source(s)` for the ops whose `lowering` is one of `names`."""
-
-    def register(rule: Rule) -> Rule:
-        rules.update(dict.fromkeys(names, rule))
-        return rule
-
-    return register
+@singledispatch
+def lowering(op: Op, block: Block, node: Node, *sources: Source, **params: object) -> Source | Sequence[Source]:
+    """An op's results, from its operands and parameters. Each family in `core/protocols.py` registers its own."""
+    raise NotImplementedError(f"{op.name} is of no family that the compiler knows, and did not simplify to one")
 
 
-def distinct_elements(view: View) -> int:
+def distinct_elements(view: Strided) -> int:
     return math.prod(extent for extent, stride in zip(view.shape, view.strides) if stride)
 
 
@@ -76,26 +93,28 @@ class Demand:
                 self._note(node, var)
 
     def _note(self, node: Node, var: Var) -> None:
-        kind, out = node.op.lowering, node.outputs[0] if node.outputs else var
-        is_view = kind in ("view", "reshape")
+        op, out = node.op, node.outputs[0] if node.outputs else var
+        is_view = isinstance(op, ViewOp | ReshapeOp)
         self.uses[var] += self.uses[out] if is_view else 1
-        if (is_view or kind in ("elementwise", "gather")) and out.spec.size > var.spec.size:
+        if (is_view or isinstance(op, ElementwiseOp | GatherOp)) and out.spec.size > var.spec.size:
             self.repeated.add(var)
         elif is_view and out in self.repeated:
             self.repeated.add(var)
-        if node.op.updates and var is node.inputs[0]:
+        if op.updates and var is node.inputs[0]:
             self.updated.add(var)
-        if kind == "reshape" and (out in self.dense or merges_axes(var.spec.shape, out.spec.shape)):
+        if isinstance(op, ReshapeOp) and (out in self.dense or merges_axes(var.spec.shape, out.spec.shape)):
             self.dense.add(var)
-        in_memory = kind in ("matmul", "kernel", "cond", "scan", "while", "while_vjp")
+        in_memory = isinstance(op, MatmulOp | KernelOp | RegionOp)
         if in_memory or var in self.dense or (is_view and out in self.stored and out.spec.size == var.spec.size):
             self.stored.add(var)
 
 
 def merges_axes(shape: Shape, new_shape: Shape) -> bool:
-    """Whether a reshape needs its operand to be contiguous across some axes."""
-    unrelated = tuple(stride * 3**axis for axis, stride in enumerate(reversed(dense_strides(shape))))[::-1]
-    return reshaped_strides(shape, unrelated, new_shape) is None
+    """Whether a reshape joins axes, rather than just splitting them, so that it needs them to be adjacent in memory."""
+    if 0 in shape:
+        return False
+    old_ends, new_ends = (set(itertools.accumulate(x, operator.mul, initial=1)) for x in (shape, new_shape))
+    return not old_ends <= new_ends
 
 
 class Block:
@@ -106,7 +125,7 @@ class Block:
         self.demand = Demand(graph)
         self.steps: list[Step] = []
         self.sources: dict[Var, Source] = {}
-        self.memo: dict[Any, Any] = {}
+        self.memo: dict[Hashable, Strided] = {}
 
     def lower(self, inputs: Sequence[Source], destinations: Sequence[Buffer], protected: bool = False) -> list[Step]:
         """The steps that leave each output in its destination, which may be the buffer of an input.
@@ -124,16 +143,16 @@ class Block:
                 if view.buffer in results or (view is self.sources.get(var) and view.buffer not in written):
                     view = self.store(view, in_order=True)
                 results[view.buffer] = destination
-        given = {source.buffer for source in inputs if isinstance(source, View)}
+        given = {source.buffer for source in inputs if isinstance(source, Strided)}
         late = {buffer for buffer, destination in results.items() if destination in given}
         return place(fuse(self.steps, set(results), late), results, given, protected, self.exprs)
 
     def _lower_node(self, node: Node) -> None:
         if all(var.spec.size == 0 for var in node.outputs):
-            made = self.allocate_for(node.outputs)
+            made: Sequence[Source] = self.allocate_for(node.outputs)
         else:
-            made = rules[node.op.lowering](self, node, *map(self.source, node.inputs))
-            made = made if node.op.multiple else [made]
+            found = lowering(node.op, self, node, *map(self.source, node.inputs), **node.params)
+            made = [found] if isinstance(found, Source) else found
         for var, source in zip(node.outputs, made, strict=True):
             if isinstance(source, Lazy) and self._deserves_memory(node, var, source):
                 source = self.store(source, in_order=var in self.demand.dense)
@@ -147,17 +166,17 @@ class Block:
             return True
         if lazy.cost > MAX_INLINED_COST or len(lazy.inputs) > MAX_INLINED_INPUTS:
             return True
-        if node.op.lowering == "gather" and node.inputs[0] in demand.updated:
+        if isinstance(node.op, GatherOp) and node.inputs[0] in demand.updated:
             return True
         if not self.specialised:
-            return size == 1 and not var.spec.shape and var in demand.repeated and lazy.cost > 2
+            return size == 1 and not var.spec.shape and var in demand.repeated and lazy.cost > CHEAP
         if var in demand.repeated and size > 1:
             return True
         if demand.uses[var] == 1:
             return False
-        # Computing again beats a round trip through memory if it is cheap, and reads little.
+        # Computing again beats an iteration trip through memory if it is cheap, and reads little.
         read = sum(map(distinct_elements, lazy.inputs))
-        return not (size > 1 and ((lazy.cost <= 2 and read < 1.5 * size) or (lazy.cost <= 8 and read < size / REUSE)))
+        return not (size > 1 and any(lazy.cost <= cost and read < share * size for cost, share in RECOMPUTED))
 
     def source(self, var: Var) -> Source:
         if var not in self.sources:
@@ -165,7 +184,7 @@ class Block:
             self.sources[var] = self.filled((), var.constant, var.spec.dtype)
         return self.sources[var]
 
-    def filled(self, shape: Shape, number: Any, dtype: DType) -> Lazy:
+    def filled(self, shape: Shape, number: float | np.ndarray, dtype: DType) -> Lazy:
         constant = self.exprs.constant(number, dtype)
         return Lazy(shape, dtype, lambda index, guard: constant)
 
@@ -173,7 +192,7 @@ class Block:
         """The element at an index, which may have more axes than the source: they are broadcast."""
         own = index[len(index) - len(source.shape) :]
         own = tuple(Affine() if extent == 1 else position for position, extent in zip(own, source.shape))
-        if isinstance(source, View):
+        if isinstance(source, Strided):
             return self.exprs.load(access(source, own), guard)
         if (own, guard) not in source.known:
             source.known[own, guard] = source.element(own, guard)
@@ -181,27 +200,27 @@ class Block:
 
     # Memory
 
-    def allocate(self, shape: Shape, dtype: DType) -> View:
+    def allocate(self, shape: Shape, dtype: DType) -> Strided:
         return whole(Buffer(dtype, math.prod(shape), not shape), shape)
 
-    def allocate_for(self, values: Sequence[Var]) -> list[View]:
+    def allocate_for(self, values: Sequence[Var]) -> list[Strided]:
         return [self.allocate(var.spec.shape, var.spec.dtype) for var in values]
 
-    def in_memory(self, source: Source) -> View:
-        return source if isinstance(source, View) else self._once("memory", source, lambda: self.store(source))
+    def in_memory(self, source: Source) -> Strided:
+        return source if isinstance(source, Strided) else self._once("memory", source, lambda: self.store(source))
 
-    def dense(self, source: Source) -> View:
+    def dense(self, source: Source) -> Strided:
         """The source as the whole of a buffer, in C order."""
-        if isinstance(source, View) and source.is_whole:
+        if isinstance(source, Strided) and source.is_whole:
             return source
         return self.store(source, in_order=True)
 
-    def _once(self, purpose: str, source: Source, make: Callable[[], View]) -> View:
+    def _once(self, purpose: str, source: Source, make: Callable[[], Strided]) -> Strided:
         if (purpose, source) not in self.memo:
             self.memo[purpose, source] = make()
         return self.memo[purpose, source]
 
-    def store(self, source: Source, in_order: bool = False) -> View:
+    def store(self, source: Source, in_order: bool = False) -> Strided:
         """Compute a source into a new buffer, laid out as its loop runs unless it must be `in_order`."""
         order = self.loop_order(source)
         target = self.allocate(source.shape, source.dtype)
@@ -210,13 +229,20 @@ class Block:
         self.write(target, source, order)
         return target
 
-    def write(self, target: View, source: Source, order: Sequence[int] | None = None, **how: Any) -> Loop:
+    def write(
+        self,
+        target: Strided,
+        source: Source,
+        order: Sequence[int] | None = None,
+        reduction: ReductionOp | None = None,
+        accumulates: bool = False,
+    ) -> Loop:
         """Add a loop over `target` that takes its values from `source`."""
         order = self.loop_order(source, target.shape) if order is None else order
         index = index_in_order(len(target.shape), order)
         shape = tuple(target.shape[axis] for axis in order)
-        write = Write(access(target, index), self._repacked(self.element(source, index), shape), **how)
-        loop = Loop(shape, [write], getattr(source, "labels", None) or ["copy"])
+        write = Write(access(target, index), self._repacked(self.element(source, index), shape), reduction, accumulates)
+        loop = Loop(shape, [write], (isinstance(source, Lazy) and source.labels) or ["copy"])
         if loop.size:
             self.steps.append(loop)
         return loop
@@ -227,16 +253,16 @@ class Block:
             return value
         changed: dict[Expr, Expr] = {}
         for expr in walk([value]):
-            if expr.kind == "load" and not expr.args and abs(expr.detail.affine.stride(len(shape) - 1)) > 1:
-                buffer, (offset, moves), _ = expr.detail
+            if isinstance(expr, Load) and not expr.args and abs(expr.access.affine.stride(len(shape) - 1)) > 1:
+                buffer, (offset, moves), _ = expr.access
                 extents, strides = tuple(shape[axis] for axis, _ in moves), tuple(stride for _, stride in moves)
-                view = View(buffer, extents, strides, offset)
+                view = Strided(buffer, extents, strides, offset)
                 if REUSE * math.prod(view.shape) <= math.prod(shape):
                     packed = self._once("packed", view, partial(self.store, view, in_order=True))
                     changed[expr] = self.exprs.load(access(packed, tuple(along(axis) for axis, _ in moves)))
-            elif expr.kind != "load" and not changed.keys().isdisjoint(expr.args):
+            elif not isinstance(expr, Load) and not changed.keys().isdisjoint(expr.args):
                 args = [changed.get(x, x) for x in expr.args]
-                changed[expr] = self.exprs.make(expr.kind, expr.dtype, args, expr.detail)
+                changed[expr] = self.exprs.intern(expr.with_args(args))
         return changed.get(value, value)
 
     def loop_order(self, source: Source, shape: Shape | None = None) -> list[int]:
@@ -246,7 +272,7 @@ class Block:
         if len(order) < 2 or 0 in shape:
             return order
         loads = walk([self.element(source, index_in_order(len(shape), order))])
-        affines = [load.detail.affine for load in loads if load.kind == "load"]
+        affines = [load.access.affine for load in loads if isinstance(load, Load)]
         complete = [affine for affine in affines if len(affine.strides) == len(order)]
         strides = [{axis: abs(affine.stride(i)) for i, axis in enumerate(order)} for affine in affines]
         if complete:
@@ -254,12 +280,12 @@ class Block:
             order.sort(key=lambda axis: -leader[axis])
         *_, outer, inner = order
         merge = all(stride[outer] == shape[inner] * stride[inner] for stride in strides)
-        if self.specialised and shape[inner] <= TINY_AXIS and shape[outer] >= 4 * TINY_AXIS and not merge:
+        if self.specialised and shape[inner] <= TINY_AXIS and shape[outer] >= LONG_AXIS and not merge:
             order[-2:] = inner, outer  # a vector along so short an axis would be mostly empty
         return order
 
 
-def access(view: View, index: Index) -> Access:
+def access(view: Strided, index: Index) -> Access:
     return Access(view.buffer, combination(view.offset, zip(index, view.strides)))
 
 

@@ -5,39 +5,42 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+
+import numba
 
 from nbdiff.compiler.cpu import front_end
-from nbdiff.compiler.expr import Affine, Conditions, Expr, Index, Site, along, combination
-from nbdiff.compiler.lower import (
-    REUSE,
-    TINY_AXIS,
-    Block,
-    Lazy,
-    Source,
-    distinct_elements,
-    lowering,
-    merges_axes,
-    strides_in_order,
-)
-from nbdiff.compiler.steps import KernelCall, Product, View, whole
+from nbdiff.compiler.expr import Affine, Conditions, Expr, Index, Require, Site, along, combination
+from nbdiff.compiler.lower import Block, Lazy, Source, distinct_elements, lowering, merges_axes, strides_in_order
+from nbdiff.compiler.steps import KernelCall, Product, Strided, whole
 from nbdiff.core.graph import Node
-from nbdiff.core.op import ops
+from nbdiff.core.protocols import (
+    BarrierOp,
+    ConcatenateOp,
+    ElementwiseOp,
+    IotaOp,
+    KernelOp,
+    MatmulOp,
+    ReductionOp,
+    ReshapeOp,
+    ViewOp,
+)
 from nbdiff.core.spec import BOOL, INT64, DType, Shape, dense_strides, reshaped_strides
+from nbdiff.runtime import abi
+from nbdiff.tuning import LIGHT_TERM_COST, MAX_LIGHT_TERMS, REUSE, SMALL_PART, TINY_AXIS
 
 
-@lowering("elementwise")
-def _elementwise(block: Block, node: Node, *sources: Source) -> Lazy:
-    op, out, exprs = node.op, node.outputs[0].spec, block.exprs
-    dtypes, _ = op.signature(*(var.spec for var in node.inputs), **node.params)
+@lowering.register(ElementwiseOp)
+def _elementwise(op: ElementwiseOp, block: Block, node: Node, *sources: Source, **params: object) -> Lazy:
+    out, exprs = node.outputs[0].spec, block.exprs
+    dtypes, _ = op.dtypes(*(var.spec for var in node.inputs), **params)
     check = op.check_for(dtypes)
 
     def element(index: Index, guard: Conditions) -> Expr:
         operands = [exprs.cast(block.element(x, index, guard), dtype) for x, dtype in zip(sources, dtypes)]
-        value = operands[0] if op is ops.astype else exprs.call(op, out.dtype, *operands)
+        value = operands[0] if op.only_casts else exprs.call(op, out.dtype, *operands)
         if check:
             holds = exprs.call(check, BOOL, *operands)
-            value = exprs.make("require", out.dtype, [value, holds], Site(check.error, node.source))
+            value = exprs.intern(Require(value, holds, Site(check.error, node.source)))
         return value
 
     lazy = Lazy(out.shape, out.dtype, element, sources, op.cost, op.name)
@@ -46,7 +49,7 @@ def _elementwise(block: Block, node: Node, *sources: Source) -> Lazy:
 
 
 def _reduce(
-    block: Block, op: Any, source: Source, axes: Sequence[int], shape: Shape, dtype: DType, in_order: bool
+    block: Block, op: ReductionOp, source: Source, axes: Sequence[int], shape: Shape, dtype: DType, in_order: bool
 ) -> Source:
     """Reduce over `axes` to an array of `shape`, which may keep them with extent 1."""
     kept = [axis for axis in range(len(source.shape)) if axis not in axes or len(shape) == len(source.shape)]
@@ -54,8 +57,8 @@ def _reduce(
     if count == 0:
         return block.filled(shape, op.identity(dtype), dtype)
     reads_little = REUSE * sum(map(distinct_elements, source.inputs)) <= math.prod(source.shape)
-    is_light = isinstance(source, Lazy) and reads_little and source.cost <= TINY_AXIS
-    most_unrolled = 4 * TINY_AXIS if is_light and max(shape, default=0) > count else TINY_AXIS
+    is_light = isinstance(source, Lazy) and reads_little and source.cost <= LIGHT_TERM_COST
+    most_unrolled = MAX_LIGHT_TERMS if is_light and max(shape, default=0) > count else TINY_AXIS
     if block.specialised and count <= most_unrolled:  # the vectors then run along a longer axis
 
         def unrolled(index: Index, guard: Conditions) -> Expr:
@@ -74,7 +77,7 @@ def _reduce(
     if not in_order:
         result = result._replace(strides=strides_in_order(shape, [kept.index(axis) for axis in order if axis in kept]))
     strides = dict(zip(kept, result.strides))
-    target = View(result.buffer, source.shape, tuple(strides.get(axis, 0) for axis in range(len(source.shape))))
+    target = Strided(result.buffer, source.shape, tuple(strides.get(axis, 0) for axis in range(len(source.shape))))
     widened = Lazy(
         source.shape,
         op.accumulator(dtype),
@@ -86,16 +89,16 @@ def _reduce(
     return result
 
 
-@lowering("reduction")
-def _reduction(block: Block, node: Node, source: Source) -> Source:
+@lowering.register(ReductionOp)
+def _reduction(op: ReductionOp, block: Block, node: Node, source: Source, *, axes: Shape, **_: object) -> Source:
     out = node.outputs[0]
     in_order = out in block.demand.dense
-    return _reduce(block, node.op, source, node.params["axes"], out.spec.shape, out.spec.dtype, in_order)
+    return _reduce(block, op, source, axes, out.spec.shape, out.spec.dtype, in_order)
 
 
 def _mapped(block: Block, source: Source, shape: Shape, positions: Sequence[Affine]) -> Source:
     """A view in which the source's axis `i` is at `positions[i]`, a function of the new axes."""
-    if isinstance(source, View):
+    if isinstance(source, Strided):
         return source.mapped(shape, positions)
 
     def element(index: Index, guard: Conditions) -> Expr:
@@ -105,19 +108,19 @@ def _mapped(block: Block, source: Source, shape: Shape, positions: Sequence[Affi
     return Lazy(shape, source.dtype, element, [source])
 
 
-@lowering("view")
-def _view(block: Block, node: Node, source: Source) -> Source:
-    positions = [Affine(*position) for position in node.op.positions(source.shape, **node.params)]
+@lowering.register(ViewOp)
+def _view(op: ViewOp, block: Block, node: Node, source: Source, **params: object) -> Source:
+    positions = list(map(Affine.of, op.positions(source.shape, **params)))
     result = _mapped(block, source, node.outputs[0].spec.shape, positions)
-    if node.inputs[0] in block.demand.updated and 2 * math.prod(result.shape) <= math.prod(source.shape):
+    if node.inputs[0] in block.demand.updated and math.prod(result.shape) <= SMALL_PART * math.prod(source.shape):
         return block.store(result)  # so that the update can go in place
     return result
 
 
 def _reshaped(block: Block, source: Source, shape: Shape) -> Source:
-    if isinstance(source, View):
+    if isinstance(source, Strided):
         if (strides := reshaped_strides(source.shape, source.strides, shape)) is not None:
-            return View(source.buffer, shape, strides, source.offset)
+            return Strided(source.buffer, shape, strides, source.offset)
     elif not merges_axes(source.shape, shape):
         new, positions = dense_strides(shape), []
         for extent, step in zip(source.shape, dense_strides(source.shape)):
@@ -127,38 +130,38 @@ def _reshaped(block: Block, source: Source, shape: Shape) -> Source:
     return whole(block.dense(source).buffer, shape)
 
 
-@lowering("reshape")
-def _reshape(block: Block, node: Node, source: Source) -> Source:
-    return _reshaped(block, source, node.outputs[0].spec.shape)
+@lowering.register(ReshapeOp)
+def _reshape(op: ReshapeOp, block: Block, node: Node, source: Source, *, shape: Shape) -> Source:
+    return _reshaped(block, source, shape)
 
 
-@lowering("barrier")
-def _barrier(block: Block, node: Node, source: Source) -> View:
+@lowering.register(BarrierOp)
+def _barrier(op: BarrierOp, block: Block, node: Node, source: Source, *, token: object) -> Strided:
     return block.store(source)
 
 
-@lowering("iota")
-def _iota(block: Block, node: Node) -> Lazy:
-    return Lazy(node.outputs[0].spec.shape, INT64, lambda index, guard: block.exprs.index(index[0]))
+@lowering.register(IotaOp)
+def _iota(op: IotaOp, block: Block, node: Node, *, size: int) -> Lazy:
+    return Lazy((size,), INT64, lambda index, guard: block.exprs.index(index[0]))
 
 
-@lowering("concatenate")
-def _concatenate(block: Block, node: Node, *sources: Source) -> View:
-    out, axis, start = node.outputs[0].spec, node.params["axis"], 0
+@lowering.register(ConcatenateOp)
+def _concatenate(op: ConcatenateOp, block: Block, node: Node, *sources: Source, axis: int) -> Strided:
+    out, start = node.outputs[0].spec, 0
     result = block.allocate(out.shape, out.dtype)
     for source in sources:
-        block.write(View(result.buffer, source.shape, result.strides, start * result.strides[axis]), source)
+        block.write(Strided(result.buffer, source.shape, result.strides, start * result.strides[axis]), source)
         start += source.shape[axis]
     return result
 
 
-def _broadcast(view: View, shape: Shape) -> View:
+def _broadcast(view: Strided, shape: Shape) -> Strided:
     lead = len(shape) - len(view.shape)
     return view.mapped(shape, [Affine() if n == 1 else along(lead + axis) for axis, n in enumerate(view.shape)])
 
 
-@lowering("matmul")
-def _matmul(block: Block, node: Node, left: Source, right: Source) -> Source:
+@lowering.register(MatmulOp)
+def _matmul(op: MatmulOp, block: Block, node: Node, left: Source, right: Source) -> Source:
     out = node.outputs[0].spec
     left = _reshaped(block, left, (1, *left.shape)) if len(left.shape) == 1 else left
     right = _reshaped(block, right, (*right.shape, 1)) if len(right.shape) == 1 else right
@@ -171,26 +174,27 @@ def _matmul(block: Block, node: Node, left: Source, right: Source) -> Source:
     rows = (math.prod(batch) * m, k)
     if not any(b.strides[:-2]) and (strides := reshaped_strides(a.shape, a.strides, rows)):  # one tall product
         flat = whole(result.buffer, (rows[0], n))
-        step = Product(View(a.buffer, rows, strides, a.offset), View(b.buffer, (k, n), b.strides[-2:], b.offset), flat)
+        step = Product(
+            Strided(a.buffer, rows, strides, a.offset), Strided(b.buffer, (k, n), b.strides[-2:], b.offset), flat
+        )
     else:
         step = Product(a, b, result)
     block.steps.append(step)
     return _reshaped(block, result, out.shape)
 
 
-@lowering("kernel")
-def _kernel(block: Block, node: Node, *sources: Source) -> Any:
-    op, specs = node.op, [var.spec for var in node.inputs]
-    batch = op.batch_shape(*specs)
+@lowering.register(KernelOp)
+def _kernel(op: KernelOp, block: Block, node: Node, *sources: Source, **params: object) -> list[Strided]:
+    specs = [var.spec for var in node.inputs]
+    batch = op.batch_shape(specs, params)
     inputs = []
-    for source, rank in zip(sources, op.core_ranks(*specs)):
-        view = source if isinstance(source, View) and source.is_dense else block.dense(source)
+    for source, rank in zip(sources, op.core_ranks(specs, params)):
+        view = source if isinstance(source, Strided) and source.is_dense else block.dense(source)
         inputs.append(_broadcast(view, batch + view.shape[len(view.shape) - rank :]))
     outputs = block.allocate_for(node.outputs)
-    integers = op.integers(**node.params)
+    integers = op.integers(params)
     types = [front_end.array_type(x.dtype, len(x.shape) - len(batch), x in outputs) for x in (*inputs, *outputs)]
-    load = front_end.foreign_array_kernel if op.foreign else front_end.own_array_kernel
-    address = load(op.kernel_for(*specs), (*types, *[front_end.types.int64] * len(integers)))
-    site = Site(front_end.raised_exception, node.source)
+    address = op.address(specs, (*types, *[numba.int64] * len(integers)), front_end.array_kernel)
+    site = Site(abi.raised_exception, node.source)
     block.steps.append(KernelCall(op, address, batch, inputs, outputs, integers, site))
-    return outputs if op.multiple else outputs[0]
+    return outputs

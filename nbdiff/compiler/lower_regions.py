@@ -7,8 +7,10 @@ from collections.abc import Sequence
 
 from nbdiff.compiler.expr import Buffer
 from nbdiff.compiler.lower import Block, Lazy, Source, lowering
-from nbdiff.compiler.steps import Branch, History, Region, Repeat, Row, Step, View
+from nbdiff.compiler.steps import Branch, History, MovingRow, Region, Repeat, Step, Strided
 from nbdiff.core.graph import Graph, Node
+from nbdiff.core.op import Mask
+from nbdiff.core.protocols import CondOp, ScanOp, WhileOp, WhileVjpOp
 from nbdiff.core.spec import BOOL
 
 
@@ -18,83 +20,98 @@ def _shared(block: Block, sources: Sequence[Source]) -> list[Source]:
 
 
 def _buffers(sources: Sequence[Source]) -> list[Buffer]:
-    return [source.buffer for source in sources if isinstance(source, View)]
+    return [source.buffer for source in sources if isinstance(source, Strided)]
 
 
-def _inner(block: Block, graph: Graph, inputs: Sequence[Source], outputs: Sequence[View]) -> list[Step]:
+def _inner(block: Block, graph: Graph, inputs: Sequence[Source], outputs: Sequence[Strided]) -> list[Step]:
     return Block(graph, True, block.exprs).lower(inputs, _buffers(outputs))
 
 
-def _fresh(block: Block, sources: Sequence[Source]) -> list[View]:
+def _fresh(block: Block, sources: Sequence[Source]) -> list[Strided]:
     return [block.allocate(source.shape, source.dtype) for source in sources]
 
 
-def _add(block: Block, step: Region, carried: Sequence[View], initial: Sequence[Source]) -> None:
+def _add(block: Block, step: Region, carried: Sequence[Strided], initial: Sequence[Source]) -> None:
     for view, source in zip(carried, initial, strict=True):
         if view.buffer.size:
             step.starts_from[view.buffer] = block.dense(source).buffer
     block.steps.append(step)
 
 
-@lowering("cond")
-def _cond(block: Block, node: Node, predicate: Source, *operands: Source) -> list[View]:
+@lowering.register(CondOp)
+def _cond(
+    op: CondOp, block: Block, node: Node, predicate: Source, *operands: Source, branches: tuple[Graph, Graph]
+) -> list[Strided]:
     flag, inputs = block.in_memory(predicate), _shared(block, operands)
     outputs = block.allocate_for(node.outputs)
-    then, otherwise = (_inner(block, graph, inputs, outputs) for graph in node.params["branches"])
+    then, otherwise = (_inner(block, graph, inputs, outputs) for graph in branches)
     block.steps.append(Branch({flag.buffer, *_buffers(inputs)}, _buffers(outputs), flag, then, otherwise))
     return outputs
 
 
-@lowering("scan")
-def _scan(block: Block, node: Node, *operands: Source) -> list[View]:
-    carries, scanned, length = (node.params[name] for name in ("carries", "scanned", "length"))
+@lowering.register(ScanOp)
+def _scan(
+    op: ScanOp,
+    block: Block,
+    node: Node,
+    *operands: Source,
+    body: Graph,
+    carries: int,
+    scanned: int,
+    length: int,
+    reverse: bool,
+) -> list[Strided]:
     sequences = [block.in_memory(x) for x in operands[carries : carries + scanned]]
     constants, state = _shared(block, operands[carries + scanned :]), _fresh(block, operands[:carries])
     stacked = block.allocate_for(node.outputs[carries:])
     rows = []
 
-    def row_of(view: View) -> View:
+    def row_of(view: Strided) -> Strided:
         buffer, stride = Buffer(view.dtype, math.prod(view.shape[1:])), view.strides[0]
-        first, stride = (stride * (length - 1), -stride) if node.params["reverse"] else (0, stride)
-        rows.append(Row(buffer, view.buffer, view.offset + first, stride))
-        return View(buffer, view.shape[1:], view.strides[1:])
+        first, stride = (stride * (length - 1), -stride) if reverse else (0, stride)
+        rows.append(MovingRow(buffer, view.buffer, view.offset + first, stride))
+        return Strided(buffer, view.shape[1:], view.strides[1:])
 
     inputs, outputs = [*state, *map(row_of, sequences), *constants], [*state, *map(row_of, stacked)]
-    body = _inner(block, node.params["body"], inputs, outputs)
-    step = Repeat(set(_buffers([*sequences, *constants])), _buffers([*state, *stacked]), body, length, rows)
+    steps = _inner(block, body, inputs, outputs)
+    step = Repeat(set(_buffers([*sequences, *constants])), _buffers([*state, *stacked]), steps, length, rows)
     _add(block, step, state, operands[:carries])
     return [*state, *stacked]
 
 
-def _while_step(block: Block, node: Node, state: Sequence[View], constants: Sequence[Source]) -> Repeat:
+def _while_step(
+    block: Block, test: Graph, body: Graph, state: Sequence[Strided], constants: Sequence[Source]
+) -> Repeat:
     flag, inputs = block.allocate((), BOOL), [*state, *constants]
-    test, body = _inner(block, node.params["test"], inputs, [flag]), _inner(block, node.params["body"], inputs, state)
-    return Repeat(set(_buffers(constants)), _buffers([*state, flag]), body, test=test, flag=flag.buffer)
+    testing, steps = _inner(block, test, inputs, [flag]), _inner(block, body, inputs, state)
+    return Repeat(set(_buffers(constants)), _buffers([*state, flag]), steps, test=testing, flag=flag.buffer)
 
 
-@lowering("while")
-def _while(block: Block, node: Node, *operands: Source) -> list[View]:
+@lowering.register(WhileOp)
+def _while(op: WhileOp, block: Block, node: Node, *operands: Source, test: Graph, body: Graph) -> list[Strided]:
     initial = operands[: len(node.outputs)]
     state = _fresh(block, initial)
-    _add(block, _while_step(block, node, state, _shared(block, operands[len(initial) :])), state, initial)
+    _add(block, _while_step(block, test, body, state, _shared(block, operands[len(initial) :])), state, initial)
     return state
 
 
-@lowering("while_vjp")
-def _while_vjp(block: Block, node: Node, *operands: Source) -> list[View]:
-    """Run the loop again, pushing each round's state. Then pop the rounds and run `back` on each."""
-    carries, count = len(node.params["body"].outputs), len(node.params["body"].inputs)
+@lowering.register(WhileVjpOp)
+def _while_vjp(
+    op: WhileVjpOp, block: Block, node: Node, *operands: Source, test: Graph, body: Graph, back: Graph, tracked: Mask
+) -> list[Strided]:
+    """Run the loop again, pushing each iteration's state. Then pop the iterations and run `back` on each."""
+    carries, count = len(body.outputs), len(body.inputs)
     state, constants = _fresh(block, operands[:carries]), _shared(block, operands[carries:count])
     cotangents = list(operands[count:])
     cotangents += [block.filled(var.spec.shape, 0, var.spec.dtype) for var in node.outputs[len(cotangents) :]]
     totals, flag, stack = _fresh(block, cotangents), block.allocate((), BOOL).buffer, object()
 
-    forward = _while_step(block, node, state, constants)
+    forward = _while_step(block, test, body, state, constants)
     forward.body.insert(0, History(stack, _buffers(state)))
     _add(block, forward, state, operands[:carries])
     earlier = _fresh(block, state)
-    back = _inner(block, node.params["back"], [*earlier, *constants, *totals], totals)
+    steps = _inner(block, back, [*earlier, *constants, *totals], totals)
     reads, writes = {forward.outputs[-1], *_buffers(constants)}, [*_buffers([*totals, *earlier]), flag]
     pop = History(stack, _buffers(earlier), flag)
-    _add(block, Repeat(reads, writes, back, test=[pop], flag=flag), totals, cotangents)
+    _add(block, Repeat(reads, writes, steps, test=[pop], flag=flag), totals, cotangents)
     return totals

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from nbdiff.compiler.expr import Buffer
 from nbdiff.compiler.steps import Band, Step, storages
 from nbdiff.runtime.guard_bytes import GUARD_BYTES
+from nbdiff.tuning import REGISTER_BYTES
 
 ALIGNMENT = 64
-REGISTER_BYTES = 128
 
 
 class Workspace:
     def __init__(self, block: Sequence[Step], given: set[Buffer], registers: bool, guarded: bool) -> None:
-        """With `registers`, tiny buffers become locals, which can stay in registers from one round to the next.
+        """With `registers`, tiny buffers become locals, which can stay in registers from one iteration to the next.
 
         If `guarded`, no memory is shared, and there is a gap before each buffer.
         """
@@ -45,7 +45,7 @@ class Workspace:
         for position, step in enumerate(block):
             for buffer in born[position]:
                 dying[last_use[buffer]].append(self._take(buffer))
-            self._placed.update(row.buffer for row in getattr(step, "rows", ()))
+            self._placed.update(row.buffer for row in step.rows)
             for inner in step.blocks:
                 self._plan(inner)
             for interval in () if self._gap else dying.pop(position, ()):

@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from nbdiff.compiler.expr import Access, Affine, Buffer, Expressions, along
 from nbdiff.compiler.steps import Loop, Step, Write
-
-REUSED_SIZE = 8192
+from nbdiff.tuning import REUSED_SIZE
 
 
 def _copy(exprs: Expressions, target: Buffer, source: Buffer) -> Loop:
@@ -17,7 +16,7 @@ def _copy(exprs: Expressions, target: Buffer, source: Buffer) -> Loop:
 
 def _replaces(loop: Loop, write: Write, old: Buffer) -> bool:
     """Whether a loop reads `old` only at the element that `write` is about to store, and stores them all."""
-    new, reads = write.target.buffer, {load.detail for load in loop.loads if load.detail.buffer is old}
+    new, reads = write.target.buffer, {load.access for load in loop.loads if load.access.buffer is old}
     is_whole = loop.size == new.size == old.size and new.dtype == old.dtype and not write.reduction
     return is_whole and reads == {write.target._replace(buffer=old)}
 

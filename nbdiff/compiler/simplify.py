@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from nbdiff.core.graph import Graph, Node, Var
@@ -18,11 +18,11 @@ class _Simplifier(Tracer):
     def __init__(self, specialised: bool) -> None:
         super().__init__()
         self.specialised = specialised
-        self.built: dict[Any, Any] = {}
+        self.built: dict[Hashable, object] = {}
 
     def apply(self, plan: Plan, operands: Sequence[Tensor]) -> Any:
         op, names = plan.op, [_name(self.var(x)) for x in operands]
-        key = op, frozenset(names) if getattr(op, "commutes", False) else tuple(names), *plan.params.items()
+        key = op, frozenset(names) if op.commutes else tuple(names), *plan.params.items()
         if key not in self.built:
             result = op.simplify(self.specialised, *operands, **plan.params)
             if result is None:
@@ -32,11 +32,11 @@ class _Simplifier(Tracer):
         return self.built[key]
 
 
-def _name(var: Var) -> Any:
+def _name(var: Var) -> Hashable:
     return var if var.constant is None else (var.spec, var.constant.tobytes())
 
 
-def _inner(parameter: Any) -> Any:
+def _inner(parameter: object) -> object:
     if isinstance(parameter, tuple) and parameter and isinstance(parameter[0], Graph):
         return tuple(map(_inner, parameter))
     if isinstance(parameter, Graph):
@@ -47,9 +47,9 @@ def _inner(parameter: Any) -> Any:
 def replay_pruned(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Replay, letting an op with several results leave out those that nothing uses."""
 
-    def apply(node: Node, operands: list[Tensor]) -> Any:
+    def apply(node: Node, operands: list[Tensor]) -> object:
         used = [var in graph.used for var in node.outputs]
-        return node.op.without_unused(operands, used, **node.params) or node.op(*operands, **node.params)
+        return node.op.without_unused(operands, used, node.params) or node.op(*operands, **node.params)
 
     return graph.replay(inputs, apply)
 
@@ -57,7 +57,7 @@ def replay_pruned(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
 def _once(graph: Graph, specialised: bool) -> Graph:
     with under(EAGER), _Simplifier(specialised) as tracer:
         inputs = [tracer.new_input(var.spec) for var in graph.inputs]
-        return Graph([x._data for x in inputs], map(tracer.var, replay_pruned(graph, inputs)))
+        return Graph([x.payload for x in inputs], map(tracer.var, replay_pruned(graph, inputs)))
 
 
 def simplify(graph: Graph, specialised: bool) -> Graph:

@@ -1,18 +1,20 @@
-"""The steps of a program: what runs, on which buffers, with no word on how a CPU does it."""
+"""The steps of a program: what runs, on which buffers, and in which chunks."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from nbdiff.compiler.expr import Access, Affine, Buffer, Expr, Site, combination, walk
+from nbdiff.compiler.expr import Access, Affine, Buffer, Expr, Load, Ramp, Site, Within, combination, walk
 from nbdiff.core.lazy import cached_property
+from nbdiff.core.protocols import KernelOp, ReductionOp
 from nbdiff.core.spec import DType, Shape, dense_strides
+from nbdiff.tuning import LOOKUP_COST
 
 
-class View(NamedTuple):
+class Strided(NamedTuple):
     """An array that is in memory."""
 
     buffer: Buffer
@@ -32,16 +34,16 @@ class View(NamedTuple):
     def is_whole(self) -> bool:
         return self.is_dense and not self.offset and self.buffer.size == math.prod(self.shape)
 
-    def mapped(self, shape: Shape, positions: Sequence[Affine]) -> View:
+    def mapped(self, shape: Shape, positions: Sequence[Affine]) -> Strided:
         """A view in which axis `i` of this one is at `positions[i]`, a function of the new axes."""
         affine = combination(self.offset, zip(positions, self.strides))
         strides = tuple(affine.stride(axis) if extent != 1 else 0 for axis, extent in enumerate(shape))
-        return View(self.buffer, shape, strides, affine.offset)
+        return Strided(self.buffer, shape, strides, affine.offset)
 
     # As a source of elements, beside `Lazy`
 
     @property
-    def inputs(self) -> set[View]:
+    def inputs(self) -> set[Strided]:
         return {self}
 
     @property
@@ -53,8 +55,8 @@ class View(NamedTuple):
         return False
 
 
-def whole(buffer: Buffer, shape: Shape) -> View:
-    return View(buffer, shape, dense_strides(shape))
+def whole(buffer: Buffer, shape: Shape) -> Strided:
+    return Strided(buffer, shape, dense_strides(shape))
 
 
 class Write(NamedTuple):
@@ -62,13 +64,14 @@ class Write(NamedTuple):
 
     target: Access
     value: Expr
-    reduction: Any = None  # the op that combines values with the same target
+    reduction: ReductionOp | None = None  # the op that combines values with the same target
     accumulates: bool = False  # whether the target's present content takes part
     chunk_stride: int = 0  # for partial results, the distance from one chunk's target to the next
 
 
 class Step:
     fallible = False
+    rows: Sequence[MovingRow] = ()  # buffers that exist only inside it
 
     @cached_property
     def starts_from(self) -> dict[Buffer, Buffer]:
@@ -109,23 +112,21 @@ class Loop(Step):
         return list(walk(roots, self.forwarded))
 
     @cached_property
-    def loads(self) -> list[Expr]:
-        return [expr for expr in self.exprs if expr.kind == "load"]
+    def loads(self) -> list[Load]:
+        return [expr for expr in self.exprs if isinstance(expr, Load)]
 
     @property
     def accesses(self) -> list[Access]:
-        return [load.detail for load in self.loads] + [write.target for write in self.statements]
+        return [load.access for load in self.loads] + [write.target for write in self.statements]
 
     @property
     def affines(self) -> list[Affine]:
-        conditions = [
-            x.detail[0] if x.kind == "within" else x.detail for x in self.exprs if x.kind in ("within", "index")
-        ]
+        conditions = [x.affine for x in self.exprs if isinstance(x, Within | Ramp)]
         return [access.affine for access in self.accesses] + conditions
 
     @cached_property
     def reads(self) -> set[Buffer]:
-        return {load.detail.buffer for load in self.loads}
+        return {load.access.buffer for load in self.loads}
 
     @property
     def writes(self) -> list[Buffer]:
@@ -133,12 +134,14 @@ class Loop(Step):
 
     @cached_property
     def fallible(self) -> bool:
-        return any(expr.kind in ("position", "require") for expr in self.exprs)
+        return any(expr.can_fail for expr in self.exprs)
 
     @cached_property
     def length(self) -> int:
         """Roughly, the instructions in the body."""
-        return sum(expr.cost for expr in self.exprs) + sum(8 if w.target.lookups else 1 for w in self.statements)
+        return sum(expr.cost for expr in self.exprs) + sum(
+            LOOKUP_COST if w.target.lookups else 1 for w in self.statements
+        )
 
     @cached_property
     def axes(self) -> list[tuple[int, int]]:
@@ -161,9 +164,9 @@ class Loop(Step):
 class Product(Step):
     """A batch of matrix products. The three views have the same leading axes."""
 
-    left: View
-    right: View
-    out: View
+    left: Strided
+    right: Strided
+    out: Strided
     labels = ("matmul",)
 
     @property
@@ -175,7 +178,7 @@ class Product(Step):
         return [self.out.buffer]
 
     @property
-    def views(self) -> tuple[View, View, View]:
+    def views(self) -> tuple[Strided, Strided, Strided]:
         return self.left, self.right, self.out
 
     @property
@@ -187,11 +190,11 @@ class Product(Step):
 class KernelCall(Step):
     """A Numba array kernel, called once for each position in `batch`."""
 
-    op: Any
+    op: KernelOp
     address: int
     batch: Shape
-    inputs: list[View]
-    outputs: list[View]
+    inputs: list[Strided]
+    outputs: list[Strided]
     integers: Sequence[int]
     site: Site
     chunks: int = 1
@@ -228,8 +231,8 @@ class History(Step):
         return [*self.buffers, self.flag] if self.flag else []
 
 
-class Row(NamedTuple):
-    """A buffer that is, in each round of a `Repeat`, one row of another."""
+class MovingRow(NamedTuple):
+    """A buffer that is, in each iteration of a `Repeat`, one row of another."""
 
     buffer: Buffer
     parent: Buffer
@@ -259,7 +262,7 @@ class Region(Step):
 
 @dataclass(eq=False)
 class Branch(Region):
-    flag: View
+    flag: Strided
     then: list[Step]
     otherwise: list[Step]
 
@@ -274,7 +277,7 @@ class Repeat(Region):
 
     body: list[Step]
     count: int | None = None
-    rows: Sequence[Row] = ()
+    rows: Sequence[MovingRow] = ()
     test: list[Step] = field(default_factory=list)
     flag: Buffer | None = None
     fallible = True  # Ctrl-C can stop it
@@ -291,7 +294,7 @@ class Band(Step):
     `spans` gives each step's share of its leading axis per chunk. The thread pool runs the chunks.
     """
 
-    steps: list[Any]
+    steps: list[Loop | Product]
     chunks: int
     spans: list[int]
     by_columns: bool = False  # a lone product may be cut the other way

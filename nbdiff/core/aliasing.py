@@ -1,78 +1,111 @@
-"""Writes to immutable values: a write points a handle, and the views of it, at new values."""
+"""Writes to immutable values: a write points a handle, and the views of it, at new values.
+
+The fast paths test `type(x) is Tensor` and then trust the attributes. So a view that needs attention changes its class,
+to one of the two subclasses here, and ordinary tensors pay nothing for it.
+"""
 
 from __future__ import annotations
 
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from nbdiff.core.errors import TapeError
 from nbdiff.core.op import Op, Plan, ops
 from nbdiff.core.recorder import EAGER, Recorder, current, under
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.spec import Shape
+from nbdiff.core.tensor import Tensor, TensorLike, snapshot
 
 
-class Links:
-    """How a handle is tied to others."""
+class OwnerLinks:
+    """What a handle that owns its memory knows of its views."""
 
     frozen = ""  # why it cannot be written to
-    strides: tuple[int, ...] | None = None  # for a view: those that NumPy's would have, once asked for
-    slices_are_copies = False  # as those of NumPy's `flat` are
-    seen = 0  # for a view of a Variable: the serial of the value that it shows,
-    taken_under: Any = None  # a weak reference to the innermost recorder when it was taken,
-    is_source = False  # and whether a user has asked for derivatives by it
-    recorder = EAGER  # for a stale view: the recorders that saw the write
-    was_written = False  # for a root
-    prune_at = 16
+    was_written = False
+    prune_at = 16  # the length of `views` at which the dead ones are dropped
 
-    def __init__(self, base: Tensor | None = None, plan: Any = None, root: Any = None) -> None:
-        self.base, self.plan = base, plan  # for a view: how it is taken from its base
-        self.root = root  # for a view: the handle that owns the memory
-        self.views: list[weakref.ref[Tensor]] = []  # for a root: the views that are up to date
+    def __init__(self) -> None:
+        self.views: list[weakref.ref[Tensor]] = []  # those that are up to date
+
+
+class ViewLinks:
+    """How a view is taken: `plan` gives it from `base`, which is `owner` or another view of that."""
+
+    frozen = ""  # why it cannot be written to
+    strides: Shape | None = None  # those that NumPy's view would have, once asked for
+    slices_are_copies = False  # as those of NumPy's `flat` are
+    written_under = EAGER  # while it is stale: the recorders that saw the write to its owner
+    shown: _Shown  # if the owner is a Variable
+    is_source = False  # whether a user has asked for derivatives by this view of a Variable
+
+    def __init__(self, base: Tensor, plan: Plan, owner: Tensor) -> None:
+        self.base, self.plan, self.owner = base, plan, owner
+
+
+class _Shown(NamedTuple):
+    """Which value of a Variable a view shows, and the innermost recorder when it was taken."""
+
+    serial: int
+    recorder: weakref.ref[Recorder]
+
+
+def _after_refresh(name: str) -> property:
+    return property(lambda view: getattr(view.refresh(), name))
 
 
 class _StaleView(Tensor):
-    """A view whose base was written to. It holds no value until somebody asks for it."""
+    """A view whose owner was written to. It is taken again when somebody next looks at it."""
 
     __slots__ = ()
-    _links: Links
+    _links: ViewLinks
+    payload, spec, serial = map(_after_refresh, ("payload", "spec", "serial"))
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("_data", "_spec", "_serial"):
-            raise AttributeError(name)
+    def refresh(self) -> Tensor:
+        """Become an ordinary view again. A loop, since a chain of views can be longer than Python's stack."""
         stale = [self]
         while type(base := stale[-1]._links.base) is _StaleView:
             stale.append(base)
         for handle in reversed(stale):
             links = handle._links
-            with under(links.recorder):
-                _point(handle, _apart(links.plan.op(links.base, **links.plan.params), links.root))
-            handle.__class__, links.recorder = Tensor, EAGER  # type: ignore[assignment]
+            with under(links.written_under):
+                value = _apart(links.plan.op(links.base, **links.plan.params), links.owner)
+            handle.__class__, links.written_under = Tensor, EAGER  # type: ignore[assignment]
+            _point(handle, value)
             _enlist(handle, links)
-        return getattr(self, name)
+        return self
 
 
 class _VariableView(Tensor):
     """A view of a Variable. Native code updates those without telling anyone, so the view checks at each read."""
 
     __slots__ = ()
-    _links: Links
+    _links: ViewLinks
 
     def _read(self) -> Tensor:
         links, recorder = self._links, current()
-        value = links.root._read()
+        value = links.owner._read()
         # A tape that was opened after the view was taken has to see it taken, as in tied weights.
-        is_known = links.taken_under() is recorder or (links.is_source and recorder.tracks(self))
-        if value._serial == links.seen and (is_known or not recorder.tracks(value)):
-            return self._snapshot()
+        is_known = links.shown.recorder() is recorder or (links.is_source and recorder.tracks(self))
+        if value.serial == links.shown.serial and (is_known or not recorder.tracks(value)):
+            return snapshot(self)
         return _take(value, lineage(self)[1])
 
 
-def viewed_variable(handle: Any) -> Tensor | None:
-    return handle._links.root if type(handle) is _VariableView else None
+def view_links(handle: Tensor) -> ViewLinks | None:
+    return links if type(links := handle._links) is ViewLinks else None
+
+
+def _owner_links(owner: Tensor) -> OwnerLinks:
+    if type(owner._links) is not OwnerLinks:
+        owner._links = OwnerLinks()
+    return owner._links
+
+
+def viewed_variable(handle: object) -> Tensor | None:
+    return handle._links.owner if type(handle) is _VariableView else None
 
 
 def make_sources(handles: Iterable[Tensor]) -> None:
@@ -80,55 +113,57 @@ def make_sources(handles: Iterable[Tensor]) -> None:
     for handle in handles:
         if type(handle) is _VariableView:
             handle._links.is_source, tracer = True, current().tracer
-            if tracer and handle._serial < tracer.start:
+            if tracer and handle.serial < tracer.start:
                 raise TapeError("cannot watch a slice of a Variable from outside a traced function. Take it inside.")
             _point(handle, handle._read())
             _enlist(handle, handle._links)
 
 
-def view(op: Op, base: Tensor, **params: Any) -> Tensor:
+def view(op: Op, base: Tensor, **params: object) -> Tensor:
     """Apply a view op, and tie the result to its base as NumPy would."""
     value = base if type(base) is Tensor else base._read()
-    plan = op.plans.get((value._spec, *params.items())) or op.plan((value,), params)
+    plan = op.plans.get((value.spec, *params.items())) or op.plan((value,), params)
     result = current().apply(plan, (value,))
-    if result._spec.shape:
-        root = base if base._links is None or base._links.base is None else base._links.root
-        if root._links is not None and root._links.was_written:
-            result = _apart(result, root)
-        result._links = Links(base, plan, root)
+    if result.spec.shape:
+        owner = links.owner if type(links := base._links) is ViewLinks else base
+        if type(owner._links) is OwnerLinks and owner._links.was_written:
+            result = _apart(result, owner)
+        result._links = ViewLinks(base, plan, owner)
         _enlist(result, result._links)
     return result
 
 
-def _apart(part: Tensor, root: Tensor) -> Tensor:
+def _apart(part: Tensor, owner: Tensor) -> Tensor:
     """A small view of an array that is being filled, as a copy. Saved by a tape, it would force a copy of the whole."""
     recorder = current()
     is_saved = recorder is not EAGER and recorder.tracer is None
-    return ops.astype(part, dtype=part.dtype) if is_saved and 2 * part.size < root.size else part
+    return ops.astype(part, dtype=part.dtype) if is_saved and 2 * part.size < owner.size else part
 
 
 def freeze(handle: Tensor, reason: str) -> Tensor:
-    handle._links = handle._links or Links()
-    handle._links.frozen = reason
+    (handle._links or _owner_links(handle)).frozen = reason
     return handle
+
+
+def is_frozen(handle: Tensor) -> bool:
+    return handle._links is not None and bool(handle._links.frozen)
 
 
 def lineage(handle: Tensor) -> tuple[Tensor, list[Plan]]:
     """The handle that owns the memory, and the view ops that lead from it to this one."""
     plans = []
-    while (links := handle._links) is not None and links.base is not None:
+    while type(links := handle._links) is ViewLinks:
         plans.append(links.plan)
         handle = links.base
     return handle, plans[::-1]
 
 
-def _enlist(handle: Tensor, own: Links) -> None:
-    root = own.root
-    if root._is_variable:
-        handle.__class__, own.seen, own.taken_under = _VariableView, root._read()._serial, weakref.ref(current())
+def _enlist(handle: Tensor, own: ViewLinks) -> None:
+    """See to it that a view will learn of the next write to its owner."""
+    if own.owner._is_variable:
+        handle.__class__, own.shown = _VariableView, _Shown(own.owner._read().serial, weakref.ref(current()))
         return
-    if (links := root._links) is None:
-        links = root._links = Links()
+    links = _owner_links(own.owner)
     links.views.append(weakref.ref(handle))
     if len(links.views) > links.prune_at:
         links.views = [reference for reference in links.views if reference() is not None]
@@ -136,21 +171,25 @@ def _enlist(handle: Tensor, own: Links) -> None:
 
 
 def _point(handle: Tensor, value: Tensor) -> None:
-    handle._data, handle._spec, handle._serial = value._data, value._spec, value._serial
+    handle.payload, handle.spec, handle.serial = value.payload, value.spec, value.serial
 
 
 def owns_buffer(handle: Tensor) -> bool:
-    """Whether nothing but this handle can see its array, so that it may be written in place."""
+    """Whether nothing but this handle can see its array, so that it may be written in place.
+
+    Any other handle, view or saved value holds a reference, so the count must be the handle's and the argument's.
+    `runtime/abi.py` has the same test as native code, and checks at first use that the two agree.
+    """
     return (
-        sys.getrefcount(handle._data) == 2
-        and type(handle._data) is np.ndarray
-        and handle._data.base is None
-        and handle._spec.contiguous
-        and not weakref.getweakrefcount(handle._data)
+        sys.getrefcount(handle.payload) == 2
+        and type(handle.payload) is np.ndarray
+        and handle.payload.base is None
+        and handle.spec.contiguous
+        and not weakref.getweakrefcount(handle.payload)
     )
 
 
-def consume(op: Op, handle: Tensor, *others: Any, **params: Any) -> Tensor:
+def consume(op: Op, handle: Tensor, *others: TensorLike, **params: object) -> Tensor:
     """Apply an op to a handle whose old value the caller gives up. The buffer is reused if nothing else holds it."""
     recorder = current()
     operands = op.admit((handle, *others))[1:]
@@ -161,7 +200,7 @@ def consume(op: Op, handle: Tensor, *others: Any, **params: Any) -> Tensor:
     ):
         operands = (handle._read(), *operands)
         plan = op.plan(operands, params)
-        return recorder.apply(plan.overwriting() if plan.results[0] is handle._spec else plan, operands)
+        return recorder.apply(plan.overwriting() if plan.results[0] is handle.spec else plan, operands)
     return op(handle, *operands, **params)
 
 
@@ -170,49 +209,51 @@ def write(handle: Tensor, change: Callable[[Tensor], Tensor], force: bool = Fals
 
     With `force`, even a watched source or an argument of a transform moves on, for the code that follows.
     """
-    root, plans = lineage(handle)
+    owner, plans = lineage(handle)
     recorder = current()
     links = None if force and not plans else handle._links
     while links is not None:
         if links.frozen:
             raise ValueError(f"assignment destination is read-only: {links.frozen}")
-        links = None if links.base is None else links.base._links
-    root._links = root._links or Links()
-    root._links.was_written = True
-    if root._is_variable:
-        root.assign(_changed(root, plans, change))
+        links = links.base._links if type(links) is ViewLinks else None
+    owned = _owner_links(owner)
+    owned.was_written = True
+    if owner._is_variable:
+        owner.assign(_changed(owner, plans, change))
         return
     if not force:
-        recorder.check_writable(root)
-    elif recorder.tracer and root._serial < recorder.tracer.start:
+        recorder.check_writable(owner)
+    elif recorder.tracer and owner.serial < recorder.tracer.start:
         return  # a scratch array from outside a trace keeps its value
-    _release_views(root._links, recorder)
-    _point(root, _changed(root, plans, change))
-    _release_views(root._links, recorder)  # `change` may have read some of them again
+    _release_views(owned, recorder)
+    _point(owner, _changed(owner, plans, change))
+    _release_views(owned, recorder)  # `change` may have read some of them again
 
 
-def _take(root: Tensor, plans: list[Plan]) -> Tensor:
+def _take(owner: Tensor, plans: list[Plan]) -> Tensor:
     for plan in plans:
-        root = plan.op(root, **plan.params)
-    return root
+        owner = plan.op(owner, **plan.params)
+    return owner
 
 
-def _changed(root: Tensor, plans: list[Plan], change: Callable[[Tensor], Tensor]) -> Tensor:
-    """The root after a change to the view that `plans` lead to."""
-    bases = [root]
+def _changed(owner: Tensor, plans: list[Plan], change: Callable[[Tensor], Tensor]) -> Tensor:
+    """The owner after a change to the view that `plans` lead to."""
+    bases = [owner]
     for plan in plans:
         bases.append(plan.op(bases[-1], **plan.params))
-    value = change(_apart(bases.pop(), root))
+    value = change(_apart(bases.pop(), owner))
     for plan in reversed(plans):
-        value = plan.op.put_back(bases.pop(), value, **plan.params)
+        value = plan.op.put_back(bases.pop(), value, plan.params)
     return value
 
 
-def _release_views(links: Links, recorder: Recorder) -> None:
-    views: list[Any] = [view for reference in links.views if (view := reference()) is not None]
+def _release_views(links: OwnerLinks, recorder: Recorder) -> None:
+    """Make the views stale. They let go of the array, so that the write can reuse it."""
+    views = [view for reference in links.views if (view := reference()) is not None]
     for view in views:
         recorder.check_writable(view)
     links.views.clear()
     for view in views:
-        del view._data, view._spec, view._serial
-        view.__class__, view._links.recorder = _StaleView, recorder
+        assert type(view._links) is ViewLinks
+        view.payload, view._links.written_under = None, recorder
+        view.__class__ = _StaleView

@@ -3,17 +3,23 @@
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 from weakref import WeakSet
 
 _register: Callable[..., None] = getattr(os, "register_at_fork", lambda **_: None)  # Windows cannot fork
+
+
+class Lock(Protocol):
+    def acquire(self) -> object: ...
+
+    def release(self) -> object: ...
 
 
 def in_each_child(reset: Callable[[], None]) -> None:
     _register(after_in_child=reset)
 
 
-def hold_across_fork(lock: Any) -> None:
+def hold_across_fork(lock: Lock) -> None:
     """Have a fork wait for a lock, because the child needs what it protects. Register inner locks first."""
     _register(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from nbdiff.core.lazy import cached_property
-from nbdiff.core.op import Mask, Params, Plan
+from nbdiff.core.op import Mask, Op, Params, Plan
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
@@ -17,32 +17,42 @@ from nbdiff.core.tensor import Tensor
 if TYPE_CHECKING:
     from nbdiff.core.tracer import Tracer
 
+T = TypeVar("T")
 _order = itertools.count()
+
+
+class Scope:
+    """The lifetime of one trace. Vars hold this and not the tracer, which would keep its captured arrays alive."""
+
+    is_open = True
 
 
 class Var:
     """A value in a graph: an input, a scalar constant, or a result of a node."""
 
-    __slots__ = ("__weakref__", "constant", "node", "spec", "token")
+    __slots__ = ("__weakref__", "constant", "node", "scope", "spec")
 
-    def __init__(self, spec: Spec, tracer: Tracer, node: Node | None = None, constant: Any = None) -> None:
-        self.spec, self.node, self.token = spec, node, tracer.token
-        self.constant: np.ndarray | None = constant
+    def __init__(
+        self, spec: Spec, tracer: Tracer, node: Node | None = None, constant: np.ndarray | None = None
+    ) -> None:
+        self.spec, self.node, self.constant, self.scope = spec, node, constant, tracer.scope
 
-    def tracer_is_open(self) -> bool:
-        return bool(self.token)
+    def as_tensor(self) -> Tensor:
+        return Tensor(self, self.spec)
 
 
 class Node:
+    """One application of an op. `source` is the user's line, if the op can fail."""
+
     __slots__ = ("inputs", "op", "order", "outputs", "params", "source")
 
-    def __init__(self, op: Any, params: Params, inputs: Sequence[Var], source: str | None) -> None:
+    def __init__(self, op: Op, params: Params, inputs: Sequence[Var], source: str | None) -> None:
         self.op, self.params, self.inputs, self.source = op, params, inputs, source
         self.outputs: Sequence[Var] = ()
         self.order = next(_order)
 
     def plan(self) -> Plan:
-        return self.op.plan([Tensor(var, var.spec) for var in self.inputs], self.params)
+        return self.op.plan([var.as_tensor() for var in self.inputs], self.params)
 
 
 class Graph:
@@ -50,7 +60,7 @@ class Graph:
 
     def __init__(self, inputs: Iterable[Var], outputs: Iterable[Var]) -> None:
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
-        self.derived: dict[Any, Any] = {}  # plans and transformed graphs, which live as long as this one
+        self.derived: dict[Hashable, Any] = {}  # plans and transformed graphs, which live as long as this one
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -75,12 +85,12 @@ class Graph:
     def output_specs(self) -> tuple[Spec, ...]:
         return tuple(var.spec.dense for var in self.outputs)
 
-    def memo(self, key: Any, make: Callable[[], Any]) -> Any:
+    def memo(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self.derived:
             self.derived[key] = make()
         return self.derived[key]
 
-    def replay(self, inputs: Sequence[Any], apply: Callable[[Node, list[Any]], Any] | None = None) -> list[Any]:
+    def replay(self, inputs: Sequence[T], apply: Callable[[Node, list[T]], Any] | None = None) -> list[T]:
         """Run the nodes' ops under the current recorders, letting go of each value after its last use."""
         values, given, tracer = dict(zip(self.inputs, inputs, strict=True)), set(self.inputs), current().tracer
 

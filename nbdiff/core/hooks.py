@@ -1,10 +1,17 @@
 """What lower layers need from those above them. The package root fills these in."""
 
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
 
-compile_plan: Callable[..., Any]  # the eager kernel of one op
-numba_forward: Callable[..., Any]  # `Op.forward`, where the compiler writes the kernel
-numba_backward: Callable[..., Any]  # `Op.backward`
-from_numba: Callable[..., Any]  # the op for an `@njit` function
-stack: Callable[..., Any]  # a list that holds tensors, as one tensor
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from nbdiff.core.op import Mask, Op, Params, Plan, Runner
+    from nbdiff.core.tensor import Tensor, TensorLike
+    from nbdiff.runtime.abi import Dispatcher
+
+compile_plan: Callable[[Plan], Runner]  # the native code of one eager op
+numba_forward: Callable[[Op], Dispatcher]  # `Op.forward`
+numba_backward: Callable[[Op, Mask, Params], Dispatcher]  # `Op.backward`
+from_numba: Callable[[Dispatcher], Callable[..., object]]  # the op for an `@njit` function
+stack: Callable[[Sequence[TensorLike]], Tensor]  # a list that holds tensors, as one tensor

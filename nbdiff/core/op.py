@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from nbdiff.core import hooks
 from nbdiff.core.errors import GradientError, user_line
 from nbdiff.core.lazy import cached_property
 from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.spec import Spec
-from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.tensor import Tensor, TensorLike, literal, operand
+
+if TYPE_CHECKING:
+    from nbdiff.runtime.abi import Dispatcher
 
 Params = dict[str, Any]
 Mask = tuple[bool, ...]
 Gradients = Sequence[Tensor | None]
-Kernel = Callable[..., Gradients]
+RuleFunction = Callable[..., Gradients]  # from cotangents or tangents, and saved values
+Runner = Callable[..., Any]  # computes a plan: from its operands to a Tensor, or a tuple of them
+Plans = dict[Hashable, "Plan"]
+WithTangents = tuple[Sequence[Tensor], Gradients]
 MAX_PLANS = 2048
 
 _registry: dict[str, Op] = {}
@@ -26,7 +34,7 @@ registry: Mapping[str, Op] = MappingProxyType(_registry)
 class _Ops:
     """The registry by attribute, so that a rule can name an op that is defined later."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Op:
         if name not in _registry:
             raise AttributeError(name)
         setattr(self, name, _registry[name])
@@ -37,48 +45,55 @@ ops = _Ops()
 
 
 class Op:
-    """One primitive. A family subclasses this; tensors are passed by position and static parameters by keyword.
+    """One primitive. Tensors are passed by position, and static parameters by keyword.
 
-    Where an op has `multiple` results, each `out`, `g` or result below is a tuple.
+    Each op belongs to a family in `protocols.py`, which says what the compiler may ask of it, or else `simplify`
+    replaces it with ops that do. Where it has `multiple` results, each `out`, `g` or result below is a tuple.
     """
 
-    lowering = ""  # which of the compiler's lowerings supplies the loops
     multiple = False
-    aliases = False  # whether a result may share memory with an operand
-    fallible = False  # whether it can fail on some values, so that a trace notes the user's line
-    updates = False  # whether the result is operand 0 with some elements changed, which no rule reads
-    overwrites = False  # whether such an update replaces those elements, so that their gradient ends there
-    gives_rows = False  # whether a Variable that only such ops read gets its gradient as IndexedSlices
-    specialised = False  # whether even its eager kernel is compiled for the shapes
-    severs = "has no derivative"  # what `tape.explain` says when a path ends here
-    eager_vjp: Callable[..., Kernel] | None = None  # makes `Pullback.kernel` without tracing, where plans are many
-    accumulate: Callable[..., Tensor] | None = None  # adds operand 0's gradient to a running total, sparsely
+    aliases = False  # a result may share memory with an operand
+    specialised = False  # even its eager code is compiled for the shapes
+    cut_reason = "has no derivative"  # what `tape.explain` says when a path ends here
 
-    def __init__(self, name: str, forward: Any = None, register: bool = True) -> None:
+    # Traits. Each allows a short cut, so an op that says nothing is treated safely. `is_linear` is one too.
+    elementwise = False  # each element of the result depends on just the operands' elements at that place
+    cheap = False  # computing it again costs less than saving it
+    cannot_fail = False  # it neither raises nor hangs, whatever the values
+    confines_nan = False  # where a cotangent is zero, a NaN among the values does not reach the gradients
+    fusible = False  # one piece of eager code for it and its neighbours serves all shapes
+    commutes = False  # the order of its operands does not matter
+
+    # These let the backward pass of an op that reads or writes part of operand 0 cost only that part.
+    updates = False  # the result is operand 0 with some elements changed, which no rule reads
+    overwrites = False  # such an update replaces those elements, so that their gradient ends there
+    gives_rows = False  # a Variable that only such ops read gets its gradient as IndexedSlices
+    accumulate: Callable[..., Tensor] | None = None  # adds operand 0's gradient to a running total
+    eager_vjp: Callable[[Plan, Mask, bool], RuleFunction] | None = None  # `vjp` in NumPy, where plans are too many
+
+    def __init__(self, name: str, register: bool = True) -> None:
         self.name = self.__name__ = name
-        self.plans: dict[tuple[Any, ...], Plan] = {}
-        if forward is not None:
-            self.forward = forward
+        self.plans: Plans = {}
         if register:
             if name in _registry:
                 raise ValueError(f"an op named {name!r} is already registered")
             _registry[name] = self
 
     @cached_property
-    def forward(self) -> Any:
-        """The op's Numba kernel. Where the compiler writes all of it, this takes and returns whole arrays."""
+    def forward(self) -> Dispatcher:
+        """The op as a Numba function of arrays. For an op with parameters, `forward(**params)` is that function."""
         return hooks.numba_forward(self)
 
-    def backward(self, needed: Sequence[bool], **params: Any) -> Any:
-        """The Numba function `(g, out, *inputs) -> gradients`, compiled from the rules for just the inputs needed."""
-        return hooks.numba_backward(self, tuple(map(bool, needed)), tuple(params.items()))
+    def backward(self, needed: Sequence[bool], **params: Hashable) -> Dispatcher:
+        """The Numba function `(g, out, *inputs) -> gradients`, for just the inputs needed."""
+        return hooks.numba_backward(self, tuple(map(bool, needed)), params)
 
     def __call__(self, *operands: Any, **params: Any) -> Any:
         for x in operands:
             if type(x) is not Tensor:
                 operands = self.admit(operands)
                 break
-        key = (operands[0]._spec,) if len(operands) == 1 else tuple([x._spec for x in operands])
+        key = (operands[0].spec,) if len(operands) == 1 else tuple([x.spec for x in operands])
         try:
             plan = self.plans.get((*key, *params.items()) if params else key)
         except TypeError:
@@ -87,11 +102,11 @@ class Op:
         recorder = current()
         return plan.run(*operands) if recorder is EAGER else recorder.apply(plan, operands)
 
-    def admit(self, operands: Sequence[Any]) -> tuple[Tensor, ...]:
+    def admit(self, operands: Sequence[TensorLike]) -> tuple[Tensor, ...]:
         return tuple([operand(x, not self.aliases) for x in operands])
 
     def plan(self, operands: Sequence[Tensor], params: Params) -> Plan:
-        specs = tuple([x._spec for x in operands])
+        specs = tuple([x.spec for x in operands])
         key = (*specs, *params.items())
         plans = self.plan_cache(params)
         if (plan := plans.get(key)) is None:
@@ -100,24 +115,28 @@ class Op:
             plan = plans[key] = Plan(self, specs, params)
         return plan
 
-    def plan_cache(self, params: Params) -> dict[Any, Any]:
+    def plan_cache(self, params: Params) -> Plans:
         return self.plans
 
     def infer(self, *specs: Any, **params: Any) -> Any:
         """The result's spec. Raises what NumPy raises for bad operands."""
         raise NotImplementedError
 
-    def runner(self, plan: Plan) -> Callable[..., Any]:
+    def runner(self, plan: Plan) -> Runner:
         """The function that computes a plan eagerly."""
         return hooks.compile_plan(plan)
 
-    def differentiable(self, *specs: Spec, **params: Any) -> Mask:
+    def differentiable(self, *specs: Spec, **params: object) -> Mask:
         """Which operands a derivative passes through."""
-        return tuple([spec.floating for spec in specs])
+        return tuple([spec.has_derivative for spec in specs])
 
     def flows(self, plan: Plan, tracked: Mask) -> Mask:
         """Which results have a derivative with respect to the tracked operands."""
-        return tuple([spec.floating and True in tracked for spec in plan.results])
+        return tuple([spec.has_derivative and True in tracked for spec in plan.results])
+
+    def is_linear(self, plan: Plan, varies: Mask) -> bool:
+        """Whether the results are known to be linear in the operands that vary, taken together."""
+        return False
 
     def recorded_as(self, plan: Plan, tracked: Mask) -> Plan:
         """The plan that a tape runs in place of this one. It may append results for its backward pass."""
@@ -127,31 +146,31 @@ class Op:
         """The positions in `(*operands, *results)` that `vjp` reads, or None to find out by tracing and compile it."""
         return None
 
-    def vjp(self, needed: Mask, g: Any, out: Any, *operands: Tensor, **params: Any) -> Gradients:
+    def vjp(self, needed: Mask, g: Any, out: Any, *operands: Any, **params: Any) -> Gradients:
         """One gradient per operand: None where it is not needed, or is zero."""
         raise self.no_derivative()
 
-    def jvp(self, tangents: Gradients, out: Any, *operands: Tensor, **params: Any) -> Any:
+    def jvp(self, tangents: Gradients, out: Any, *operands: Any, **params: Any) -> Any:
         """The result's tangent. NotImplemented has it derived from `vjp`."""
         return NotImplemented
 
-    def with_tangents(self, plan: Plan, operands: Sequence[Tensor], tangents: Gradients) -> Any:
+    def with_tangents(self, plan: Plan, operands: Sequence[Tensor], tangents: Gradients) -> WithTangents | None:
         """Results and tangents from one pass, for ops where that is cheaper than `jvp` afterwards."""
-        return NotImplemented
+        return None
 
-    def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Any:
+    def batch(self, size: int, batched: Mask, *operands: Any, **params: Any) -> Any:
         """Apply the op along axis 0 of the batched operands. NotImplemented has it run in a native loop."""
         return NotImplemented
 
-    def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Any:
+    def simplify(self, specialised: bool, *operands: Any, **params: Any) -> Any:
         """A cheaper way to the same value, or None. Unless `specialised`, each choice costs another kernel."""
         return None
 
-    def without_unused(self, operands: Sequence[Tensor], used: Sequence[bool], **params: Any) -> Any:
+    def without_unused(self, operands: Sequence[Tensor], used: Sequence[bool], params: Params) -> Gradients | None:
         """The results from a cheaper op that leaves out unused ones, with None in their place. Or None."""
         return None
 
-    def put_back(self, base: Tensor, value: Tensor, **params: Any) -> Tensor:
+    def put_back(self, base: Tensor, value: Tensor, params: Params) -> Tensor:
         """For a view: its base after `value` is written through it."""
         raise NotImplementedError
 
@@ -161,8 +180,36 @@ class Op:
     def __repr__(self) -> str:
         return f"<op {self.name}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[str], Op], tuple[str]]:
         return _registered, (self.name,)
+
+
+def binary_operator(
+    op: Op, otherwise: Callable[[Tensor, object], Tensor], reflected: bool = False
+) -> Callable[[Tensor, object], Tensor]:
+    """`Op.__call__` as a method of Tensor, spelt out for two operands because most eager code runs through it.
+
+    It leaves to `otherwise` a `self` that is a Python scalar, and an `other` that is no array or plain number.
+    """
+    plans = op.plans
+
+    def method(self: Tensor, other: object) -> Tensor:
+        if type(self) is not Tensor:
+            self = self._read()
+        if type(other) is not Tensor:
+            if type(other) is float or (type(other) is int and self.spec.real_floating):
+                other = literal(other)
+            elif type(other) is np.ndarray or isinstance(other, Tensor):
+                other = operand(other, True)
+            else:
+                return otherwise(self, other)
+        if self.spec.weak:
+            return otherwise(self, other)
+        a, b = (other, self) if reflected else (self, other)
+        plan, recorder = plans.get((a.spec, b.spec)) or op.plan((a, b), {}), current()
+        return plan.run(a, b) if recorder is EAGER else recorder.apply(plan, (a, b))
+
+    return method
 
 
 def _registered(name: str) -> Op:
@@ -179,14 +226,14 @@ class Plan:
         results = op.infer(*specs, **params)
         self.results: tuple[Spec, ...] = results if op.multiple else (results,)
         self.differentiable = op.differentiable(*specs, **params)
-        self.run: Callable[..., Any] = self._first_run
+        self.run: Runner = self._first_run
         self.pullbacks: dict[tuple[bool | None, ...], Any] = {}
-        self.derived: dict[Any, Any] = {}
+        self.derived: dict[Hashable, Any] = {}
 
     def _first_run(self, *operands: Tensor) -> Any:
         return self.compile()(*operands)
 
-    def compile(self) -> Callable[..., Any]:
+    def compile(self) -> Runner:
         if self.run == self._first_run:
             self.run = self.op.runner(self)
         return self.run
@@ -197,8 +244,8 @@ class Plan:
             twin = self.derived["in place"] = Plan(self.op, self.specs, self.params, in_place=True)
         return twin
 
-    def unpack(self, result: Any) -> tuple[Any, ...]:
+    def unpack(self, result: Any) -> tuple[Tensor, ...]:
         return tuple(result) if self.op.multiple else (result,)
 
-    def pack(self, results: Sequence[Any]) -> Any:
+    def pack(self, results: Sequence[object]) -> Any:
         return tuple(results) if self.op.multiple else results[0]

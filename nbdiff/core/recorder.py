@@ -5,17 +5,53 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from nbdiff.core.errors import TapeError
+from nbdiff.core.lazy import cached_property
 
 if TYPE_CHECKING:
-    from nbdiff.core.op import Plan
+    from nbdiff.core.op import Gradients, Plan, RuleFunction
     from nbdiff.core.tensor import Tensor
     from nbdiff.core.tracer import Tracer
     from nbdiff.core.variable import Variable
 
 MAX_NESTING = 100
+
+Observer = Callable[[], object]  # reads something that a `jit` trace depends on
+STALE = object()  # from an observer, it means that the trace must not be used again
+
+
+class CompiledFunction(Protocol):
+    """The trace of a `jit` function, as a recorder can run it."""
+
+    name: str
+
+    def call(self, live: Sequence[Tensor]) -> object:
+        """As native code."""
+
+    def call_timed(self, live: Sequence[Tensor]) -> tuple[object, list[tuple[str, int, float]]]:
+        """The same, and also the label, calls and seconds of each step."""
+
+    def record(self, live: Sequence[Tensor]) -> object:
+        """As one op, which the open recorders see."""
+
+
+class DerivativeRule(Protocol):
+    """A traced derivative rule, as a recorder can run it."""
+
+    name: str
+
+    def replay(self, *inputs: Tensor) -> Gradients:
+        """Op by op."""
+
+    @cached_property
+    def recorded(self) -> RuleFunction:
+        """As few ops as can be, which the open recorders see."""
+
+    @cached_property
+    def native(self) -> RuleFunction:
+        """As native code."""
 
 
 class Recorder:
@@ -30,11 +66,11 @@ class Recorder:
     def apply(self, plan: Plan, operands: Sequence[Tensor]) -> Any:
         return self.parent.apply(plan, operands)
 
-    def run_compiled(self, trace: Any, arguments: Sequence[Tensor]) -> Any:
+    def run_compiled(self, trace: CompiledFunction, arguments: Sequence[Tensor]) -> object:
         """Call a `jit` function, when this is the innermost recorder."""
         return trace.record(arguments)
 
-    def run_rule(self, rule: Any, inputs: Sequence[Any]) -> Any:
+    def run_rule(self, rule: DerivativeRule, inputs: Sequence[Tensor]) -> Gradients:
         """Run a traced derivative rule, when this is the innermost recorder."""
         return rule.replay(*inputs) if self.tracer or self.inspecting else rule.recorded(*inputs)
 
@@ -60,7 +96,7 @@ class Recorder:
     def check_writable(self, handle: Tensor) -> None:
         self.parent.check_writable(handle)
 
-    def depend_on(self, observe: Callable[[], object]) -> None:
+    def depend_on(self, observe: Observer) -> None:
         """Keep the enclosing `jit` trace only while `observe()` gives what it gives when tracing ends."""
         self.parent.depend_on(observe)
 
@@ -96,17 +132,17 @@ class _Eager(Recorder):
     def apply(self, plan: Plan, operands: Sequence[Tensor]) -> Any:
         return plan.run(*operands)
 
-    def run_compiled(self, trace: Any, arguments: Sequence[Tensor]) -> Any:
+    def run_compiled(self, trace: CompiledFunction, arguments: Sequence[Tensor]) -> object:
         return trace.call(arguments)
 
-    def run_rule(self, rule: Any, inputs: Sequence[Any]) -> Any:
-        return rule.kernel(*inputs)
+    def run_rule(self, rule: DerivativeRule, inputs: Sequence[Tensor]) -> Gradients:
+        return rule.native(*inputs)
 
     def read(self, variable: Variable) -> Tensor:
-        return variable._snapshot()
+        return variable._eager_read()
 
     def write(self, variable: Variable, value: Tensor) -> Tensor:
-        variable._store(value)
+        variable._eager_write(value)
         return variable
 
     def tracks(self, tensor: Tensor) -> bool:

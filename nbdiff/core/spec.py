@@ -8,6 +8,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from nbdiff.core.forks import hold_across_fork
 
@@ -22,14 +23,27 @@ MAX_RANK = 64  # NumPy's own limit
 class Spec:
     """A shape, a dtype and a layout. Specs are interned, so one identity check compares all three."""
 
-    __slots__ = ("__weakref__", "contiguous", "dtype", "floating", "nbytes", "ndim", "shape", "size", "strides", "weak")
+    __slots__ = (
+        "__weakref__",
+        "contiguous",
+        "dtype",
+        "has_derivative",
+        "nbytes",
+        "ndim",
+        "real_floating",
+        "shape",
+        "size",
+        "strides",
+        "weak",
+    )
 
     def __init__(self, shape: Shape, dtype: DType, strides: Shape, weak: bool) -> None:
         self.shape, self.dtype, self.ndim, self.size = shape, dtype, len(shape), math.prod(shape)
         self.strides = strides  # in elements
         self.weak = weak  # a Python scalar, which never widens the other operand
         self.contiguous = strides == dense_strides(shape)
-        self.floating = dtype.kind == "f"
+        self.has_derivative = dtype.kind in "fc"  # what the engines of differentiation ask
+        self.real_floating = dtype.kind == "f"  # what a formula asks that holds for real numbers only
         self.nbytes = self.size * dtype.itemsize
 
     @property
@@ -49,7 +63,7 @@ class Spec:
         return f"{self.dtype}{list(self.shape)}"
 
 
-_interned: WeakValueDictionary[tuple[Any, ...], Spec] = WeakValueDictionary()
+_interned: WeakValueDictionary[tuple[Shape, DType, Shape, bool], Spec] = WeakValueDictionary()
 _interning = threading.Lock()
 hold_across_fork(_interning)
 
@@ -76,7 +90,7 @@ def array_spec(shape: Shape, dtype: DType, byte_strides: Shape) -> Spec | None:
     return make_spec(shape, dtype, tuple(stride // dtype.itemsize for stride in byte_strides))
 
 
-def supported(dtype: Any) -> DType:
+def supported(dtype: DTypeLike | None) -> DType:
     """The native form of a dtype that nbdiff computes with."""
     dtype = np.dtype(dtype)
     if (native := _SUPPORTED.get(dtype if dtype.isnative else dtype.newbyteorder("="))) is None:

@@ -1,14 +1,19 @@
-"""The Tensor, and the doors through which arrays come in and go out."""
+"""The Tensor, and how arrays become tensors and tensors arrays.
+
+The other packages know a tensor by three attributes, `spec`, `serial` and `payload`, and by the functions of this
+module. None of these is API.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from nbdiff.core import hooks
 from nbdiff.core.errors import TracingError
@@ -16,13 +21,15 @@ from nbdiff.core.recorder import EAGER, current, under
 from nbdiff.core.spec import BOOL, FLOAT64, INT64, DType, Shape, Spec, array_spec, make_spec, supported
 
 if TYPE_CHECKING:
-    from nbdiff.core.aliasing import Links
+    from nbdiff.core.aliasing import OwnerLinks, ViewLinks
+    from nbdiff.core.graph import Var
 
     _Unary = Callable[["Tensor"], "Tensor"]
-    _Binary = Callable[["Tensor", Any], "Tensor"]
+    _Binary = Callable[["Tensor", object], "Tensor"]
     _Method = Callable[..., "Tensor"]
 
 serials = itertools.count(1)
+INTERNAL = "payload", "serial", "spec"
 WEAK_FLOAT, WEAK_INT = make_spec((), FLOAT64, None, True), make_spec((), INT64, None, True)
 
 _USE_CONTROL_FLOW = "Branch with nd.cond or nd.where, loop with nd.while_loop or nd.scan, or return the tensor."
@@ -34,43 +41,46 @@ _INDEX_WITH_ARRAYS = "Pass an axis or a size as a Python int, and write x[i : i 
 class Tensor:
     """A handle on an immutable array. Make one with `nbdiff.asarray`."""
 
-    __slots__ = ("__weakref__", "_data", "_links", "_serial", "_spec")
+    __slots__ = ("__weakref__", "_links", "payload", "serial", "spec")
     __hash__ = None  # type: ignore[assignment]
     __array_priority__ = 100.0
     __pandas_priority__ = 5000  # above a DataFrame's, so that `column - tensor` is our op
     _is_variable = False
 
-    def __init__(self, data: Any, spec: Spec, serial: int = 0) -> None:
-        self._data = data  # an ndarray, or a graph's Var while tracing
-        self._spec = spec
-        self._serial = serial or next(serials)  # names the value, for recorders; id() would be reused
-        self._links: Links | None = None
+    def __init__(self, payload: np.ndarray | Var | None, spec: Spec, serial: int = 0) -> None:
+        self.payload: Any = payload  # an ndarray, a graph's Var while tracing, or None where a rule needs only the spec
+        self.spec = spec
+        self.serial = serial or next(serials)  # names the value, for recorders; id() would be reused
+        self._links: ViewLinks | OwnerLinks | None = None
+
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name not in INTERNAL]
 
     @property
     def shape(self) -> Shape:
-        return self._spec.shape
+        return self.spec.shape
 
     @property
     def dtype(self) -> DType:
-        return self._spec.dtype
+        return self.spec.dtype
 
     @property
     def ndim(self) -> int:
-        return self._spec.ndim
+        return self.spec.ndim
 
     @property
     def size(self) -> int:
-        return self._spec.size
+        return self.spec.size
 
     def numpy(self) -> np.ndarray:
         """A read-only view that never changes. No gradient flows through it."""
         tensor = self._read()
         current().note_exit(tensor)
-        view = tensor._concrete("numpy()").view()
+        view = concrete(tensor, "numpy()").view()
         view.flags.writeable = False
         return view
 
-    def item(self, *index: Any) -> Any:
+    def item(self, *index: SupportsIndex) -> Any:
         """One element as a Python scalar. No gradient flows through it."""
         return self.numpy().item(*index)
 
@@ -78,63 +88,40 @@ class Tensor:
         return self.numpy().tolist()
 
     def _read(self) -> Tensor:
-        """The value that an op should see."""
         return self
 
-    def _snapshot(self) -> Tensor:
-        """A second handle on the same value, which later writes to this one leave alone."""
-        return Tensor(self._data, self._spec, self._serial)
-
-    def _concrete(self, use: str, advice: str = "") -> np.ndarray:
-        if type(self._data) is np.ndarray:
-            return self._data
-        if not self._data.tracer_is_open():
-            raise escaped()
-        problem = f"{use} needs the value of a {self._spec} tensor, which is unknown while tracing."
-        raise TracingError(" ".join(filter(None, [problem, advice, _USE_CONTROL_FLOW])))
-
-    def _untracked(self, use: str, advice: str = "Use nbdiff's functions on it.") -> np.ndarray:
-        tensor = self._read()
-        data = tensor._concrete(use, advice)
-        if current().tracks(tensor):
-            raise TypeError(
-                f"{use} would drop the gradient of a tracked tensor. {advice} "
-                "To take the value out on purpose, use numpy() or item()."
-            )
-        return data
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        data = self._untracked("converting to an ndarray", _BUILD_TENSORS)
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        data = untracked(self, "converting to an ndarray", _BUILD_TENSORS)
         return np.array(self.numpy() if copy is False else data, dtype, copy=copy is not False, order="C")
 
     def __float__(self) -> float:
-        return float(_only_element(self._untracked("float()", _AVOID_FLOATS)))
+        return float(_only_element(untracked(self, "float()", _AVOID_FLOATS)))
 
     def __int__(self) -> int:
-        return int(_only_element(self._read()._concrete("int()")))
+        return int(_only_element(concrete(self._read(), "int()")))
 
     def __index__(self) -> int:
-        return self._read()._concrete("a Python index or size", _INDEX_WITH_ARRAYS).__index__()
+        return concrete(self._read(), "a Python index or size", _INDEX_WITH_ARRAYS).__index__()
 
     def __bool__(self) -> bool:
-        return bool(self._read()._concrete("a Python `if`, `while`, `and`, `or` or `not`"))
+        return bool(concrete(self._read(), "a Python `if`, `while`, `and`, `or` or `not`"))
 
     def __len__(self) -> int:
-        if not self._spec.shape:
+        if not self.spec.shape:
             raise TypeError("len() of a 0-d tensor")
-        return self._spec.shape[0]
+        return self.spec.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))
 
-    def _shown(self) -> Any:
+    def _shown(self) -> np.ndarray | Var:
         with under(current().tracer or EAGER):  # looking is no read, as far as a tape is concerned
-            return self._read()._data
+            return self._read().payload
 
     def __repr__(self) -> str:
         name, data = "Tensor" if type(self).__name__.startswith("_") else type(self).__name__, self._shown()
         if type(data) is not np.ndarray:
-            return f"{name}(traced {self._spec})"
+            return f"{name}(traced {self.spec})"
         return f"{name}({np.array2string(data, separator=', ', prefix=name + '(')}, dtype={self.dtype})"
 
     def __str__(self) -> str:
@@ -142,10 +129,10 @@ class Tensor:
         return str(data) if type(data) is np.ndarray else repr(self)
 
     def __format__(self, format_spec: str) -> str:
-        return format(self._read()._concrete("formatting"), format_spec) if format_spec else str(self)
+        return format(concrete(self._read(), "formatting"), format_spec) if format_spec else str(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return from_array, (self._untracked("pickling").copy(),)
+    def __reduce__(self) -> tuple[Callable[..., Tensor], tuple[object, ...]]:
+        return from_array, (untracked(self, "pickling").copy(),)
 
     if TYPE_CHECKING:  # `nbdiff.ops.methods` attaches these, and NumPy's other methods
         __add__: _Binary
@@ -175,13 +162,53 @@ class Tensor:
         __neg__: _Unary
         __invert__: _Unary
 
-        def __getitem__(self, key: Any) -> Tensor: ...
+        def __getitem__(self, key: object) -> Tensor: ...
 
         def __abs__(self) -> Tensor: ...
 
-        def __setitem__(self, key: Any, value: Any) -> None: ...
+        def __setitem__(self, key: object, value: object) -> None: ...
 
         def __getattr__(self, name: str) -> Any: ...
+
+
+TensorLike: TypeAlias = "Tensor | ArrayLike | Sequence[TensorLike]"  # what an op takes
+
+
+def value_of(handle: Tensor) -> Tensor:
+    """The value that an op should see. For a Variable, or a view of one, the open recorders learn of the read."""
+    return handle._read()
+
+
+def snapshot(handle: Tensor) -> Tensor:
+    """A second handle on the same value, which later writes to the first leave alone."""
+    return Tensor(handle.payload, handle.spec, handle.serial)
+
+
+def is_concrete(tensor: Tensor) -> bool:
+    """Whether the elements are known, as they are outside a trace."""
+    return type(tensor.payload) is np.ndarray
+
+
+def concrete(tensor: Tensor, use: str, advice: str = "") -> np.ndarray:
+    """The elements, which nobody may change. If they are unknown, the error says that `use` needs them."""
+    if type(tensor.payload) is np.ndarray:
+        return tensor.payload
+    if not tensor.payload.scope.is_open:
+        raise escaped()
+    problem = f"{use} needs the value of a {tensor.spec} tensor, which is unknown while tracing."
+    raise TracingError(" ".join(filter(None, [problem, advice, _USE_CONTROL_FLOW])))
+
+
+def untracked(handle: Tensor, use: str, advice: str = "Use nbdiff's functions on it.") -> np.ndarray:
+    """Like `concrete`, for elements that leave nbdiff. It raises if a derivative would be lost."""
+    tensor = handle._read()
+    data = concrete(tensor, use, advice)
+    if current().tracks(tensor):
+        raise TypeError(
+            f"{use} would drop the gradient of a tracked tensor. {advice} "
+            "To take the value out on purpose, use numpy() or item()."
+        )
+    return data
 
 
 def escaped() -> TracingError:
@@ -191,7 +218,7 @@ def escaped() -> TracingError:
     )
 
 
-def _only_element(data: np.ndarray) -> Any:
+def _only_element(data: np.ndarray) -> float:
     if data.size != 1:
         raise TypeError(f"only a tensor of one element converts to a Python scalar, not one of shape {data.shape}")
     return data.item()
@@ -207,7 +234,7 @@ def from_array(array: np.ndarray) -> Tensor:
     return Tensor(array, spec)
 
 
-def to_array(value: Any, dtype: Any = None, copy: bool | None = True) -> np.ndarray:
+def to_array(value: object, dtype: DTypeLike | None = None, copy: bool | None = True) -> np.ndarray:
     """Anything array-like as a plain ndarray. A copy is in C order."""
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError("nbdiff would ignore the mask of a masked array: pass `array.filled(value)` instead")
@@ -233,20 +260,20 @@ def literal(value: float) -> Tensor:
     return _literal(value) if value or math.copysign(1, value) > 0 else _NEGATIVE_ZERO
 
 
-def operand(value: Any, borrow: bool = False) -> Tensor:
+def operand(value: object, borrow: bool = False) -> Tensor:
     """What an op sees of any argument. `borrow` says that the op keeps no view of it."""
     if isinstance(value, Tensor):
         return value._read()
     if type(value) is np.ndarray:
         return from_array(value if borrow and current() is EAGER else value.copy())
-    if type(value) in (float, int, bool):
+    if type(value) is float or type(value) is int or type(value) is bool:
         return literal(value)
     if isinstance(value, list | tuple) and holds_tensor(value):
         return hooks.stack(value)
     return from_array(to_array(value, copy=None if borrow and current() is EAGER else True))
 
 
-def holds_tensor(items: list[Any] | tuple[Any, ...]) -> bool:
+def holds_tensor(items: Sequence[object]) -> bool:
     kinds = set(map(type, items))
     if any(issubclass(kind, Tensor) for kind in kinds):
         return True

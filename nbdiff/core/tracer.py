@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from nbdiff.core.errors import TracingError, user_line
-from nbdiff.core.graph import Graph, Node, Var
+from nbdiff.core.graph import Graph, Node, Scope, Var
 from nbdiff.core.masks import mask_of, present
-from nbdiff.core.op import Plan, ops
-from nbdiff.core.recorder import EAGER, Recorder, under
+from nbdiff.core.op import Op, Params, Plan, ops
+from nbdiff.core.recorder import EAGER, Observer, Recorder, under
 from nbdiff.core.spec import Spec
-from nbdiff.core.tensor import Tensor, escaped, serials
+from nbdiff.core.tensor import Tensor, escaped, serials, snapshot
 
 if TYPE_CHECKING:
     from nbdiff.core.variable import Variable
@@ -32,17 +32,20 @@ class VariableState:
 
 
 class Tracer(Recorder):
-    """Hides the recorders outside it. What it meets of the world outside becomes a hidden input of the graph."""
+    """Turns each op into a node, and does not pass it on, so the recorders outside see nothing.
+
+    The Variables and arrays from outside that the traced code reads become hidden inputs of the graph.
+    """
 
     def __init__(self, created_are_local: bool = True, of_user: bool = False) -> None:
         self.of_user = of_user  # other graphs are shared by many of the user's lines, so they note none
-        self.token = [True]  # emptied when the trace ends; Vars hold this and not the tracer
+        self.scope = Scope()
         self.start = next(serials)
         self.captured: dict[int, tuple[Tensor, Var]] = {}
         self.variables: dict[int, VariableState] = {}
         self.created: dict[int, Variable] = {}
         self.created_are_local = created_are_local
-        self.dependencies: list[Callable[[], object]] = []
+        self.dependencies: list[Observer] = []
         self.source: str | None = None  # the user's line, while a node that knows it is replayed
         self.size = 0
 
@@ -53,57 +56,57 @@ class Tracer(Recorder):
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__()
-        self.token.clear()
+        self.scope.is_open = False
         self.tracer = None  # a cycle would keep captured arrays alive
 
     def new_input(self, spec: Spec) -> Tensor:
         return Tensor(Var(spec.traced, self), spec.traced)
 
     def var(self, tensor: Tensor) -> Var:
-        data, spec = tensor._data, tensor._spec
+        data, spec = tensor.payload, tensor.spec
         if type(data) is Var:
-            if data.token is self.token:
+            if data.scope is self.scope:
                 return data
-            if not data.tracer_is_open():
+            if not data.scope.is_open:
                 raise escaped()
         elif type(data) is not np.ndarray:
             raise TracingError("a derivative rule read a value that was not saved for it")
-        elif spec.weak or (spec.ndim == 0 and tensor._serial > self.start):
+        elif spec.weak or (spec.ndim == 0 and tensor.serial > self.start):
             return Var(spec, self, constant=data)
-        if tensor._serial not in self.captured:
+        if tensor.serial not in self.captured:
             # A handle from outside is kept as it is, so that a later call sees writes to it.
-            handle = tensor if tensor._serial < self.start else tensor._snapshot()
-            self.captured[tensor._serial] = handle, self.new_input(spec)._data
-        return self.captured[tensor._serial][1]
+            handle = tensor if tensor.serial < self.start else snapshot(tensor)
+            self.captured[tensor.serial] = handle, self.new_input(spec).payload
+        return self.captured[tensor.serial][1]
 
     def has_captured(self, value: object) -> bool:
-        return type(value) is Tensor and type(value._data) is np.ndarray and value._serial in self.captured
+        return type(value) is Tensor and type(value.payload) is np.ndarray and value.serial in self.captured
 
     def apply(self, plan: Plan, operands: Sequence[Tensor]) -> Any:
         self.size += 1
         if self.size > MAX_NODES:
             raise TracingError(f"a trace holds at most {MAX_NODES:,} ops. Write long loops with nd.scan.")
-        source = self.source or (user_line() if self.of_user and plan.op.fallible else None)
+        source = self.source or (user_line() if self.of_user and not plan.op.cannot_fail else None)
         node = Node(plan.op, plan.params, [self.var(x) for x in operands], source)
         node.outputs = [Var(spec, self, node) for spec in plan.results]
-        return plan.pack([Tensor(var, var.spec) for var in node.outputs])
+        return plan.pack([var.as_tensor() for var in node.outputs])
 
     def create(self, variable: Variable, value: Tensor) -> None:
         """A Variable was made while this was the innermost tracer."""
         for recorder in self.stack():
             if isinstance(recorder, Tracer):
                 recorder.created[id(variable)] = variable
-        if type(value._data) is Var:
+        if type(value.payload) is Var:
             with under(self):
                 self.variables[id(variable)] = VariableState(variable, None, ops.stop_gradient(value))
 
     def _state(self, variable: Variable) -> VariableState:
         if id(variable) not in self.variables:
             if self.created_are_local and id(variable) in self.created:
-                state = VariableState(variable, None, Tensor(variable._data, variable._spec))
+                state = VariableState(variable, None, Tensor(variable.payload, variable.spec))
             else:
-                value = self.new_input(variable._spec)
-                state = VariableState(variable, value._data, value)
+                value = self.new_input(variable.spec)
+                state = VariableState(variable, value.payload, value)
             self.variables[id(variable)] = state
         return self.variables[id(variable)]
 
@@ -113,7 +116,7 @@ class Tracer(Recorder):
 
     def peek(self, variable: Variable) -> Tensor:
         """The value, with no tape told."""
-        return self._state(variable).value._snapshot()
+        return snapshot(self._state(variable).value)
 
     def write(self, variable: Variable, value: Tensor) -> Tensor:
         state = self._state(variable)
@@ -121,7 +124,7 @@ class Tracer(Recorder):
             if state.initial is None:
                 state.value = ops.stop_gradient(value)
             else:  # as in eager code, a later read counts towards the Variable's gradient and not the value's
-                state.value = ops.reassigned(value, Tensor(state.initial, state.initial.spec))
+                state.value = ops.reassigned(value, state.initial.as_tensor())
         state.written = True
         return state.value
 
@@ -130,17 +133,17 @@ class Tracer(Recorder):
         assigned = {state.variable: self.var(state.value) for state in self.variables.values() if state.written}
         for state in self.variables.values():
             if state.initial is not None:
-                state.value, state.written = Tensor(state.initial, state.initial.spec), False
+                state.value, state.written = state.initial.as_tensor(), False
         return assigned
 
     def check_writable(self, handle: Tensor) -> None:
-        if handle._serial < self.start:
+        if handle.serial < self.start:
             raise TracingError(
                 "traced code wrote to a tensor from outside the trace, and later calls would not repeat the write. "
                 "Use a Variable, or write to a copy."
             )
 
-    def depend_on(self, observe: Callable[[], object]) -> None:
+    def depend_on(self, observe: Observer) -> None:
         self.dependencies.append(observe)
         self.parent.depend_on(observe)
 
@@ -149,7 +152,7 @@ def trace(function: Callable[..., Iterable[Tensor]], specs: Iterable[Spec]) -> G
     """The graph of a function that reads nothing but its arguments and scalar constants."""
     with under(EAGER), Tracer() as tracer:
         inputs = [tracer.new_input(spec) for spec in specs]
-        graph = Graph([x._data for x in inputs], [tracer.var(out) for out in function(*inputs)])
+        graph = Graph([x.payload for x in inputs], [tracer.var(out) for out in function(*inputs)])
     assert not tracer.captured and not tracer.variables, "a rule captured an array"
     return graph
 
@@ -168,20 +171,20 @@ def trace_optional(
     return trace(without_gaps, specs), tuple(mask)
 
 
-def constant_of(tensor: Tensor) -> Any:
+def constant_of(tensor: Tensor) -> float | None:
     """The Python scalar that a tensor is known to be while tracing, or None."""
-    data = tensor._data.constant if type(tensor._data) is Var else tensor._data
+    data = tensor.payload.constant if type(tensor.payload) is Var else tensor.payload
     return data.item() if data is not None and data.ndim == 0 else None
 
 
-class Origin(NamedTuple):
+class Producer(NamedTuple):
     operands: list[Tensor]
-    params: dict[str, Any]
+    params: Params
 
 
-def made_by(tensor: Tensor, op: Any) -> Origin | None:
+def producer(tensor: Tensor, op: Op) -> Producer | None:
     """The node behind a traced tensor, if it applies `op`."""
-    node = tensor._data.node if type(tensor._data) is Var else None
+    node = tensor.payload.node if type(tensor.payload) is Var else None
     if node is None or node.op is not op:
         return None
-    return Origin([Tensor(var, var.spec) for var in node.inputs], node.params)
+    return Producer([var.as_tensor() for var in node.inputs], node.params)

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from nbdiff.core.aliasing import consume
-from nbdiff.core.op import ops
+from nbdiff.core.op import Mask, ops
 from nbdiff.core.recorder import current
-from nbdiff.core.tensor import Tensor, from_array, operand, serials, to_array
+from nbdiff.core.tensor import Tensor, TensorLike, concrete, from_array, operand, serials, snapshot, to_array
 
-_flips = 0  # how often `trainable` has been set, on any Variable
+_trainable_changes = 0  # how often `trainable` has been set, on any Variable
 
 
 class Variable(Tensor):
@@ -24,18 +22,18 @@ class Variable(Tensor):
     __hash__ = object.__hash__  # type: ignore[assignment]
     __copy__ = __deepcopy__ = None  # so that `__reduce__` makes another Variable
 
-    def __init__(self, value: Any, trainable: bool = True, name: str | None = None) -> None:
+    def __init__(self, value: TensorLike, trainable: bool = True, name: str | None = None) -> None:
         if isinstance(trainable, str | type | np.dtype):
             raise TypeError(f"a Variable's second argument is `trainable`, a bool, not {trainable!r}")
         tensor = operand(value)
-        super().__init__(tensor._data, tensor._spec.dense)
+        super().__init__(tensor.payload, tensor.spec.dense)
         self._trainable, self.name = bool(trainable), name
         if (tracer := current().tracer) is None:
             current().write(self, tensor)
             return
-        if type(tensor._data) is np.ndarray:
-            self._store(tensor)
-        tracer.create(self, Tensor(self._data, self._spec))
+        if type(tensor.payload) is np.ndarray:
+            self._eager_write(tensor)
+        tracer.create(self, Tensor(self.payload, self.spec))
 
     @property
     def trainable(self) -> bool:
@@ -44,67 +42,77 @@ class Variable(Tensor):
 
     @trainable.setter
     def trainable(self, flag: bool) -> None:
-        global _flips
-        self._trainable, _flips = bool(flag), _flips + 1
+        global _trainable_changes
+        self._trainable, _trainable_changes = bool(flag), _trainable_changes + 1
 
     def read_value(self) -> Tensor:
         """The value now, as a Tensor that later assignments leave alone."""
         return ops.alias(self)
 
-    def assign(self, value: Any) -> Variable:
+    def assign(self, value: TensorLike) -> Variable:
         """Replace the value with one of the same shape."""
         value = self._cast(value)
         if value.shape != self.shape:
-            raise ValueError(f"cannot assign a value of shape {value.shape} to {self._label()} of shape {self.shape}")
+            raise ValueError(f"cannot assign a value of shape {value.shape} to {label_of(self)} of shape {self.shape}")
         current().write(self, value)
         return self
 
-    def assign_add(self, delta: Any) -> Variable:
+    def assign_add(self, delta: TensorLike) -> Variable:
         return self.assign(consume(ops.add, self, self._cast(delta)))
 
-    def assign_sub(self, delta: Any) -> Variable:
+    def assign_sub(self, delta: TensorLike) -> Variable:
         return self.assign(consume(ops.subtract, self, self._cast(delta)))
 
-    def scatter_add(self, indices: Any, values: Any) -> Variable:
+    def scatter_add(self, indices: TensorLike, values: TensorLike) -> Variable:
         """Add `values` to the rows at `indices`. Repeated rows add up."""
         return self.assign(consume(ops.scatter_add, self, self._cast(values), indices, axis=0))
 
-    def scatter_sub(self, indices: Any, values: Any) -> Variable:
+    def scatter_sub(self, indices: TensorLike, values: TensorLike) -> Variable:
         return self.scatter_add(indices, -self._cast(values))
 
-    def _cast(self, value: Any) -> Tensor:
+    def _cast(self, value: TensorLike) -> Tensor:
         tensor = operand(value)
-        if tensor.dtype == self.dtype and not tensor._spec.weak:
+        if tensor.dtype == self.dtype and not tensor.spec.weak:
             return tensor
         signed_to_unsigned = tensor.dtype.kind == "i" and self.dtype.kind == "u"
         if not (signed_to_unsigned or np.can_cast(tensor.dtype, self.dtype, "same_kind")):
-            raise TypeError(f"cannot assign {tensor.dtype} values to {self._label()} of dtype {self.dtype}")
+            raise TypeError(f"cannot assign {tensor.dtype} values to {label_of(self)} of dtype {self.dtype}")
         if type(value) in (int, float, bool):
             return from_array(to_array(value, self.dtype))
         return ops.astype(tensor, dtype=self.dtype)
 
-    def _label(self) -> str:
-        return f"Variable {self.name!r}" if self.name else "a Variable"
-
     def _read(self) -> Tensor:
         return current().read(self)
 
-    def _store(self, value: Tensor) -> None:
-        data = value._concrete("assigning to a Variable")
-        self._data, self._serial = data if value._spec.contiguous else data.copy(), next(serials)
+    _eager_read = snapshot  # for `EAGER`, whose module is imported before this one
 
-    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    def _eager_write(self, value: Tensor) -> None:
+        data = concrete(value, "assigning to a Variable")
+        self.payload, self.serial = data if value.spec.contiguous else data.copy(), next(serials)
+
+    def __reduce__(self) -> tuple[type[Variable], tuple[object, ...]]:
         return Variable, (self.numpy(), self.trainable, self.name)
 
 
-def trainable_flags(variables: Sequence[Variable]) -> Callable[[], str]:
-    """A function that tells which of the Variables are trainable, in a time that does not grow with their number."""
-    seen, flags = -1, ""
+def label_of(variable: Variable) -> str:
+    """How a message speaks of a Variable."""
+    return f"Variable {variable.name!r}" if variable.name else "a Variable"
 
-    def observe() -> str:
-        nonlocal seen, flags
-        if seen != (now := _flips):
-            flags, seen = sys.intern("".join("ft"[x._trainable] for x in variables)), now
-        return flags
+
+def trainable_flags(variables: Sequence[Variable]) -> Callable[[], Mask]:
+    """A function that tells which of the Variables are trainable, in a time that does not grow with their number.
+
+    It looks at them only after `trainable` has been set somewhere. Equal answers are one object, so `is` compares them.
+    """
+    answers: dict[Mask, Mask] = {}
+    answer: Mask = ()
+    answered_at = -1
+
+    def observe() -> Mask:
+        nonlocal answer, answered_at
+        if answered_at != (now := _trainable_changes):
+            flags = tuple(variable._trainable for variable in variables)
+            answer, answered_at = answers.setdefault(flags, flags), now
+        return answer
 
     return observe

@@ -20,14 +20,14 @@ class AnomalyError(Error, FloatingPointError):
     """An op made a NaN or an infinity under `detect_anomaly`."""
 
 
-class _Origin(NamedTuple):
+class _Cause(NamedTuple):
     """What made a value."""
 
     op: str
     line: str
 
 
-_UNKNOWN = _Origin("an op", "a line that ran before detect_anomaly, or long ago")
+_UNKNOWN = _Cause("an op", "a line that ran before detect_anomaly, or long ago")
 
 
 def _made_anomaly(plan: Plan, inputs: Sequence[np.ndarray], out: np.ndarray) -> str | None:
@@ -37,7 +37,7 @@ def _made_anomaly(plan: Plan, inputs: Sequence[np.ndarray], out: np.ndarray) -> 
         undefined = (x == 0) & (y == 0) if plan.op is ops.chain_divide else (x == 0) & np.isinf(y)
         if undefined.any():
             return "a NaN (0 times infinity, which the gradient counts as 0)"
-    aligned = plan.op.lowering == "elementwise"  # otherwise any element of an input may reach any of the result
+    aligned = plan.op.elementwise  # otherwise any element of an input may reach any of the result
     for name, is_bad, was_bad in ("a NaN", np.isnan, np.isnan), ("an infinity", np.isinf, lambda x: ~np.isfinite(x)):
         new = is_bad(out)
         for x in inputs:
@@ -49,8 +49,8 @@ def _made_anomaly(plan: Plan, inputs: Sequence[np.ndarray], out: np.ndarray) -> 
 
 class _Detector(Recorder):
     def __init__(self) -> None:
-        self.origins: dict[int, _Origin] = {}  # by serial
-        self.differentiating: _Origin | None = None
+        self.origins: dict[int, _Cause] = {}  # by serial
+        self.differentiating: _Cause | None = None
 
     def __enter__(self) -> Self:
         if current().tracer:
@@ -65,15 +65,15 @@ class _Detector(Recorder):
     def apply(self, plan: Plan, operands: Sequence[Tensor]) -> Any:
         if plan.op is ops.recompute:  # so that each op inside is seen
             return tuple(map(ops.alias, plan.params["graph"].replay(operands)))
-        inputs = [x._data.copy() if plan.in_place else x._data for x in operands if x._spec.floating]
+        inputs = [x.payload.copy() if plan.in_place else x.payload for x in operands if x.spec.real_floating]
         result = self.parent.apply(plan, operands)
         name = plan.params["rule"].name if plan.op is ops.custom else plan.op.name
-        origin = self.differentiating or _Origin(name, user_line())
+        origin = self.differentiating or _Cause(name, user_line())
         if len(self.origins) > MAX_ORIGINS:
             self.origins = dict(islice(self.origins.items(), MAX_ORIGINS // 2, None))
         for out in plan.unpack(result):
-            self.origins[out._serial] = origin
-            if out._spec.floating and (found := _made_anomaly(plan, inputs, out._data)):
+            self.origins[out.serial] = origin
+            if out.spec.real_floating and (found := _made_anomaly(plan, inputs, out.payload)):
                 part, self.differentiating = "the backward pass of " if self.differentiating else "", None
                 raise AnomalyError(f"{part}{origin.op} made {found}, at {origin.line}")
         return result

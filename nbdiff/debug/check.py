@@ -24,8 +24,8 @@ Flat = Callable[..., Sequence[Tensor]]
 _SHORTEST_STEP = 100  # in units of the last place, so that rounding cannot swallow the step from a large value
 
 
-def _is_floating(leaf: Any) -> bool:
-    return is_array(leaf) and asarray(leaf)._spec.floating
+def _has_derivative(leaf: Any) -> bool:
+    return is_array(leaf) and asarray(leaf).spec.has_derivative
 
 
 def _wide(x: Tensor) -> np.ndarray:
@@ -138,7 +138,7 @@ def check_gradients(
         raise TypeError("check_gradients takes the arguments as a tuple, such as (x,)")
     arguments: Any = tuple(args)
     leaves, structure = optree.tree_flatten(arguments)
-    chosen = [i for i, leaf in enumerate(leaves) if _is_floating(leaf)]
+    chosen = [i for i, leaf in enumerate(leaves) if _has_derivative(leaf)]
     if not chosen:
         raise TypeError("check_gradients needs at least one floating-point argument")
 
@@ -148,7 +148,7 @@ def check_gradients(
         varied = structure.unflatten([given.get(i, x) for i, x in enumerate(leaves)])
         with Substitution(variables) if variables else nullcontext():
             results = optree.tree_leaves(as_function(f)(*varied))
-            return [asarray(result) for result in results if _is_floating(result)]
+            return [asarray(result) for result in results if _has_derivative(result)]
 
     point = [asarray(leaves[i]) for i in chosen]
     if not (results := flat(*point)):

@@ -6,12 +6,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
-import numpy as np
-
-from nbdiff.autodiff.rules import TracedRule
 from nbdiff.core.errors import TracingError
-from nbdiff.core.op import Plan
-from nbdiff.core.recorder import EAGER, Recorder, current, under
+from nbdiff.core.op import Gradients, Plan
+from nbdiff.core.recorder import EAGER, CompiledFunction, DerivativeRule, Recorder, current, under
 from nbdiff.core.tensor import Tensor
 
 
@@ -59,7 +56,7 @@ class _Timer(Recorder):
         old = self.rows.get(name, Row(name, 0, 0.0))
         self.rows[name] = Row(name, old.calls + calls, old.seconds + seconds)
 
-    def _timed(self, name: str, run: Callable[..., Any], *arguments: Any) -> Any:
+    def _timed(self, name: str, run: Callable[..., Any], *arguments: object) -> Any:
         start = time.perf_counter()
         result = run(*arguments)
         self._add(name, 1, time.perf_counter() - start)
@@ -69,20 +66,18 @@ class _Timer(Recorder):
         plan.compile()
         return self._timed(plan.op.name, self.parent.apply, plan, operands)
 
-    def run_rule(self, rule: TracedRule, inputs: Sequence[Any]) -> Any:
+    def run_rule(self, rule: DerivativeRule, inputs: Sequence[Tensor]) -> Gradients:
         if self.parent is not EAGER:
             return super().run_rule(rule, inputs)
         with under(EAGER):
-            return self._timed(rule.name, rule.kernel, *inputs)
+            return self._timed(rule.name, rule.native, *inputs)
 
-    def run_compiled(self, trace: Any, arguments: Sequence[Tensor]) -> Any:
+    def run_compiled(self, trace: CompiledFunction, arguments: Sequence[Tensor]) -> object:
         if self.parent is not EAGER:
             return super().run_compiled(trace, arguments)
-        program = trace.timed
-        counters = np.zeros((len(program.labels), 2), np.int64)
-        result = trace.call(arguments, lambda *given: program.run(*given, counters))
-        for label, (calls, nanoseconds) in zip(program.labels, counters.tolist()):
-            self._add(f"{trace.name}: {label}", calls, nanoseconds / 1e9)
+        result, steps = trace.call_timed(arguments)
+        for label, calls, seconds in steps:
+            self._add(f"{trace.name}: {label}", calls, seconds)
         return result
 
 

@@ -25,7 +25,7 @@ from nbdiff.random import Generator
 
 _job = join()
 with under(EAGER):  # the first use of nd.distribute may be inside a trace
-    _channel = Variable([_job.summation_address if _job else 0], trainable=False)
+    _channel = Variable([(_job and _job.summation_address) or 0], trainable=False)
     _weight = Variable([1.0], trainable=False)
 _has_uneven_shards = _has_weight = False
 
@@ -92,7 +92,7 @@ def exchange(
 def average(tree: Any) -> Any:
     """The weighted mean over all ranks of each array or number in a structure. No gradient passes through it."""
     leaves, structure = optree.tree_flatten(tree)
-    arrays = [x if x._spec.floating else asarray(x, float) for x in map(asarray, leaves)]
+    arrays = [x if x.spec.real_floating else asarray(x, float) for x in map(asarray, leaves)]
     if _job and arrays:
         arrays, _ = exchange(arrays, np.result_type(*(x.dtype for x in arrays)))
     return structure.unflatten(map(ops.stop_gradient, arrays))

@@ -23,11 +23,11 @@ from nbdiff.optim.wrapper import OptimizerWrapper
 
 def _dense_and_rows(gradient: Any, variable: Variable) -> tuple[Tensor, Tensor]:
     """A gradient in a form that is the same on every rank: dense, with marks on the rows that a sparse one has."""
-    if not isinstance(variable, Variable) or not variable._spec.floating:
+    if not isinstance(variable, Variable) or not variable.spec.has_derivative:
         raise TypeError(f"expected (gradient, floating-point Variable) pairs, but got {variable!r} to update")
     rows = asarray(np.zeros(variable.shape[:1] or 0, variable.dtype))
     is_sparse = isinstance(gradient, IndexedSlices)
-    dense = gradient.to_dense() if is_sparse else zeros(variable._spec) if gradient is None else operand(gradient)
+    dense = gradient.to_dense() if is_sparse else zeros(variable.spec) if gradient is None else operand(gradient)
     check_shape(dense, variable)
     if is_sparse:
         rows = ops.scatter_add(rows, np.ones(gradient.indices.shape, variable.dtype), gradient.indices, axis=0)

@@ -1,28 +1,29 @@
 """Arithmetic, and the products that derivative rules are made of."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from nbdiff.core.op import ops
+from nbdiff.core.protocols import Check
 from nbdiff.core.spec import DType, Spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.core.tracer import constant_of, made_by
-from nbdiff.kernels.toolkit.families import HEAVY, Check, Elementwise, copy, elementwise, flat, floating
-from nbdiff.kernels.toolkit.scalar import kernel, like, select
+from nbdiff.core.tracer import constant_of, producer
+from nbdiff.kernels.matmul import matmul
+from nbdiff.kernels.toolkit.families import Elementwise, copy, elementwise, flat, floating
+from nbdiff.kernels.toolkit.scalar import Number, kernel, like, select
+from nbdiff.tuning import LIBM
 
-LIBM = 8 * HEAVY  # the cost of a function that is called lane by lane
 
-
-def _divisor_check(is_nonzero: Any) -> Check:
-    return Check(is_nonzero, "iu", ZeroDivisionError, "integer division by zero")
+def _divisor_check(is_nonzero: Callable[..., bool]) -> Check:
+    return Check(kernel(is_nonzero), "iu", ZeroDivisionError, "integer division by zero")
 
 
 NONZERO_DIVISOR = _divisor_check(lambda x, y: y != 0)
 
 
-def _same(g: Tensor, *_: Tensor, **__: Any) -> Tensor:
+def _same(g: Tensor, *_: Tensor, **__: object) -> Tensor:
     return g
 
 
@@ -34,26 +35,27 @@ def _to_dtype(x: Spec, *, dtype: DType) -> tuple[list[DType], DType]:
     return [dtype], dtype
 
 
-def _rewrite_cast(x: Tensor, *, dtype: DType) -> Any:
+def _rewrite_cast(x: Tensor, *, dtype: DType) -> Tensor | float | None:
     if (value := constant_of(x)) is not None:
         with np.errstate(all="ignore"):
             return np.array(value, x.dtype).astype(dtype).item()
-    return x if x.dtype == dtype and not x._spec.weak else None
+    return x if x.dtype == dtype and not x.spec.weak else None
 
 
 astype = Elementwise(copy, _to_dtype, _same, name="astype", rewrite=_rewrite_cast)
+astype.only_casts = True
 
 
 def _is_symbolic_zero(x: Tensor) -> bool:
     """A literal `+ 0.0` does not count: people write it to clear the sign of a zero."""
-    source = made_by(x, ops.broadcast_to)
-    return not x._spec.weak and constant_of(source.operands[0] if source else x) == 0
+    source = producer(x, ops.broadcast_to)
+    return not x.spec.weak and constant_of(source.operands[0] if source else x) == 0
 
 
 def _added_onto(total: Tensor, x: Tensor, depth: int = 16) -> Tensor | None:
     """`total + x`, if x is a few sparse additions to zeros: they can go straight onto the total."""
     for op in ops.window_add, ops.scatter_add:
-        if depth and (source := made_by(x, op)):
+        if depth and (source := producer(x, op)):
             (base, *others), params = source
             start = total if _is_symbolic_zero(base) else _added_onto(total, base, depth - 1)
             return None if start is None else op(start, *others, **params)
@@ -64,34 +66,34 @@ def _rewrite_add(x: Tensor, y: Tensor) -> Tensor | None:
     for a, b in (x, y), (y, x):
         if _is_symbolic_zero(b):
             return a
-        if a._spec.matches(b._spec) and (sparse := _added_onto(a, b)) is not None:
+        if a.spec.matches(b.spec) and (sparse := _added_onto(a, b)) is not None:
             return sparse
-        if source := made_by(b, negative):
-            return subtract(a, source.operands[0]) if b._spec.floating else None
-    return ops.matmul.symmetric_sum(x, y)
+        if source := producer(b, negative):
+            return subtract(a, source.operands[0]) if b.spec.real_floating else None
+    return matmul.symmetric_sum(x, y)
 
 
 @elementwise(np.add, _same, _same, commutes=True, rewrite=_rewrite_add)
-def add(x: Any, y: Any) -> Any:
+def add(x: Number, y: Number) -> Number:
     return x + y
 
 
 @elementwise(np.subtract, _same, _opposite)
-def subtract(x: Any, y: Any) -> Any:
+def subtract(x: Number, y: Number) -> Number:
     return x - y
 
 
 def _rewrite_negative(x: Tensor) -> Tensor | None:
-    return source.operands[0] if (source := made_by(x, negative)) else None
+    return source.operands[0] if (source := producer(x, negative)) else None
 
 
 @elementwise(np.negative, _opposite, rewrite=_rewrite_negative)
-def negative(x: Any) -> Any:
+def negative(x: Number) -> Number:
     return -x
 
 
 @elementwise(np.positive, _same, rewrite=lambda x: x)
-def positive(x: Any) -> Any:
+def positive(x: Number) -> Number:
     return x
 
 
@@ -104,7 +106,7 @@ _QUOTIENT_RULES = (lambda g, out, x, y: chain_divide(g, y)), (lambda g, out, x, 
 
 
 @elementwise(np.multiply, *_PRODUCT_RULES, commutes=True, rewrite=_rewrite_multiply)
-def multiply(x: Any, y: Any) -> Any:
+def multiply(x: Number, y: Number) -> Number:
     return x * y
 
 
@@ -115,18 +117,18 @@ def _is_ordinary(x: Tensor) -> bool:
 
 def _rewrite_divide(x: Tensor, y: Tensor) -> Tensor | None:
     """The inverse of a power of two is exact."""
-    if not (x._spec.floating and y._spec.weak and _is_ordinary(y)):
+    if not (x.spec.real_floating and y.spec.weak and _is_ordinary(y)):
         return None
-    divisor = constant_of(y)
+    divisor = constant_of(y) or math.nan
     return x * (1 / divisor) if abs(math.frexp(divisor)[0]) == 0.5 else None
 
 
 @elementwise(np.divide, *_QUOTIENT_RULES, cost=3, rewrite=_rewrite_divide)
-def divide(x: Any, y: Any) -> Any:
+def divide(x: float, y: float) -> float:
     return x / y
 
 
-def _rewrite_chain(x: Tensor, y: Tensor) -> Any:
+def _rewrite_chain(x: Tensor, y: Tensor) -> Tensor | float | None:
     if constant_of(x) == 0 or constant_of(y) == 0:
         return 0
     return x * y if _is_ordinary(x) or _is_ordinary(y) else None
@@ -138,7 +140,7 @@ def chain(x: float, y: float) -> float:
     return select((x == like(x, 0)) | (y == like(y, 0)), like(x, 0), x * y)
 
 
-def _rewrite_chain_divide(x: Tensor, y: Tensor) -> Any:
+def _rewrite_chain_divide(x: Tensor, y: Tensor) -> Tensor | float | None:
     return 0 if constant_of(x) == 0 else x / y if _is_ordinary(x) or _is_ordinary(y) else None
 
 
@@ -149,12 +151,12 @@ def chain_divide(x: float, y: float) -> float:
 
 
 @elementwise(np.square, lambda g, out, x: chain(g, x + x))
-def square(x: Any) -> Any:
+def square(x: Number) -> Number:
     return x * x
 
 
 @elementwise(np.reciprocal, lambda g, out, x: -chain(g, out * out), cost=3, check=_divisor_check(lambda x: x != 0))
-def reciprocal(x: Any) -> Any:
+def reciprocal(x: Number) -> Number:
     return like(x, 1) / x
 
 
@@ -164,7 +166,7 @@ def sqrt(x: float) -> float:
 
 
 @kernel
-def _divmod(x: Any, y: Any) -> tuple[Any, Any]:
+def _divmod(x: Number, y: Number) -> tuple[Number, Number]:
     if isinstance(x, (np.float32, float)):
         rest = np.fmod(x, y)
         wraps = (rest != 0) & ((rest < 0) != (y < 0))
@@ -178,39 +180,39 @@ def _divmod(x: Any, y: Any) -> tuple[Any, Any]:
 
 
 @elementwise(np.floor_divide, flat, flat, cost=LIBM, check=NONZERO_DIVISOR)
-def floor_divide(x: Any, y: Any) -> Any:
+def floor_divide(x: Number, y: Number) -> Number:
     return _divmod(x, y)[0]
 
 
 @elementwise(np.remainder, _same, lambda g, out, x, y: -chain(g, floor_divide(x, y)), cost=LIBM, check=NONZERO_DIVISOR)
-def remainder(x: Any, y: Any) -> Any:
+def remainder(x: Number, y: Number) -> Number:
     return _divmod(x, y)[1]
 
 
 @elementwise(np.absolute, lambda g, out, x: chain(g, sign(x)))
-def absolute(x: Any) -> Any:
+def absolute(x: Number) -> Number:
     """The absolute value. Its slope at 0 is 0."""
     return abs(x)
 
 
 @elementwise(np.sign, flat)
-def sign(x: Any) -> Any:
+def sign(x: Number) -> Number:
     zero = like(x, 0)
     return select(x > zero, like(x, 1), select(x < zero, like(x, -1), select(x == zero, zero, x)))
 
 
 @elementwise(np.floor, flat)
-def floor(x: Any) -> Any:
+def floor(x: Number) -> Number:
     return x if not isinstance(x, (np.float32, float)) else np.floor(x)
 
 
 @elementwise(np.ceil, flat)
-def ceil(x: Any) -> Any:
+def ceil(x: Number) -> Number:
     return x if not isinstance(x, (np.float32, float)) else np.ceil(x)
 
 
 @elementwise(np.trunc, flat)
-def trunc(x: Any) -> Any:
+def trunc(x: Number) -> Number:
     return x if not isinstance(x, (np.float32, float)) else np.trunc(x)
 
 

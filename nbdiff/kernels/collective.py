@@ -1,7 +1,7 @@
 """A weighted mean over the processes of a job, as an op that compiled code can run."""
 
 import ctypes
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from llvmlite import ir
@@ -9,14 +9,20 @@ from numba import types
 from numba.extending import intrinsic
 
 from nbdiff.kernels.toolkit.families import opaque
+from nbdiff.kernels.toolkit.scalar import Definition
+from nbdiff.runtime.abi import BaseContext, Signature, TypingContext
 
 # Sums an array over all processes, in place, given its address, its length and the bytes of an element.
 Summation = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 
 @intrinsic
-def _sum_everywhere(_: Any, function: Any, address: Any, length: Any, itemsize: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _sum_everywhere(
+    _: TypingContext, function: types.Type, address: types.Type, length: types.Type, itemsize: types.Type
+) -> Definition:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Sequence[ir.Value]
+    ) -> ir.Value:
         kind = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 3)
         builder.call(builder.inttoptr(arguments[0], kind.as_pointer()), arguments[1:])
         return context.get_dummy_value()
@@ -26,7 +32,14 @@ def _sum_everywhere(_: Any, function: Any, address: Any, length: Any, itemsize: 
 
 # It stays out of the registry, since it jumps to the address that it is given.
 @opaque(lambda channel, weight, forbidden, values: (channel, values), *[None] * 4, multiple=True, register=False)
-def mean_over_ranks(channel: Any, weight: Any, forbidden: Any, values: Any, next_channel: Any, out: Any) -> None:
+def mean_over_ranks(
+    channel: np.ndarray,
+    weight: np.ndarray,
+    forbidden: np.ndarray,
+    values: np.ndarray,
+    next_channel: np.ndarray,
+    out: np.ndarray,
+) -> None:
     """`values` holds a flag for each of `forbidden`, then the data, then a 1. No rank may set a forbidden flag.
 
     `channel` holds the address of a Summation. As data, it leaves the code cacheable. It is handed from each call to

@@ -1,7 +1,5 @@
 """Running sums and products, and sliding dot products, along the last axis."""
 
-from typing import Any
-
 import numpy as np
 
 from nbdiff.core.op import Gradients, ops
@@ -20,10 +18,10 @@ def _padded(x: Tensor, before: int, after: int, value: float = 0) -> Tensor:
 @opaque(
     lambda x, reverse: x,
     lambda g, out, x, reverse: ops.cumsum(g, reverse=not reverse),
-    ranks=(1,),
+    cores=lambda n: [(n,)],
     jvp=lambda tangents, out, x, reverse: ops.cumsum(tangents[0], reverse=reverse),
 )
-def cumsum(x: Any, out: Any, reverse: int) -> None:
+def cumsum(x: np.ndarray, out: np.ndarray, reverse: int) -> None:
     """Running sums, from either end. float32 is added up in float64."""
     if len(x):
         i, step = (len(x) - 1, -1) if reverse else (0, 1)
@@ -57,10 +55,10 @@ def _recurrence_shape(factors: Spec, terms: Spec, reverse: bool) -> Spec:
     _recurrence_shape,
     _by_factors,
     lambda g, out, factors, terms, reverse: ops.recurrence(factors, g, reverse=not reverse),
-    ranks=(1, 1),
+    cores=lambda n: [(n,), (n + 1,)],
     jvp=_recurrence_tangent,
 )
-def recurrence(factors: Any, terms: Any, out: Any, reverse: int) -> None:
+def recurrence(factors: np.ndarray, terms: np.ndarray, out: np.ndarray, reverse: int) -> None:
     """Each result is its term plus the previous result times the factor between them. A zero beats NaN, as in `chain`.
 
     Its derivatives are recurrences too, so those of `cumprod` never divide, at any order.
@@ -82,10 +80,10 @@ def _earlier(products: Tensor) -> Tensor:
 @opaque(
     lambda x: x,
     lambda g, out, x: chain(recurrence(x[..., 1:], g, reverse=True), _earlier(out)),
-    ranks=(1,),
+    cores=lambda n: [(n,)],
     jvp=lambda tangents, out, x: recurrence(x[..., 1:], chain(tangents[0], _earlier(out)), reverse=False),
 )
-def cumprod(x: Any, out: Any) -> None:
+def cumprod(x: np.ndarray, out: np.ndarray) -> None:
     """Running products."""
     for i in range(len(x)):
         out[i] = out[i - 1] * x[i] if i else x[i]
@@ -101,12 +99,12 @@ def _overlaps(signal: Spec, taps: Spec) -> Spec:
     _overlaps,
     lambda g, out, signal, taps: ops.correlate(_padded(g, taps.shape[-1] - 1, taps.shape[-1] - 1), taps[..., ::-1]),
     lambda g, out, signal, taps: ops.correlate(signal, g),
-    ranks=(1, 1),
+    cores=lambda n, taps: [(n,), (taps,)],
     jvp=lambda tangents, out, signal, taps: total(
         ops.correlate(a, b) for a, b in ((tangents[0], taps), (signal, tangents[1])) if a is not None and b is not None
     ),
 )
-def correlate(signal: Any, taps: Any, out: Any) -> None:
+def correlate(signal: np.ndarray, taps: np.ndarray, out: np.ndarray) -> None:
     """The dot product of `taps` with each stretch of `signal` that is as long."""
     for i in range(len(out)):
         out[i] = 0

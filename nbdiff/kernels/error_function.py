@@ -12,8 +12,9 @@ from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.arithmetic import chain, square
 from nbdiff.kernels.toolkit import vector_math
-from nbdiff.kernels.toolkit.families import HEAVY, elementwise, floating
+from nbdiff.kernels.toolkit.families import elementwise, floating
 from nbdiff.kernels.toolkit.scalar import Real, formula, horner, kernel, like, select
+from nbdiff.tuning import HEAVY
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 _DENSITY_PEAK = 1 / math.sqrt(2 * math.pi)

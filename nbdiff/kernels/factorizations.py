@@ -5,7 +5,6 @@ A kernel that raises does not free its arrays, so those that need a workspace do
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.linalg import LinAlgError
@@ -14,7 +13,7 @@ from nbdiff.core.op import Gradients, ops
 from nbdiff.core.spec import Spec, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.arithmetic import chain, chain_divide
-from nbdiff.kernels.solvers import height, triangular_solve
+from nbdiff.kernels.solvers import MATRIX, SQUARE, height, triangular_solve
 from nbdiff.kernels.toolkit import lapack
 from nbdiff.kernels.toolkit.families import opaque
 from nbdiff.kernels.toolkit.lapack import ASK, helper
@@ -55,8 +54,8 @@ def _cholesky_rule(g: Tensor, factor: Tensor, a: Tensor) -> Tensor:
     return _onto_lower(x)
 
 
-@opaque(lambda a: a, _cholesky_rule, ranks=(2,))
-def cholesky(a: Any, factor: Any) -> None:
+@opaque(lambda a: a, _cholesky_rule, cores=SQUARE)
+def cholesky(a: np.ndarray, factor: np.ndarray) -> None:
     n = len(a)
     finite = lapack.is_finite(a, True)
     for i in range(n):
@@ -74,7 +73,7 @@ def _eigh_rule(g: Gradients, out: Sequence[Tensor], a: Tensor) -> Tensor:
 
 
 @helper
-def _eigh(a: Any, values: Any, vectors: Any) -> int:
+def _eigh(a: np.ndarray, values: np.ndarray, vectors: np.ndarray) -> int:
     n = len(a)
     columns, integers = np.empty_like(a), np.empty(3 + 5 * n, np.int32)
     lapack.copy_transposed(a, columns)
@@ -87,8 +86,8 @@ def _eigh(a: Any, values: Any, vectors: Any) -> int:
     return info
 
 
-@opaque(lambda a: (make_spec(a.shape[:1], a.dtype), a), _eigh_rule, ranks=(2,), multiple=True)
-def eigh(a: Any, values: Any, vectors: Any) -> None:
+@opaque(lambda a: (make_spec(a.shape[:1], a.dtype), a), _eigh_rule, cores=SQUARE, multiple=True)
+def eigh(a: np.ndarray, values: np.ndarray, vectors: np.ndarray) -> None:
     if not lapack.is_finite(a, True):
         values.fill(math.nan)
         vectors.fill(math.nan)
@@ -123,7 +122,7 @@ def _svd_rule(g: Gradients, out: Sequence[Tensor], a: Tensor, *, full: bool) -> 
 
 
 @helper
-def _svd(a: Any, u: Any, s: Any, vh: Any, job: int) -> int:
+def _svd(a: np.ndarray, u: np.ndarray, s: np.ndarray, vh: np.ndarray, job: int) -> int:
     m, n = a.shape
     columns, integers = np.empty((n, m), a.dtype), np.empty(8 * len(s), np.int32)
     left, right = np.empty((u.shape[1], m), a.dtype), np.empty((n, len(vh)), a.dtype)
@@ -139,14 +138,14 @@ def _svd(a: Any, u: Any, s: Any, vh: Any, job: int) -> int:
 
 
 @helper
-def _set_identity(x: Any) -> None:
+def _set_identity(x: np.ndarray) -> None:
     for i in range(x.shape[0]):
         for j in range(x.shape[1]):
             x[i, j] = i == j
 
 
-@opaque(_svd_shapes, _svd_rule, ranks=(2,), multiple=True)
-def svd(a: Any, u: Any, s: Any, vh: Any, full: int) -> None:
+@opaque(_svd_shapes, _svd_rule, cores=MATRIX, multiple=True)
+def svd(a: np.ndarray, u: np.ndarray, s: np.ndarray, vh: np.ndarray, full: int) -> None:
     if not a.size:
         _set_identity(u)
         _set_identity(vh)
@@ -165,7 +164,7 @@ def _qr_shapes(a: Spec, *, full: bool) -> tuple[Spec, Spec]:
 
 
 def _qr_rule(g: Gradients, out: Sequence[Tensor], a: Tensor, *, full: bool) -> Tensor | None:
-    of_q, of_r = (zeros(y._spec) if part is None else part for part, y in zip(g, out))
+    of_q, of_r = (zeros(y.spec) if part is None else part for part, y in zip(g, out))
     k = min(a.shape[-2:])
     q, r, spare = out[0][..., :k], out[1][..., :k, :k], of_q[..., k:]
     of_q, of_r = of_q[..., :k], ops.where(height(of_r) >= 0, of_r, 0)[..., :k, :]
@@ -180,8 +179,8 @@ def _qr_rule(g: Gradients, out: Sequence[Tensor], a: Tensor, *, full: bool) -> T
     return total([of_a, _undefined(spare, a)])
 
 
-@opaque(_qr_shapes, _qr_rule, ranks=(2,), multiple=True)
-def qr(a: Any, q: Any, r: Any) -> None:
+@opaque(_qr_shapes, _qr_rule, cores=MATRIX, multiple=True)
+def qr(a: np.ndarray, q: np.ndarray, r: np.ndarray) -> None:
     if not a.size:
         _set_identity(q)
         return

@@ -1,13 +1,12 @@
 """Elementwise functions of a float's sign and neighbours, and the rarer roots and remainders."""
 
-from typing import Any
-
 import numpy as np
 
-from nbdiff.kernels.arithmetic import LIBM, NONZERO_DIVISOR, chain, chain_divide, rint, sign, square
+from nbdiff.kernels.arithmetic import NONZERO_DIVISOR, chain, chain_divide, rint, sign, square
 from nbdiff.kernels.toolkit import vector_math
-from nbdiff.kernels.toolkit.families import HEAVY, elementwise, flat
-from nbdiff.kernels.toolkit.scalar import like, select
+from nbdiff.kernels.toolkit.families import elementwise, flat
+from nbdiff.kernels.toolkit.scalar import Number, like, select
+from nbdiff.tuning import HEAVY, LIBM
 
 
 @elementwise(np.copysign, lambda g, out, x, y: chain(g, sign(x) * sign(out)), flat)
@@ -42,7 +41,7 @@ def cbrt(x: float) -> float:
     cost=LIBM,
     check=NONZERO_DIVISOR,
 )
-def fmod(x: Any, y: Any) -> Any:
+def fmod(x: Number, y: Number) -> Number:
     if isinstance(x, (np.float32, float)):
         return np.fmod(x, y)
     traps = (y == 0) | ((y < 0) & (y == like(y, -1)))

@@ -4,41 +4,39 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from nbdiff.core.aliasing import consume
 from nbdiff.core.op import Gradients, Mask, Plan, ops
+from nbdiff.core.protocols import GatherOp, IotaOp, ScatterOp, UpdateOp
 from nbdiff.core.spec import INT64, DType, Shape, Spec, broadcast_shapes, make_spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels import reductions  # noqa: F401 (defines `sum`)
-from nbdiff.kernels.arithmetic import add
-from nbdiff.kernels.toolkit.families import Linear, copy
+from nbdiff.kernels import reductions
+from nbdiff.kernels.toolkit.families import Linear
 from nbdiff.kernels.toolkit.rule_helpers import aligned, move_axis, reshape, unbroadcast, with_batch, zeros
-
-
-def check_values(base: Spec, values: Spec, shape: Shape) -> Spec:
-    if values.ndim > len(shape) or any(n not in (1, m) for n, m in zip(values.shape[::-1], shape[::-1])):
-        raise ValueError(f"could not broadcast input array from shape {values.shape} into shape {shape}")
-    if values.dtype != base.dtype:
-        raise TypeError(f"cannot write {values.dtype} values into a {base.dtype} array")
-    return base.dense
 
 
 def scalar_zero(dtype: DType) -> Tensor:
     return zeros(make_spec((), dtype))
 
 
-class Update(Linear):
+class Update(Linear, UpdateOp):
     """A copy of `base` in which some elements are replaced by `values`, or have them added."""
 
-    updates = True
     linear = 2
 
     def __init__(self, name: str, adds: bool) -> None:
-        super().__init__(name, add.forward if adds else copy)
-        self.overwrites, self.reduction = not adds, ops.sum if adds else None
+        super().__init__(name)
+        self.overwrites, self.reduction = not adds, reductions.sum if adds else None
+
+    def infer(self, base: Spec, values: Spec, *indices: Spec, **params: object) -> Spec:
+        shape = self.part_shape(base, values, *indices, **params)
+        if values.ndim > len(shape) or any(n not in (1, m) for n, m in zip(values.shape[::-1], shape[::-1])):
+            raise ValueError(f"could not broadcast input array from shape {values.shape} into shape {shape}")
+        if values.dtype != base.dtype:
+            raise TypeError(f"cannot write {values.dtype} values into a {base.dtype} array")
+        return base.dense
 
 
 def _indexed_shape(table: Spec, indices: Sequence[Spec], axis: int) -> Shape:
@@ -61,52 +59,47 @@ def _batched_indices(size: int, batched: Mask, indices: Sequence[Tensor]) -> lis
     return [aligned(x, is_batched, ndim) for x, is_batched in zip([iota(size=size), *indices], (True, *batched))]
 
 
-class Gather(Linear):
+class Gather(Linear, GatherOp):
     """`table[:, ..., :, *indices]`, where the indices start at `axis`."""
 
-    lowering = "gather"
-    fallible = True
     linear = 1
 
     def infer(self, table: Spec, *indices: Spec, axis: int) -> Spec:
         return make_spec(_indexed_shape(table, indices, axis), table.dtype)
 
-    def accumulate(self, total: Tensor, g: Tensor, *operands: Tensor, **params: Any) -> Tensor:
-        return consume(scatter_add, total, g, *operands[1:], **params)
+    def accumulate(self, total: Tensor, g: Tensor, table: Tensor, *indices: Tensor, axis: int) -> Tensor:
+        return consume(scatter_add, total, g, *indices, axis=axis)
 
-    def vjp(self, needed: Mask, g: Tensor, out: Any, *operands: Tensor, **params: Any) -> Gradients:
-        return [scatter_add(zeros(operands[0]._spec), g, *operands[1:], **params)] + [None] * len(operands[1:])
+    def vjp(self, needed: Mask, g: Tensor, out: Tensor, table: Tensor, *indices: Tensor, axis: int) -> Gradients:
+        return [scatter_add(zeros(table.spec), g, *indices, axis=axis)] + [None] * len(indices)
 
-    def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Tensor:
-        (table, *indices), axis = operands, params["axis"]
+    def batch(self, size: int, batched: Mask, table: Tensor, *indices: Tensor, axis: int) -> Tensor:
         if not any(batched[1:]):
             return self(table, *indices, axis=axis + 1)
-        examples, *indices = _batched_indices(size, batched[1:], indices)
+        examples, *wide = _batched_indices(size, batched[1:], indices)
         if batched[0]:
-            return move_axis(self(move_axis(table, 0, axis), examples, *indices, axis=axis), axis, 0)
-        return move_axis(self(table, *indices, axis=axis), axis, 0)
+            return move_axis(self(move_axis(table, 0, axis), examples, *wide, axis=axis), axis, 0)
+        return move_axis(self(table, *wide, axis=axis), axis, 0)
 
 
-class Scatter(Update):
+class Scatter(Update, ScatterOp):
     """Writes where `gather` reads. Repeated positions add up or, when replacing, take the last value."""
 
-    lowering = "scatter"
-    fallible = True
+    def part_shape(self, base: Spec, values: Spec, *indices: Spec, axis: int) -> Shape:
+        return _indexed_shape(base, indices, axis)
 
-    def infer(self, base: Spec, values: Spec, *indices: Spec, axis: int) -> Spec:
-        return check_values(base, values, _indexed_shape(base, indices, axis))
-
-    def vjp(self, needed: Mask, g: Tensor, out: Any, *operands: Tensor, **params: Any) -> Gradients:
-        _, values, *indices = operands
+    def vjp(
+        self, needed: Mask, g: Tensor, out: Tensor, base: Tensor, values: Tensor, *indices: Tensor, axis: int
+    ) -> Gradients:
         of_values = None
         if needed[1]:
-            of_values = gather(g, *indices, **params)
+            of_values = gather(g, *indices, axis=axis)
             if self.overwrites and any(index.size > 1 for index in indices):
-                of_values = ops.where(self._wins(g.shape, indices, **params), of_values, 0)
-            of_values = unbroadcast(of_values, values._spec)
+                of_values = ops.where(self._wins(g.shape, indices, axis), of_values, 0)
+            of_values = unbroadcast(of_values, values.spec)
         of_base = g if needed[0] else None
         if needed[0] and self.overwrites:
-            of_base = consume(self, g, scalar_zero(g.dtype), *indices, **params)
+            of_base = consume(self, g, scalar_zero(g.dtype), *indices, axis=axis)
         return of_base, of_values, *[None] * len(indices)
 
     def _wins(self, shape: Shape, indices: Sequence[Tensor], axis: int) -> Tensor:
@@ -116,8 +109,7 @@ class Scatter(Update):
         last = self(zeros(make_spec(shape[axis : axis + len(indices)], INT64)), turns, *indices, axis=0)
         return reshape(gather(last, *indices, axis=0) == turns, picked + (1,) * after)
 
-    def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Tensor:
-        (base, values, *indices), axis = operands, params["axis"]
+    def batch(self, size: int, batched: Mask, base: Tensor, values: Tensor, *indices: Tensor, axis: int) -> Tensor:
         picked = max(index.ndim - is_batched for index, is_batched in zip(indices, batched[2:]))
         base = with_batch(base, batched[0], size)
         values = aligned(with_batch(values, batched[1], size), True, base.ndim - 1 - len(indices) + picked)
@@ -127,10 +119,10 @@ class Scatter(Update):
         return move_axis(self(*moved, *_batched_indices(size, batched[2:], indices), axis=axis), axis, 0)
 
 
-class Iota(Linear):
+class Iota(IotaOp):
     """`arange(size)`, which takes no memory when compiled."""
 
-    lowering = "iota"
+    cheap = cannot_fail = confines_nan = True
 
     def infer(self, *, size: int) -> Spec:
         return make_spec((size,), INT64)
@@ -140,7 +132,8 @@ class Iota(Linear):
 
 
 gather = Gather("gather")
-Gather("gather_rows").gives_rows = True  # along axis 0
-Scatter("scatter_set", adds=False)
+gather_rows = Gather("gather_rows")  # along axis 0
+gather_rows.gives_rows = True
+scatter_set = Scatter("scatter_set", adds=False)
 scatter_add = Scatter("scatter_add", adds=True)
 iota = Iota("iota")

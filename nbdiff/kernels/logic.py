@@ -1,81 +1,81 @@
 """Comparisons, logic, bits and choices."""
 
 import math
-from typing import Any
 
 import numpy as np
 
+from nbdiff.core.protocols import Check
 from nbdiff.core.spec import BOOL, DType, Spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import constant_of
 from nbdiff.kernels.arithmetic import chain
-from nbdiff.kernels.toolkit.families import Check, elementwise, flat, floating
+from nbdiff.kernels.toolkit.families import elementwise, flat, floating
 from nbdiff.kernels.toolkit.rule_helpers import common_dtype
-from nbdiff.kernels.toolkit.scalar import like, select
+from nbdiff.kernels.toolkit.scalar import Number, kernel, like, select
 
 
 @elementwise(np.equal, None, None, commutes=True)
-def equal(x: Any, y: Any) -> bool:
+def equal(x: Number, y: Number) -> bool:
     return x == y
 
 
 @elementwise(np.not_equal, None, None, commutes=True)
-def not_equal(x: Any, y: Any) -> bool:
+def not_equal(x: Number, y: Number) -> bool:
     return x != y
 
 
 @elementwise(np.less, None, None)
-def less(x: Any, y: Any) -> bool:
+def less(x: Number, y: Number) -> bool:
     return x < y
 
 
 @elementwise(np.less_equal, None, None)
-def less_equal(x: Any, y: Any) -> bool:
+def less_equal(x: Number, y: Number) -> bool:
     return x <= y
 
 
 @elementwise(np.greater, None, None)
-def greater(x: Any, y: Any) -> bool:
+def greater(x: Number, y: Number) -> bool:
     return x > y
 
 
 @elementwise(np.greater_equal, None, None)
-def greater_equal(x: Any, y: Any) -> bool:
+def greater_equal(x: Number, y: Number) -> bool:
     return x >= y
 
 
 @elementwise(np.isnan, None)
-def isnan(x: Any) -> bool:
+def isnan(x: Number) -> bool:
     return x != x
 
 
 @elementwise(np.isinf, None)
-def isinf(x: Any) -> bool:
+def isinf(x: Number) -> bool:
     return abs(x) == math.inf
 
 
 @elementwise(np.isfinite, None)
-def isfinite(x: Any) -> bool:
+def isfinite(x: Number) -> bool:
     return abs(x) < math.inf
 
 
 @elementwise(np.logical_and, None, None)
-def logical_and(x: Any, y: Any) -> bool:
+def logical_and(x: Number, y: Number) -> bool:
     return (x != 0) & (y != 0)
 
 
 @elementwise(np.logical_or, None, None)
-def logical_or(x: Any, y: Any) -> bool:
+def logical_or(x: Number, y: Number) -> bool:
     return (x != 0) | (y != 0)
 
 
 @elementwise(np.logical_xor, None, None)
-def logical_xor(x: Any, y: Any) -> bool:
+def logical_xor(x: Number, y: Number) -> bool:
     return (x != 0) != (y != 0)
 
 
 @elementwise(np.logical_not, None)
-def logical_not(x: Any) -> bool:
+def logical_not(x: Number) -> bool:
     return x == 0
 
 
@@ -126,7 +126,7 @@ def _rewrite_where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor | None:
     lambda g, out, condition, x, y: where(condition, 0, g),
     rewrite=_rewrite_where,
 )
-def where(condition: bool, x: Any, y: Any) -> Any:
+def where(condition: bool, x: Number, y: Number) -> Number:
     return select(condition, x, y)
 
 
@@ -137,13 +137,13 @@ def share(x: float, y: float) -> float:
 
 
 @elementwise(np.maximum, lambda g, out, x, y: chain(g, share(x, y)), lambda g, out, x, y: chain(g, share(y, x)))
-def maximum(x: Any, y: Any) -> Any:
+def maximum(x: Number, y: Number) -> Number:
     """The larger of two, or NaN if either is. A tie shares the gradient equally."""
     return select(x != x, x, select(x > y, x, y))
 
 
 @elementwise(np.minimum, lambda g, out, x, y: chain(g, share(y, x)), lambda g, out, x, y: chain(g, share(x, y)))
-def minimum(x: Any, y: Any) -> Any:
+def minimum(x: Number, y: Number) -> Number:
     """The smaller of two, or NaN if either is. A tie shares the gradient equally."""
     return select(x != x, x, select(x < y, x, y))
 
@@ -152,7 +152,9 @@ def minimum(x: Any, y: Any) -> Any:
     lambda label, classes: ([np.dtype("i8")] * 2, np.dtype("i8")),
     None,
     None,
-    check=Check(lambda label, classes: (label >= 0) & (label < classes), "i", IndexError, "a label is out of range"),
+    check=Check(
+        kernel(lambda label, classes: (label >= 0) & (label < classes)), "i", IndexError, "a label is out of range"
+    ),
 )
 def checked_label(label: int, classes: int) -> int:
     """A class label. Unlike an index, it may not count from the end."""

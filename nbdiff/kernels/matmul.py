@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
-from nbdiff.core.op import Gradients, Mask, Op, ops
+from nbdiff.core.op import Gradients, Mask, Plan, ops
+from nbdiff.core.protocols import MatmulOp
 from nbdiff.core.spec import Spec, broadcast_shapes, make_spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.core.tracer import made_by
+from nbdiff.core.tracer import producer
 from nbdiff.kernels.toolkit.rule_helpers import aligned, cast, reshape, swapped, total, unbroadcast
-
-SHALLOW = 4  # with so few terms per element, plain loops win, as they fuse with their neighbours
-LARGE_MATRIX = 1 << 16  # elements; from here on, even eager code multiplies by a vector in a plain loop
+from nbdiff.tuning import LARGE_MATRIX, SHALLOW_PRODUCT
 
 
 def _as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -25,10 +23,13 @@ def _folded(x: Tensor) -> Tensor:
     return reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
-class Matmul(Op):
+class Matmul(MatmulOp):
     """Bilinear, so each rule is another product."""
 
-    lowering = "matmul"
+    cannot_fail = fusible = True
+
+    def is_linear(self, plan: Plan, varies: Mask) -> bool:
+        return not all(varies)
 
     def infer(self, a: Spec, b: Spec) -> Spec:
         if not a.ndim or not b.ndim:
@@ -38,20 +39,20 @@ class Matmul(Op):
         shape = *broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *b.shape[1:][-1:]
         return make_spec(shape, np.promote_types(a.dtype, b.dtype))
 
-    def vjp(self, needed: Mask, g: Tensor, out: Tensor, *operands: Tensor, **params: Any) -> Gradients:
+    def vjp(self, needed: Mask, g: Tensor, out: Tensor, *operands: Tensor) -> Gradients:
         a, b = _as_matrices(*operands)
-        g = reshape(g, self.infer(a._spec, b._spec).shape)
-        of_a = unbroadcast(self(g, swapped(b)), a._spec) if needed[0] else None
+        g = reshape(g, self.infer(a.spec, b.spec).shape)
+        of_a = unbroadcast(self(g, swapped(b)), a.spec) if needed[0] else None
         if b.ndim == 2:  # shared by the batch: one deep product, and no sum
             a, g = _folded(a), _folded(g)
-        of_b = unbroadcast(self(swapped(a), g), b._spec) if needed[1] else None
+        of_b = unbroadcast(self(swapped(a), g), b.spec) if needed[1] else None
         return [None if part is None else reshape(part, x.shape) for part, x in zip((of_a, of_b), operands)]
 
-    def jvp(self, tangents: Gradients, out: Tensor, *operands: Tensor, **params: Any) -> Tensor | None:
+    def jvp(self, tangents: Gradients, out: Tensor, *operands: Tensor) -> Tensor | None:
         (da, db), (a, b) = tangents, operands
         return total([None if da is None else self(da, b), None if db is None else self(a, db)])
 
-    def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Tensor:
+    def batch(self, size: int, batched: Mask, *operands: Tensor) -> Tensor:
         a, b = operands
         shape = self.infer(
             *(make_spec(x.shape[is_batched:], x.dtype) for x, is_batched in zip(operands, batched))
@@ -63,28 +64,31 @@ class Matmul(Op):
         ndim = max(a.ndim - batched[0], b.ndim - batched[1])
         return reshape(self(aligned(a, batched[0], ndim), aligned(b, batched[1], ndim)), (size, *shape))
 
-    def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Tensor | None:
-        out = self.infer(*(x._spec for x in operands))
+    def simplify(self, specialised: bool, *operands: Tensor) -> Tensor | None:
+        out = self.infer(*(x.spec for x in operands))
         if any(x.dtype != out.dtype for x in operands):
             return self(*(cast(x, out.dtype) for x in operands))
         a, b = _as_matrices(*operands)
         (m, k), n = a.shape[-2:], b.shape[-1]
-        if specialised and out.floating and b.ndim == 2 and a.ndim > 2 and m == 1:
+        if specialised and out.real_floating and b.ndim == 2 and a.ndim > 2 and m == 1:
             return reshape(self(_folded(a), b), out.shape)
         by_vector = (m == 1 or n == 1) and (specialised or m * k * n >= LARGE_MATRIX)
-        if out.floating and not (by_vector or (specialised and k <= SHALLOW)):
+        if out.real_floating and not (by_vector or (specialised and k <= SHALLOW_PRODUCT)):
             return None
         terms = reshape(a, (*a.shape, 1)) * reshape(b, (*b.shape[:-2], 1, k, n))
         combine = ops.max if out.dtype.kind == "b" else ops.sum
         return reshape(combine(terms, axes=(terms.ndim - 2,), keepdims=False), out.shape)
 
     def symmetric_sum(self, x: Tensor, y: Tensor) -> Tensor | None:
-        """`a @ b.T + b @ a.T` as one product plus its transpose, if that is what `x + y` is."""
-        first, second = made_by(x, self), made_by(y, self)
+        """`a @ b.T + b @ a.T` as one product plus its transpose, if that is what `x + y` is.
+
+        The tangent of any Gram matrix `m @ m.T` has this form, and so takes one product and not two.
+        """
+        first, second = producer(x, self), producer(y, self)
         if not first or not second or any(operand.ndim < 2 for operand in (*first.operands, *second.operands)):
             return None
-        mirrored = all(swapped(a)._data is b._data for a, b in zip(first.operands, reversed(second.operands)))
+        mirrored = all(swapped(a).payload is b.payload for a, b in zip(first.operands, reversed(second.operands)))
         return x + swapped(x) if mirrored else None
 
 
-Matmul("matmul")
+matmul = Matmul("matmul")

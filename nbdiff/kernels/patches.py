@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from nbdiff.core.spec import Spec, make_spec
+from nbdiff.core.op import Gradients, Params
+from nbdiff.core.spec import Shape, Spec, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.toolkit.families import Opaque
 from nbdiff.kernels.toolkit.scalar import kernel
+from nbdiff.runtime.abi import Dispatcher
 
 
 class Slide(NamedTuple):
@@ -49,11 +51,11 @@ def _ignore(windows: np.ndarray, slot: int, length: int) -> None:
     pass
 
 
-def _sweep(inside: Any, outside: Any) -> Any:
+def _sweep(inside: Dispatcher, outside: Dispatcher) -> Dispatcher:
     """A kernel that visits each contiguous run of each window, which is either in the image or in the padding."""
 
     @kernel
-    def sweep(image: np.ndarray, windows: np.ndarray, down: Any, across: Any) -> None:
+    def sweep(image: np.ndarray, windows: np.ndarray, down: Shape, across: Shape) -> None:
         height, width, channels = image.shape
         rows, columns, tall, wide, _ = windows.shape
         pixels, slots, slot = image.ravel(), windows.ravel(), 0
@@ -92,12 +94,12 @@ def _fold_patches(windows: np.ndarray, image: np.ndarray, sy: int, dy: int, py: 
 class Sliding(Opaque):
     """A linear map between one image and its windows."""
 
-    fallible = False
+    cannot_fail = True
 
-    def integers(self, **params: Any) -> list[int]:
+    def integers(self, params: Params) -> list[int]:
         return [n for slide in params["slides"] for n in (slide.stride, slide.dilation, slide.padding)]
 
-    def jvp(self, tangents: Any, out: Any, *inputs: Tensor, **params: Any) -> Tensor:
+    def jvp(self, tangents: Gradients, out: Tensor, *inputs: Tensor, **params: object) -> Tensor:
         return self(*tangents, **params)
 
 
@@ -112,8 +114,18 @@ def _image(windows: Spec, *, slides: tuple[Slide, Slide]) -> Spec:
 
 # `patches` copies out every window, with zeros for the padding. `fold_patches` is its transpose.
 patches: Sliding = Sliding(
-    _patches, _windows, lambda g, out, x, slides: fold_patches(g, slides=slides), name="patches", ranks=(3,)
+    _patches,
+    _windows,
+    lambda g, out, x, slides: fold_patches(g, slides=slides),
+    name="patches",
+    cores=lambda channels, *, slides: [(*(slide.extent for slide in slides), channels)],
 )
 fold_patches: Sliding = Sliding(
-    _fold_patches, _image, lambda g, out, x, slides: patches(g, slides=slides), name="fold_patches", ranks=(5,)
+    _fold_patches,
+    _image,
+    lambda g, out, x, slides: patches(g, slides=slides),
+    name="fold_patches",
+    cores=lambda channels, *, slides: [
+        (*(slide.count for slide in slides), *(slide.size for slide in slides), channels)
+    ],
 )

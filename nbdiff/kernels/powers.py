@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 
 from nbdiff.core.op import ops
+from nbdiff.core.protocols import Check
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import constant_of
 from nbdiff.kernels.arithmetic import chain, reciprocal, sqrt, square
 from nbdiff.kernels.toolkit import vector_math
-from nbdiff.kernels.toolkit.families import HEAVY, Check, Elementwise, elementwise, floating
+from nbdiff.kernels.toolkit.families import Elementwise, elementwise, floating
 from nbdiff.kernels.toolkit.rule_helpers import cast
-from nbdiff.kernels.toolkit.scalar import like
+from nbdiff.kernels.toolkit.scalar import Number, kernel, like
+from nbdiff.tuning import HEAVY
 
 _SMALL_EXPONENTS = frozenset(halves / 2 for halves in range(-32, 33))
 _OWN_OPS: dict[float, Elementwise] = {2: square, 0.5: sqrt, -1: reciprocal}  # NumPy takes these short cuts too
@@ -20,13 +22,13 @@ _OWN_OPS: dict[float, Elementwise] = {2: square, 0.5: sqrt, -1: reciprocal}  # N
 
 def small_power(x: Tensor, exponent: float | None) -> Tensor | None:
     """A floating-point power as one cheap op, if the exponent is a multiple of 1 / 2 between -16 and 16."""
-    if exponent not in _SMALL_EXPONENTS:
+    if exponent is None or exponent not in _SMALL_EXPONENTS:
         return None
     return _OWN_OPS[exponent](x) if exponent in _OWN_OPS else constant_power(x, exponent=exponent)
 
 
 def _rewrite_power(x: Tensor, y: Tensor) -> Tensor | None:
-    dtype = power.infer(x._spec, y._spec).dtype
+    dtype = power.infer(x.spec, y.spec).dtype
     return small_power(cast(x, dtype), constant_of(y)) if dtype.kind == "f" else None
 
 
@@ -36,9 +38,9 @@ def _rewrite_power(x: Tensor, y: Tensor) -> Tensor | None:
     lambda g, out, x, y: chain(g, chain(out, ops.log(x))),
     cost=6 * HEAVY,
     rewrite=_rewrite_power,
-    check=Check(lambda x, y: y >= 0, "i", ValueError, "integers to negative integer powers are not allowed"),
+    check=Check(kernel(lambda x, y: y >= 0), "i", ValueError, "integers to negative integer powers are not allowed"),
 )
-def power(x: Any, y: Any) -> Any:
+def power(x: Number, y: Number) -> Number:
     if isinstance(x, (np.float32, float)):
         return vector_math.power(x, y)
     return np.power(x, y)
@@ -46,7 +48,7 @@ def power(x: Any, y: Any) -> Any:
 
 def _rewrite_lower_power(x: Tensor, y: Tensor, known: Tensor) -> Tensor | None:
     exponent = constant_of(y)
-    return constant_power(x, exponent=exponent - 1) if exponent in _SMALL_EXPONENTS else None
+    return constant_power(x, exponent=exponent - 1) if exponent is not None and exponent in _SMALL_EXPONENTS else None
 
 
 @elementwise(
@@ -84,7 +86,7 @@ def _multiplied_out(x: Tensor, *, exponent: float) -> Any:
 # One op to a tape, and multiplications to the compiler. It is within `abs(exponent) + 4` ulp, except that a negative
 # power which would be subnormal may come out as zero.
 constant_power: Elementwise = Elementwise(
-    power.forward,
+    power.kernel,
     lambda x, exponent: floating(x),
     lambda g, out, x, exponent: chain(g, chain(exponent, constant_power(x, exponent=exponent - 1))),
     name="constant_power",

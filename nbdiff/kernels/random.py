@@ -1,5 +1,6 @@
 """Random bits as a pure function of a key and a counter, and the integers made from them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,9 +8,12 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from nbdiff.core.protocols import Check
 from nbdiff.core.spec import BOOL, INT64, make_spec
-from nbdiff.kernels.toolkit.families import HEAVY, Check, elementwise, opaque
+from nbdiff.kernels.toolkit.families import elementwise, opaque
 from nbdiff.kernels.toolkit.scalar import Bits, Definition, kernel, like, select
+from nbdiff.runtime.abi import BaseContext, Signature, TypingContext
+from nbdiff.tuning import HEAVY
 
 UINT64 = np.dtype("u8")
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
@@ -28,10 +32,12 @@ def _encrypt(key: list[Bits], counter: list[Bits]) -> tuple[Bits, Bits]:
 
 
 @intrinsic
-def _threefry(typing_context: Any, key: Any, counter: Any) -> Definition:
+def _threefry(typing_context: TypingContext, key: types.Type, counter: types.Type) -> Definition:
     """The rounds unroll while the caller compiles, which leaves straight code on 32-bit lanes."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         def halves(word: Bits) -> list[Bits]:
             return [Bits(builder, builder.trunc(half.value, ir.IntType(32)), 32) for half in (word, word >> 32)]
 
@@ -49,7 +55,7 @@ def threefry(key: int, counter: int) -> int:
 
 
 @kernel
-def _high_product(x: Any, y: Any) -> Any:
+def _high_product(x: Any, y: Any) -> int:
     """The upper 64 bits of a 128-bit product."""
     half, mask = like(x, 32), like(x, 0xFFFFFFFF)
     middle = (x >> half) * (y & mask) + ((x & mask) * (y & mask) >> half)
@@ -62,17 +68,20 @@ def _high_product(x: Any, y: Any) -> Any:
     *[None] * 4,
     cost=HEAVY,
     check=Check(
-        lambda valid, count, upper, lower: valid, "b", ValueError, "low >= high, or a bound does not fit the dtype"
+        kernel(lambda valid, count, upper, lower: valid),
+        "b",
+        ValueError,
+        "low >= high, or a bound does not fit the dtype",
     ),
 )
-def scaled_below(valid: bool, count: Any, upper: Any, lower: Any) -> int:
+def scaled_below(valid: bool, count: int, upper: int, lower: int) -> int:
     """A 128-bit fraction times `count`, rounded down, so no value is favoured measurably. A count of 0 is 2**64."""
     part = upper * count
     carry = like(count, part + _high_product(lower, count) < part)
     return select(count == like(count, 0), upper, _high_product(upper, count) + carry)
 
 
-@opaque(lambda bits: make_spec(bits.shape, INT64), None, ranks=(1,))
+@opaque(lambda bits: make_spec(bits.shape, INT64), None, cores=lambda n: [(n,)])
 def shuffled_range(bits: np.ndarray, order: np.ndarray) -> None:
     """The Fisher-Yates shuffle of `arange(len(bits))`."""
     for i in range(len(bits)):

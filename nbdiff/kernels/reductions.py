@@ -1,7 +1,6 @@
 """Sums, products and extremes."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from nbdiff.kernels.toolkit.families import Reduction
 from nbdiff.kernels.toolkit.rule_helpers import cast, filled, reshape
 
 
-def _limit(dtype: DType, highest: bool) -> Any:
+def _limit(dtype: DType, highest: bool) -> float:
     if dtype.kind in "iu":
         return int(np.iinfo(dtype).max if highest else np.iinfo(dtype).min)
     return highest if dtype.kind == "b" else math.inf if highest else -math.inf
@@ -30,9 +29,9 @@ def _product_of_others(x: Tensor) -> Tensor:
     """Along the last axis, by halving. Nothing is divided, so zeros are right at every order."""
     length = x.shape[-1]
     if length <= 1:
-        return filled(x._spec, 1)
+        return filled(x.spec, 1)
     if length % 2:
-        return _product_of_others(ops.concatenate(x, filled(x[..., :1]._spec, 1), axis=x.ndim - 1))[..., :length]
+        return _product_of_others(ops.concatenate(x, filled(x[..., :1].spec, 1), axis=x.ndim - 1))[..., :length]
     left, right = x[..., : length // 2], x[..., length // 2 :]
     outside = _product_of_others(left * right)
     return ops.concatenate(outside * right, outside * left, axis=x.ndim - 1)
@@ -45,7 +44,7 @@ def _product_rule(vector: Tensor, out: Tensor, x: Tensor, axes: Shape) -> Tensor
     return chain(vector, ops.transpose(reshape(others, moved.shape), axes=tuple(map(order.index, range(x.ndim)))))
 
 
-Reduction("sum", add.forward, lambda dtype: dtype.type(0).item(), lambda vector, out, x, axes: vector, wide=True)
-Reduction("prod", multiply.forward, lambda dtype: dtype.type(1).item(), _product_rule)
-Reduction("max", maximum.forward, lambda dtype: _limit(dtype, False), _extreme_rule)
-Reduction("min", minimum.forward, lambda dtype: _limit(dtype, True), _extreme_rule)
+sum = Reduction("sum", add.kernel, lambda dtype: dtype.type(0).item(), lambda vector, out, x, axes: vector, wide=True)
+prod = Reduction("prod", multiply.kernel, lambda dtype: dtype.type(1).item(), _product_rule)
+max = Reduction("max", maximum.kernel, lambda dtype: _limit(dtype, False), _extreme_rule)
+min = Reduction("min", minimum.kernel, lambda dtype: _limit(dtype, True), _extreme_rule)

@@ -5,7 +5,7 @@ So the factors need no derivative, and derivatives of every order share one fact
 """
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.linalg import LinAlgError
@@ -15,9 +15,12 @@ from nbdiff.core.spec import Spec, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.arithmetic import chain
 from nbdiff.kernels.toolkit import lapack
-from nbdiff.kernels.toolkit.families import opaque
+from nbdiff.kernels.toolkit.families import Cores, opaque
 from nbdiff.kernels.toolkit.lapack import helper, substitute
 from nbdiff.kernels.toolkit.rule_helpers import cast, reshape, swapped, total
+
+SQUARE: Cores = lambda n: [(n, n)]
+MATRIX: Cores = lambda m, n: [(m, n)]
 
 
 def height(x: Tensor) -> Tensor:
@@ -35,7 +38,7 @@ def _per_matrix(x: Tensor) -> Tensor:
     return reshape(x, (*x.shape, 1, 1))
 
 
-def _like_last(*specs: Spec, **_: Any) -> Spec:
+def _like_last(*specs: Spec, **_: object) -> Spec:
     return specs[-1]
 
 
@@ -49,7 +52,7 @@ def _matrix_gradient(of_b: Tensor, x: Tensor, transposed: bool) -> Tensor:
 
 
 @helper
-def _require_nonzero_diagonal(a: Any) -> None:
+def _require_nonzero_diagonal(a: np.ndarray) -> None:
     for i in range(len(a)):
         if a[i, i] == 0:
             raise LinAlgError("Singular matrix")
@@ -65,8 +68,8 @@ def _triangular_rule_a(g: Tensor, x: Tensor, a: Tensor, b: Tensor, lower: bool, 
     return ops.where(is_read, _matrix_gradient(of_b, x, transposed), 0)
 
 
-@opaque(_like_last, _triangular_rule_a, _triangular_rule_b, ranks=(2, 2))
-def triangular_solve(a: Any, b: Any, x: Any, lower: int, transposed: int, unit: int) -> None:
+@opaque(_like_last, _triangular_rule_a, _triangular_rule_b, cores=lambda n, k: [(n, n), (n, k)])
+def triangular_solve(a: np.ndarray, b: np.ndarray, x: np.ndarray, lower: int, transposed: int, unit: int) -> None:
     if not unit:
         _require_nonzero_diagonal(a)
     lapack.copy(b, x)
@@ -74,21 +77,21 @@ def triangular_solve(a: Any, b: Any, x: Any, lower: int, transposed: int, unit: 
 
 
 @helper
-def _factor(a: Any, factors: Any, pivots: Any) -> None:
+def _factor(a: np.ndarray, factors: np.ndarray, pivots: np.ndarray) -> None:
     n = len(a)
     lapack.copy_transposed(a, factors)
     if n:
         lapack.getrf(n, n, factors, n, pivots)
 
 
-@opaque(lambda a: (a, make_spec(a.shape[:1], np.dtype("i4"))), None, ranks=(2,), multiple=True)
-def lu_factor(a: Any, factors: Any, pivots: Any) -> None:
+@opaque(lambda a: (a, make_spec(a.shape[:1], np.dtype("i4"))), None, cores=SQUARE, multiple=True)
+def lu_factor(a: np.ndarray, factors: np.ndarray, pivots: np.ndarray) -> None:
     """`a = P @ L @ U`. `factors` holds `U.T` and, above its diagonal, `L.T`. `pivots` count from 1."""
     _factor(a, factors, pivots)
 
 
 @helper
-def _permute(x: Any, pivots: Any, inverse: bool) -> None:
+def _permute(x: np.ndarray, pivots: np.ndarray, inverse: bool) -> None:
     """Overwrite x with `P @ x`, or `P.T @ x`."""
     n = len(x)
     for step in range(n):
@@ -112,8 +115,18 @@ def _solve_tangent(tangents: Gradients, x: Tensor, *inputs: Tensor, transposed: 
     return lu_solve(*inputs[:3], total([db, moved]), transposed=transposed)
 
 
-@opaque(_like_last, _solve_rule_a, None, None, _solve_rule_b, ranks=(2, 2, 1, 2), jvp=_solve_tangent)
-def lu_solve(a: Any, factors: Any, pivots: Any, b: Any, x: Any, transposed: int) -> None:
+@opaque(
+    _like_last,
+    _solve_rule_a,
+    None,
+    None,
+    _solve_rule_b,
+    cores=lambda n, k: [(n, n), (n, n), (n,), (n, k)],
+    jvp=_solve_tangent,
+)
+def lu_solve(
+    a: np.ndarray, factors: np.ndarray, pivots: np.ndarray, b: np.ndarray, x: np.ndarray, transposed: int
+) -> None:
     _require_nonzero_diagonal(factors)
     lapack.copy(b, x)
     plain = transposed == 0  # passed where a literal would do, as Numba compiles a helper again for each literal
@@ -126,13 +139,22 @@ def lu_solve(a: Any, factors: Any, pivots: Any, b: Any, x: Any, transposed: int)
         _permute(x, pivots, plain)
 
 
-def _log_determinant_rule(g: Gradients, out: Any, a: Tensor, *factorization: Tensor) -> Tensor:
+def _log_determinant_rule(g: Gradients, out: Sequence[Tensor], a: Tensor, *factorization: Tensor) -> Tensor:
     inverse = lu_solve(a, *factorization, identity_for(a), transposed=True)
     return chain(0 if g[1] is None else _per_matrix(g[1]), inverse)
 
 
-@opaque(lambda *specs: (_scalar(*specs),) * 2, _log_determinant_rule, None, None, ranks=(2, 2, 1), multiple=True)
-def log_determinant(a: Any, factors: Any, pivots: Any, sign: Any, logarithm: Any) -> None:
+@opaque(
+    lambda *specs: (_scalar(*specs),) * 2,
+    _log_determinant_rule,
+    None,
+    None,
+    cores=lambda n: [(n, n), (n, n), (n,)],
+    multiple=True,
+)
+def log_determinant(
+    a: np.ndarray, factors: np.ndarray, pivots: np.ndarray, sign: np.ndarray, logarithm: np.ndarray
+) -> None:
     product, summed = 1.0, 0.0
     for i in range(len(factors)):
         pivot = np.float64(factors[i, i])
@@ -141,8 +163,8 @@ def log_determinant(a: Any, factors: Any, pivots: Any, sign: Any, logarithm: Any
     sign[()], logarithm[()] = product + 0.0, summed
 
 
-@opaque(_scalar, lambda g, out, a: chain(_per_matrix(g), ops.cofactors(a)), ranks=(2,))
-def determinant(a: Any, out: Any) -> None:
+@opaque(_scalar, lambda g, out, a: chain(_per_matrix(g), ops.cofactors(a)), cores=SQUARE)
+def determinant(a: np.ndarray, out: np.ndarray) -> None:
     factors, pivots = np.empty_like(a), np.empty(len(a), np.int32)
     _factor(a, factors, pivots)
     mantissa, exponent = 1.0, 0  # apart, so that only a result out of range overflows
@@ -160,8 +182,8 @@ def _cofactors_rule(g: Tensor, out: Tensor, a: Tensor) -> Tensor:
     return ops.sum(ops.where(replaced, 0, cofactors(variants)), axes=(len(batch),), keepdims=False)
 
 
-@opaque(_like_last, _cofactors_rule, ranks=(2,))
-def cofactors(a: Any, out: Any) -> None:
+@opaque(_like_last, _cofactors_rule, cores=SQUARE)
+def cofactors(a: np.ndarray, out: np.ndarray) -> None:
     """`det(a) * inv(a).T`, with no division by a pivot, so that it is right for a singular matrix too."""
     n = len(a)
     factors, pivots = np.empty_like(a), np.empty(n, np.int32)
@@ -190,7 +212,7 @@ def _pseudo_inverse_rule(g: Tensor, p: Tensor, a: Tensor, value: Tensor) -> Tens
     return left - a @ (p @ left) + right - right @ (p @ a) - swapped(p) @ (g @ swapped(p))
 
 
-@opaque(_like_last, _pseudo_inverse_rule, None, ranks=(2, 2))
-def pseudo_inverse(a: Any, value: Any, out: Any) -> None:
+@opaque(_like_last, _pseudo_inverse_rule, None, cores=lambda m, n: [(m, n), (n, m)])
+def pseudo_inverse(a: np.ndarray, value: np.ndarray, out: np.ndarray) -> None:
     """`value`, differentiated as the pseudo-inverse of `a`. The rule of the SVD would fail at equal singular values."""
     lapack.copy(value, out)

@@ -1,7 +1,5 @@
 """Sorting and searching along the last axis. Both give positions, so the values and gradients come from a gather."""
 
-from typing import Any
-
 import numpy as np
 
 from nbdiff.core.spec import INT64, make_spec
@@ -12,13 +10,13 @@ _SHORT = 8  # runs of this length are sorted by insertion
 
 
 @kernel
-def _precedes(x: Any, y: Any) -> bool:
+def _precedes(x: float, y: float) -> bool:
     """NumPy's order, with NaN last."""
     return (x < y) | ((y != y) & (x == x))
 
 
-@opaque(lambda x: make_spec(x.shape, INT64), None, ranks=(1,))
-def argsort(x: Any, order: Any) -> None:
+@opaque(lambda x: make_spec(x.shape, INT64), None, cores=lambda n: [(n,)])
+def argsort(x: np.ndarray, order: np.ndarray) -> None:
     """A stable merge sort. Numba's own takes seconds to compile for each dtype."""
     count = len(x)
     for i in range(count):
@@ -43,8 +41,8 @@ def argsort(x: Any, order: Any) -> None:
         width *= 2
 
 
-@opaque(lambda table, values, right: make_spec(values.shape, INT64), None, None, ranks=(1, 1))
-def searchsorted(table: Any, values: Any, positions: Any, right: int) -> None:
+@opaque(lambda table, values, right: make_spec(values.shape, INT64), None, None, cores=lambda n, k: [(n,), (k,)])
+def searchsorted(table: np.ndarray, values: np.ndarray, positions: np.ndarray, right: int) -> None:
     """Where each value would go in a sorted table: before its equals, or after them if `right`."""
     for i in range(len(values)):
         low, high = 0, len(table)

@@ -1,11 +1,9 @@
 """The product of a constant matrix in compressed sparse rows, or of its transpose, with a dense one."""
 
-from typing import Any
-
 import numpy as np
 
 from nbdiff.core.op import Gradients
-from nbdiff.core.spec import Spec, make_spec
+from nbdiff.core.spec import Shape, Spec, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.toolkit.families import opaque
 
@@ -14,16 +12,28 @@ def _shape(starts: Spec, indices: Spec, values: Spec, x: Spec, *, columns: int, 
     return make_spec((columns if transposed else starts.size - 1, x.shape[1]), x.dtype)
 
 
+def _cores(starts: int, indices: int, values: int, width: int, *, columns: int, transposed: bool) -> list[Shape]:
+    return [(starts,), (indices,), (values,), (starts - 1 if transposed else columns, width)]
+
+
 def _rule(g: Tensor, out: Tensor, *inputs: Tensor, columns: int, transposed: bool) -> Tensor:
     return sparse_product(*inputs[:3], g, columns=columns, transposed=not transposed)
 
 
-def _tangent(tangents: Gradients, out: Tensor, *inputs: Tensor, **params: Any) -> Tensor:
+def _tangent(tangents: Gradients, out: Tensor, *inputs: Tensor, **params: object) -> Tensor:
     return sparse_product(*inputs[:3], tangents[3], **params)
 
 
-@opaque(_shape, None, None, None, _rule, ranks=(1, 1, 1, 2), jvp=_tangent)
-def sparse_product(starts: Any, indices: Any, values: Any, x: Any, out: Any, columns: int, transposed: int) -> None:
+@opaque(_shape, None, None, None, _rule, cores=_cores, jvp=_tangent)
+def sparse_product(
+    starts: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    x: np.ndarray,
+    out: np.ndarray,
+    columns: int,
+    transposed: int,
+) -> None:
     """SciPy hardly checks the index arrays, and they are free to change, so every index is checked as it is used."""
     rows, width = len(starts) - 1, x.shape[1]
     out.fill(0)

@@ -1,7 +1,7 @@
 """Special functions besides the error function. Those that call SciPy's routines work in float64, as SciPy does."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from numba import types
@@ -10,18 +10,17 @@ from nbdiff.core.op import ops
 from nbdiff.core.spec import INT64, DType, Spec
 from nbdiff.kernels.arithmetic import chain, chain_divide, square
 from nbdiff.kernels.toolkit import vector_math
-from nbdiff.kernels.toolkit.families import HEAVY, elementwise, floating
+from nbdiff.kernels.toolkit.families import Promotion, elementwise, floating
 from nbdiff.kernels.toolkit.scalar import kernel, like, select
 from nbdiff.runtime.symbols import cython_function
-
-SLOW = 16 * HEAVY
+from nbdiff.tuning import HEAVY, SLOW
 
 # B(2k) / (2k)!, the weights of the Euler-Maclaurin formula.
 _BERNOULLI = 1 / 12, -1 / 720, 1 / 30240, -1 / 1209600, 1 / 47900160, -691 / 1307674368000, 1 / 74724249600
 _LARGEST_FACTORIAL = 170
 
 
-def _from_scipy(name: str, arity: int = 1) -> Any:
+def _from_scipy(name: str, arity: int = 1) -> Callable[..., float]:
     """Cython adds a last argument, which is to be 0, and numbers the variants of a function that has several."""
     return cython_function("scipy.special.cython_special", name, types.float64(*[types.float64] * arity, types.intc))
 
@@ -31,7 +30,7 @@ _gammaln, _digamma, _betaln = _from_scipy("gammaln"), _from_scipy("__pyx_fuse_1p
 _i0e, _i1e = _from_scipy("i0e"), _from_scipy("i1e")
 
 
-def _after_orders(count: int) -> Any:
+def _after_orders(count: int) -> Promotion:
     """The promotion of a function of some integer orders and then real numbers."""
 
     def promotion(*specs: Spec) -> tuple[list[DType], DType]:

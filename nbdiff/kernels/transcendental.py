@@ -8,8 +8,9 @@ from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.arithmetic import chain, chain_divide, sqrt, square
 from nbdiff.kernels.toolkit import vector_math
-from nbdiff.kernels.toolkit.families import HEAVY, elementwise, floating
+from nbdiff.kernels.toolkit.families import elementwise, floating
 from nbdiff.kernels.toolkit.scalar import like, select
+from nbdiff.tuning import HEAVY
 
 
 @elementwise(np.exp, lambda g, out, x: chain(g, out), cost=HEAVY)

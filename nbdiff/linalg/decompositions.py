@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from numpy.linalg._linalg import EighResult, QRResult, SVDResult
-
 from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor
 from nbdiff.linalg.arguments import linalg_function, matrices, squares
+from nbdiff.runtime.abi import EighResult, QRResult, SVDResult
 
 
 @linalg_function

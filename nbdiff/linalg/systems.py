@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 from numpy.linalg import LinAlgError
-from numpy.linalg._linalg import SlogdetResult
 
 from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor, operand
@@ -14,6 +13,7 @@ from nbdiff.kernels.toolkit.rule_helpers import broadcast, reshape
 from nbdiff.linalg.arguments import linalg_function, matrices, squares, system
 from nbdiff.linalg.decompositions import svdvals
 from nbdiff.ops.arguments import tensor
+from nbdiff.runtime.abi import SlogdetResult
 
 _TRANSPOSES = {0: False, "N": False, 1: True, "T": True, 2: True, "C": True}
 

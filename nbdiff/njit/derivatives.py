@@ -14,9 +14,10 @@ from nbdiff.core.masks import mask_of, spread
 from nbdiff.core.op import Gradients, Mask, Plan, ops
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels.toolkit.families import Opaque
 from nbdiff.kernels.toolkit.rule_helpers import cast, filled, total
 from nbdiff.njit.kernels import ARGUMENTS, MODES, RESULTS, Typed
+from nbdiff.njit.user_ops import Foreign
+from nbdiff.runtime.abi import Dispatcher
 
 
 def _sum(*lists: Gradients) -> Gradients:
@@ -27,7 +28,7 @@ def _any(vectors: Gradients) -> bool:
     return any(mask_of(vectors))
 
 
-class Call:
+class Derivatives:
     """The function for arguments and results of known shapes, and the products with its derivatives."""
 
     def __init__(self, typed: Typed, arguments: Sequence[Spec], results: Sequence[Spec]) -> None:
@@ -35,7 +36,7 @@ class Call:
         self.op = functools.cache(lambda mode, active: _Op(self, mode, active))
 
     def _of_results(self, vectors: Gradients) -> list[Tensor]:
-        return or_zeros(vectors, self.results, self.typed.floating)
+        return or_zeros(vectors, self.results, self.typed.has_derivative)
 
     def pull(self, x: Sequence[Tensor], needed: Mask, cotangents: Gradients) -> Gradients:
         if not (any(needed) and _any(cotangents)):
@@ -46,9 +47,9 @@ class Call:
         if not _any(tangents):
             return (), [None] * len(self.results)
         found = self.op("forward", mask_of(tangents))(*x, *or_zeros(tangents, self.arguments, mask_of(tangents)))
-        return found[: len(self.results)], spread(self.typed.floating, found[len(self.results) :])
+        return found[: len(self.results)], spread(self.typed.has_derivative, found[len(self.results) :])
 
-    def curve(
+    def hvp(
         self, x: Sequence[Tensor], needed: Mask, cotangents: Gradients, tangents: Gradients
     ) -> tuple[Gradients, Gradients]:
         """The results' tangents, and the Hessian of `cotangents . results` times the tangents."""
@@ -57,38 +58,35 @@ class Call:
         active, count = tuple(map(any, zip(needed, mask_of(tangents)))), len(self.results)
         vectors = *or_zeros(tangents, self.arguments, active), *self._of_results(cotangents)
         found = self.op("reverse of forward", active)(*x, *vectors)[count:]
-        products = spread(active, found[sum(self.typed.floating) :])
-        return spread(self.typed.floating, found), [h if wanted else None for h, wanted in zip(products, needed)]
+        products = spread(active, found[sum(self.typed.has_derivative) :])
+        return spread(self.typed.has_derivative, found), [h if wanted else None for h, wanted in zip(products, needed)]
 
-    def bend(self, x: Sequence[Tensor], first: Gradients, second: Gradients) -> Gradients:
+    def second_jvp(self, x: Sequence[Tensor], first: Gradients, second: Gradients) -> Gradients:
         """The results' second derivative along two directions."""
         if not _any(second):
             return [None] * len(self.results)
         active = tuple(map(any, zip(mask_of(first), mask_of(second))))
         vectors = *or_zeros(first, self.arguments, active), *or_zeros(second, self.arguments, active)
-        return spread(self.typed.floating, self.op("forward of forward", active)(*x, *vectors)[len(self.results) :])
+        return spread(
+            self.typed.has_derivative, self.op("forward of forward", active)(*x, *vectors)[len(self.results) :]
+        )
 
 
-class _Op(Opaque):
+class _Op(Foreign):
     """One of the kernels in `MODES`. Each gives the function's results first."""
 
-    foreign = True
-
-    def __init__(self, call: Call, mode: str, active: Mask) -> None:
+    def __init__(self, call: Derivatives, mode: str, active: Mask) -> None:
         self.call, self.mode, self.active = call, mode, active
         sides = {
             ARGUMENTS: [*compress(call.arguments, active)],
-            RESULTS: [*compress(call.results, call.typed.floating)],
+            RESULTS: [*compress(call.results, call.typed.has_derivative)],
         }
         self.results = (*call.results, *(spec for side, _ in MODES[mode].gives for spec in sides[side]))
         kernel = call.typed.kernel(mode, active)
         super().__init__(kernel, lambda *_: self.results, name=call.typed.name, multiple=True, register=False)
 
-    def kernel_for(self, *specs: Spec) -> Any:
+    def kernel_for(self, specs: Sequence[Spec]) -> Dispatcher:
         return self.call.typed.compiled(self.mode, self.active, specs, self.results)
-
-    def differentiable(self, *specs: Spec, **params: Any) -> Mask:
-        return tuple(spec.floating for spec in specs)
 
     def reads(self, plan: Plan, tracked: Mask) -> Sequence[int]:
         count = len(plan.specs)
@@ -107,7 +105,7 @@ class _Op(Opaque):
         count, call = len(self.call.arguments), self.call
         if MODES[self.mode].order == 2:
             raise self.no_derivative(" beyond the second, as it is an @njit function")
-        mask = self.active if self.mode == "forward" else call.typed.floating
+        mask = self.active if self.mode == "forward" else call.typed.has_derivative
         return operands[:count], spread(mask, operands[count:]) if operands[count:] else [None] * len(call.results)
 
     def _cotangents(self, given: Gradients) -> Gradients:
@@ -118,27 +116,30 @@ class _Op(Opaque):
         wanted, of_vectors = needed[: len(x)], needed[len(x) :]
         if self.mode == "gradient" and not _any(g[1:]) and all(compress(self.active, wanted)):
             gradients = spread(self.active, out[count:])
-            return [cast(ops.chain(g[0], y), y.dtype) if want else None for y, want in zip(gradients, wanted)]
+            return [
+                cast(ops.chain(g[0], y), y.dtype) if want and y is not None else None
+                for y, want in zip(gradients, wanted)
+            ]
         direct = call.pull(x, wanted, g[:count])
         if not _any(g[count:]):
             return [*direct, *[None] * len(of_vectors)]
         if self.mode == "forward":
-            cotangents = spread(call.typed.floating, g[count:])
-            curved = call.curve(x, wanted, cotangents, given)[1] if any(wanted) else [None] * len(x)
+            cotangents = spread(call.typed.has_derivative, g[count:])
+            products = call.hvp(x, wanted, cotangents, given)[1] if any(wanted) else [None] * len(x)
             vectors = compress(call.pull(x, tuple(map(bool, spread(self.active, of_vectors))), cotangents), self.active)
-            return [*_sum(direct, curved), *vectors]
+            return [*_sum(direct, products), *vectors]
         tangents = spread(self.active, g[count:])
-        pushed, curved = call.curve(x, wanted, self._cotangents(given) if any(wanted) else [None] * count, tangents)
-        vectors = compress(pushed, call.typed.floating)
-        return [*_sum(direct, curved), *(vector if want else None for want, vector in zip(of_vectors, vectors))]
+        pushed, products = call.hvp(x, wanted, self._cotangents(given) if any(wanted) else [None] * count, tangents)
+        vectors = compress(pushed, call.typed.has_derivative)
+        return [*_sum(direct, products), *(vector if want else None for want, vector in zip(of_vectors, vectors))]
 
     def with_tangents(self, plan: Plan, operands: Sequence[Tensor], tangents: Gradients) -> Any:
-        return self.call.push(operands, tangents) if self.mode == "value" else NotImplemented
+        return self.call.push(operands, tangents) if self.mode == "value" else None
 
     def jvp(self, tangents: Gradients, out: Any, *operands: Tensor, **params: Any) -> Any:
         call, (x, given), (of_x, of_given) = self.call, self._split(operands), self._split(tangents)
         if self.mode == "forward":
-            bent = _sum(call.bend(x, given, of_x), call.push(x, of_given)[1])
-            return (*call.push(x, of_x)[1], *compress(bent, call.typed.floating))
-        pushed, curved = call.curve(x, self.active, self._cotangents(given), of_x)
-        return (*pushed, *compress(_sum(curved, call.pull(x, self.active, of_given)), self.active))
+            second = _sum(call.second_jvp(x, given, of_x), call.push(x, of_given)[1])
+            return (*call.push(x, of_x)[1], *compress(second, call.typed.has_derivative))
+        pushed, products = call.hvp(x, self.active, self._cotangents(given), of_x)
+        return (*pushed, *compress(_sum(products, call.pull(x, self.active, of_given)), self.active))

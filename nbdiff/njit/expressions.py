@@ -13,6 +13,7 @@ from nbdiff.autodiff.derived import or_zeros, pull_back
 from nbdiff.compiler.simplify import simplify
 from nbdiff.core.graph import Graph, Var
 from nbdiff.core.op import registry
+from nbdiff.core.protocols import ElementwiseOp
 from nbdiff.core.spec import FLOAT64, make_spec
 from nbdiff.core.tensor import Tensor, literal
 from nbdiff.core.tracer import trace
@@ -114,9 +115,10 @@ def _statements(graph: Graph, given: Sequence[str], namespace: dict[str, Any]) -
         if op.aliases or op.name == "astype":
             names[out] = name(node.inputs[0], out.spec.dtype)
             continue
-        dtypes, _ = op.signature(*(var.spec for var in node.inputs), **node.params)
+        assert isinstance(op, ElementwiseOp)
+        dtypes, _ = op.dtypes(*(var.spec for var in node.inputs), **node.params)
         names[out], arguments = f"v{len(lines)}", ", ".join(map(name, node.inputs, dtypes))
-        lines.append(f"{names[out]} = {name_for(op.forward, namespace)}({arguments})")
+        lines.append(f"{names[out]} = {name_for(op.kernel, namespace)}({arguments})")
     return lines, [name(var, FLOAT64) for var in graph.outputs]
 
 

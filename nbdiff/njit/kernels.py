@@ -14,11 +14,9 @@ import numba
 import numpy as np
 import optree
 from numba import types
-from numba.core.errors import NumbaError
 from numba.extending import is_jitted
-from numba.np.numpy_support import as_dtype
 
-from nbdiff.compiler.cpu.front_end import array_type, result_type
+from nbdiff.compiler.cpu.front_end import array_type
 from nbdiff.core.errors import GradientError
 from nbdiff.core.op import Mask
 from nbdiff.core.spec import DType, Spec, supported
@@ -27,6 +25,7 @@ from nbdiff.njit.generated import define, name_for, numbered, tuple_of
 from nbdiff.njit.rewrite import rewritten
 from nbdiff.njit.source import Source, source_of
 from nbdiff.njit.values import by_type, native_only, unsupported, value
+from nbdiff.runtime.abi import NumbaError, as_dtype, result_type
 
 ARGUMENTS, RESULTS = "arguments", "results"
 
@@ -148,7 +147,7 @@ class Typed:
         self.written = self._find_written()
         self.parts, self.layout = optree.tree_flatten(_parts(self._result_type(self.written), "result"))
         self.dtypes = [self._dtype(part.kind) for part in self.parts]
-        self.floating = [dtype.kind == "f" for dtype in (*self.dtypes, *(kinds[i][0] for i in self.written))]
+        self.has_derivative = [dtype.kind == "f" for dtype in (*self.dtypes, *(kinds[i][0] for i in self.written))]
         self.kernel = cache(self._kernel)
 
     def _dtype(self, kind: Any) -> DType:
@@ -223,7 +222,7 @@ class Typed:
         ]
         numbers = {
             ARGUMENTS: [f"traced{i}" for i in compress(range(len(active)), active)],
-            RESULTS: [f"flat({result}, np.complex128)" for result in compress(results, self.floating)],
+            RESULTS: [f"flat({result}, np.complex128)" for result in compress(results, self.has_derivative)],
         }
         if mode == "gradient":
             lines.append(f"seed(trail, {numbers[RESULTS][0]}, 0, np.ones(1))")

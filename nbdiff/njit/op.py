@@ -15,13 +15,14 @@ import optree
 from numba import types
 from numba.extending import is_jitted
 
-from nbdiff.core.aliasing import lineage, write
+from nbdiff.core.aliasing import is_frozen, lineage, write
 from nbdiff.core.errors import TracingError, warn
 from nbdiff.core.op import MAX_PLANS
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import make_spec
-from nbdiff.core.tensor import Tensor, operand
-from nbdiff.njit.derivatives import Call
+from nbdiff.core.tensor import Tensor, is_concrete, operand
+from nbdiff.core.variable import Variable
+from nbdiff.njit.derivatives import Derivatives
 from nbdiff.njit.kernels import Setting, ShapeChanged, Typed
 from nbdiff.njit.rewrite import rewritten
 from nbdiff.njit.source import Source, source_of
@@ -31,13 +32,9 @@ def _is_leaf(argument: Any) -> bool:
     return not (argument is None or isinstance(argument, tuple))
 
 
-def _is_known(x: Tensor) -> bool:
-    return type(x._data) is np.ndarray
-
-
 def _example(x: Tensor) -> np.ndarray:
     """A copy of the value. While that is unknown, ones for floats and zeros for integers."""
-    return np.array(x._data, order="C") if _is_known(x) else np.full(x.shape, x._spec.floating, x.dtype)
+    return np.array(x.payload, order="C") if is_concrete(x) else np.full(x.shape, x.spec.real_floating, x.dtype)
 
 
 def _overlap(a: Any, b: Any) -> bool:
@@ -52,10 +49,9 @@ def _reaches_caller(argument: Any) -> bool:
     if not isinstance(argument, Tensor):
         return isinstance(argument, np.ndarray) and not tracer
     root, _ = lineage(argument)
-    if root._is_variable:
+    if isinstance(root, Variable):
         return True
-    is_frozen = root._links is not None and root._links.frozen
-    return not is_frozen and not (tracer and root._serial < tracer.start)
+    return not is_frozen(root) and not (tracer and root.serial < tracer.start)
 
 
 class _FromNumba:
@@ -63,7 +59,7 @@ class _FromNumba:
         rewritten(source, 1)  # so that a construct that we cannot handle raises now
         self._source, self._signature = source, inspect.signature(source.function)
         self._typed = functools.cache(self._make_typed)
-        self._calls: dict[Any, Call] = {}
+        self._calls: dict[Any, Derivatives] = {}
         functools.update_wrapper(self, source.function, updated=())
         del self.__wrapped__  # type: ignore[attr-defined]  # as in Numba, the globals are frozen
 
@@ -94,11 +90,11 @@ class _FromNumba:
 
     def _run(self, typed: Typed, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         """The shapes of array results are learnt from a run, which is repeated when they turn out to have changed."""
-        specs = [x._spec for x in operands]
+        specs = [x.spec for x in operands]
         has_arrays = any(isinstance(part.kind, types.Array) for part in typed.parts)
-        scalars = [x for x in operands if has_arrays and not x.ndim and _is_known(x)]
+        scalars = [x for x in operands if has_arrays and not x.ndim and is_concrete(x)]
         is_final = current().tracer is not None  # a trace gets no second try, so there known floats count too
-        key = typed, *specs, *(x._data.item() for x in scalars if is_final or not x._spec.floating)
+        key = typed, *specs, *(x.payload.item() for x in scalars if is_final or not x.spec.has_derivative)
         if call := self._calls.get(key):
             with suppress(ShapeChanged):
                 return call.op("value", ())(*operands)
@@ -107,7 +103,7 @@ class _FromNumba:
         if call is None or call.results != results:
             if len(self._calls) >= MAX_PLANS:
                 self._calls.clear()
-            call = self._calls[key] = Call(typed, specs, results)
+            call = self._calls[key] = Derivatives(typed, specs, results)
         return call.op("value", ())(*operands)
 
     def _write_back(self, argument: Any, name: str, value: Tensor, is_only_result: bool) -> None:
@@ -122,7 +118,7 @@ class _FromNumba:
         if isinstance(argument, Tensor):
             write(argument, lambda _: value, force=True)
         elif _reaches_caller(argument):
-            argument[...] = value._data
+            argument[...] = value.payload
 
 
 _known: WeakKeyDictionary[Any, _FromNumba] = WeakKeyDictionary()

@@ -7,20 +7,19 @@ that choice, and the arithmetic is that of the very kernel that the tape runs.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import numba
 import numpy as np
 from numba import types
 from numba.extending import overload
-from numba.np.numpy_support import as_dtype
 
 from nbdiff.autodiff.pullback import Pullback
-from nbdiff.core.op import Mask, Op
+from nbdiff.core.op import Mask, Op, Params
 from nbdiff.core.recorder import EAGER, under
 from nbdiff.core.tensor import Tensor, from_array, to_array
 from nbdiff.kernels.toolkit.rule_helpers import zeros
+from nbdiff.runtime.abi import as_dtype
 
 
 def _as_numba(name: str, run: Callable[..., Any], result_type: Callable[..., Any]) -> Any:
@@ -54,23 +53,26 @@ def forward_kernel(op: Op) -> Any:
     return _as_numba(op.name, lambda *operands: np.asarray(op(*operands)), result_type)
 
 
-@cache
-def backward_kernel(op: Op, needed: Mask, params: tuple[tuple[str, Any], ...]) -> Any:
+def backward_kernel(op: Op, needed: Mask, params: Params) -> Any:
     def run(*tensors: Tensor) -> tuple[np.ndarray | None, ...]:
         count = (len(tensors) - len(needed)) // 2
         cotangents, outs, inputs = tensors[:count], tensors[count : 2 * count], tensors[2 * count :]
         plan = op.plan(inputs, dict(params))
-        if len(outs) != len(plan.results) or not all(x._spec.matches(y) for x, y in zip(tensors, plan.results * 2)):
+        if len(outs) != len(plan.results) or not all(x.spec.matches(y) for x, y in zip(tensors, plan.results * 2)):
             raise ValueError(
                 f"the backward kernel of {op.name} takes a cotangent and a result like {plan.results}, then the inputs"
             )
         pullback = Pullback(plan, needed)
         values = [*inputs, *(from_array(np.asarray(x)) for x in outs)]
-        saved = [values[i]._data for i in pullback.reads]
+        saved = [values[i].payload for i in pullback.reads]
         serials = [0] * len(values)
-        found = pullback(pullback.tracked, cotangents, serials, saved) if pullback.live else [None] * len(needed)
+        found = (
+            pullback(pullback.tracked, cotangents, serials, saved)
+            if pullback.is_differentiable
+            else [None] * len(needed)
+        )
         return tuple(
-            np.asarray(zeros(x._spec) if g is None else g) if wanted else None
+            np.asarray(zeros(x.spec) if g is None else g) if wanted else None
             for g, x, wanted in zip(found, inputs, needed)
         )
 

@@ -9,9 +9,9 @@ from types import CodeType, FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from nbdiff.njit.user_ops import declared_signatures
 from nbdiff.njit.values import unsupported
 from nbdiff.njit.vocabulary import REFUSED
+from nbdiff.runtime.abi import declared_signatures
 
 # The instructions whose arguments are the same whether a definition is compiled alone or in its module.
 _TELLING = {
@@ -79,5 +79,8 @@ _known: WeakKeyDictionary[Any, Source] = WeakKeyDictionary()
 def source_of(function: Any) -> Source:
     """For an `@njit` function, or a plain one of our library."""
     if function not in _known:
-        _known[function] = Source(getattr(function, "py_func", function), declared_signatures(function))
+        _known[function] = Source(
+            getattr(function, "py_func", function),
+            declared_signatures(function) if hasattr(function, "py_func") else [],
+        )
     return _known[function]

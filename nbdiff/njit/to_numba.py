@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import numba
 import numpy as np
 import optree
+from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic, overload
-from numba.np.numpy_support import as_dtype
 
-from nbdiff.compiler.cpu import front_end
 from nbdiff.compiler.executable import Program, failure
 from nbdiff.core.errors import TracingError, name_of
 from nbdiff.core.recorder import EAGER, under
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import from_array, operand, to_array
 from nbdiff.njit.generated import define, numbered, scalar_type, tuple_of
-from nbdiff.runtime import native
-from nbdiff.runtime.entry import OUT_OF_MEMORY, STACK_BYTES
+from nbdiff.runtime import abi, native
+from nbdiff.runtime.abi import BaseContext, CPUDispatcher, Signature, as_dtype, cgutils
+from nbdiff.runtime.entry import OUT_OF_MEMORY
 from nbdiff.transforms.staging import Flattened, stage
 from nbdiff.transforms.wrappers import as_function
+from nbdiff.tuning import STACK_BYTES
 
 
 class _Function(CPUDispatcher):
@@ -40,7 +39,7 @@ class _Function(CPUDispatcher):
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_plain, value))
-    return from_array(to_array(value, copy=None))._data[()]
+    return from_array(to_array(value, copy=None)).payload[()]
 
 
 def _reader(spec: Spec, name: str) -> Any:
@@ -76,11 +75,40 @@ def _reader(spec: Spec, name: str) -> Any:
     return read
 
 
+def _call_program(
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    address: int,
+    buffers: Sequence[ir.Value],
+    workspace: ir.Value,
+    errors: Mapping[int, Exception],
+    passed_on: Container[int],
+) -> None:
+    """Call a specialised program from code that Numba is generating. At `passed_on` sites, a kernel has raised."""
+    word, pointer = cgutils.intp_t, cgutils.voidptr_t
+    table = cgutils.alloca_once(builder, pointer, size=len(buffers) + 1)
+    status = cgutils.alloca_once(builder, word, size=2)
+    for position, buffer in enumerate(buffers):
+        builder.store(builder.bitcast(buffer, pointer), builder.gep(table, [word(position)]))
+    builder.store(word(0), status)
+    kind = ir.FunctionType(ir.VoidType(), [pointer] * 4).as_pointer()
+    program = builder.bitcast(context.add_dynamic_addr(builder, address, "program"), kind)
+    builder.call(program, [builder.bitcast(x, pointer) for x in (table, pointer(None), workspace, status)])
+    for site, error in errors.items():
+        with cgutils.if_unlikely(builder, builder.icmp_signed("==", builder.load(status), word(site))):
+            if site in passed_on:
+                abi.reraise(context, builder, builder.load(builder.gep(status, [word(1)])))
+            else:
+                context.call_conv.return_user_exc(builder, type(error), error.args)
+
+
 def _invoker(program: Program, constants: Sequence[np.ndarray]) -> Any:
     """An intrinsic `(arguments, arrays for the results, workspace) -> the results that are scalars`."""
     scalars = types.Tuple([numba.from_dtype(spec.dtype) for spec in program.results if not spec.shape])
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
         def pointer(kind: Any, value: Any) -> Any:
             if isinstance(kind, types.Array):
                 return context.make_array(kind)(context, builder, value).data
@@ -101,8 +129,8 @@ def _invoker(program: Program, constants: Sequence[np.ndarray]) -> Any:
             workspace.align = 64
         statuses = OUT_OF_MEMORY, *range(1, len(program.sites) + 1)
         errors = {status: failure(program.sites, status, None) for status in statuses}
-        passed_on = [i for i, site in enumerate(program.sites, 1) if site.error is front_end.raised_exception]
-        front_end.call_program(context, builder, program.library["program"], table, workspace, errors, passed_on)
+        passed_on = [i for i, site in enumerate(program.sites, 1) if site.error is abi.raised_exception]
+        _call_program(context, builder, program.library["program"], table, workspace, errors, passed_on)
         loaded = [context.unpack_value(builder, kind, cell) for kind, cell in zip(scalars, cells)]
         return context.make_tuple(builder, scalars, loaded)
 
@@ -147,7 +175,7 @@ def to_numba(f: Callable[..., Any], *example_args: Any) -> Any:
     leaves, structure = optree.tree_flatten(example_args, is_leaf=lambda x: isinstance(x, list))
     flat = Flattened(lambda *arguments: as_function(f)(*structure.unflatten(arguments)))
     with under(EAGER):
-        staged = stage([flat], [x._spec for x in map(operand, leaves)])
+        staged = stage([flat], [x.spec for x in map(operand, leaves)])
         if staged.written:
             raise TracingError(
                 f"{name_of(f)} writes to a Variable or draws random numbers, which to_numba cannot carry out"

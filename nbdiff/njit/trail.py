@@ -18,12 +18,12 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from nbdiff.kernels.arithmetic import chain
 from nbdiff.njit.values import inlined, native_only
-from nbdiff.runtime import native
+from nbdiff.runtime import abi, native
+from nbdiff.runtime.abi import BaseContext, Signature, TypingContext, cgutils
 
 MEMORY, TOP, CAPACITY, HEADER_BYTES = 0, 8, 16, 24  # a trail is the address of this header
 UNIT, REAL = 4, 8  # the bytes of a count or a place, and of a partial derivative or a slot
@@ -34,25 +34,25 @@ MAX_BYTES, MAX_KEPT_BYTES = UNIT << 32, 256 << 20
 
 _realloc = types.ExternalFunction("realloc", types.int64(types.int64, types.int64))
 _free = types.ExternalFunction("free", types.void(types.int64))
-_chain = chain.forward
+_chain = chain.kernel
 _spare = np.zeros(1, np.int64)  # the last trail, kept so that the next takes no page faults
 native.keep_forever(_spare)
 
 # Each thread notes its open trail. An exception skips `end`, and the thread's next call then takes that trail over.
-_OPEN = native.python_api("PyThread_tss_alloc", ctypes.c_int64)()
+_OPEN = abi.python_api("PyThread_tss_alloc", ctypes.c_int64)()
 ctypes.pythonapi.PyThread_tss_create(ctypes.c_void_p(_OPEN))
 _of_thread = types.ExternalFunction("PyThread_tss_get", types.int64(types.int64))
 _set_of_thread = types.ExternalFunction("PyThread_tss_set", types.int32(types.int64, types.int64))
 
 
 def _accessors(kind: Any) -> tuple[Any, Any]:
-    def place(context: Any, builder: Any, address: Any) -> Any:
+    def place(context: BaseContext, builder: ir.IRBuilder, address: Any) -> Any:
         return builder.inttoptr(address, context.get_value_type(kind).as_pointer())
 
-    def read(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def read(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
         return builder.load(place(context, builder, args[0]), align=UNIT)
 
-    def write(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def write(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> None:
         builder.store(args[1], place(context, builder, args[0]), align=UNIT)
 
     return (
@@ -67,8 +67,10 @@ _real, _set_real = _accessors(types.float64)
 
 
 @intrinsic
-def _swap_spare(_: Any, trail: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _swap_spare(_: TypingContext, trail: Any) -> Any:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         address = context.add_dynamic_addr(builder, _spare.ctypes.data, "spare trail")
         return builder.atomic_rmw("xchg", builder.bitcast(address, ir.IntType(64).as_pointer()), args[0], "seq_cst")
 
@@ -76,8 +78,10 @@ def _swap_spare(_: Any, trail: Any) -> Any:
 
 
 @intrinsic
-def place_of(_: Any, number: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def place_of(_: TypingContext, number: Any) -> Any:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         return builder.bitcast(builder.extract_value(args[0], 1), ir.IntType(64))
 
     return types.int64(types.complex128), generate
@@ -135,7 +139,9 @@ def _input(memory: int, entry: int, i: int) -> int:
     return memory + UNIT * _unit(entry + UNIT + UNIT * i)
 
 
-def _append(context: Any, builder: Any, trail: Any, places: Sequence[Any], numbers: Sequence[Any], order: int) -> Any:
+def _append(
+    context: BaseContext, builder: ir.IRBuilder, trail: Any, places: Sequence[Any], numbers: Sequence[Any], order: int
+) -> Any:
     """Emit the code that adds an entry with empty slots, and gives its place."""
     word, unit = ir.IntType(64), ir.IntType(8 * UNIT)
 
@@ -159,11 +165,13 @@ def _append(context: Any, builder: Any, trail: Any, places: Sequence[Any], numbe
 
 
 def _recorder(order: int) -> Any:
-    def define(typing: Any, trail: Any, value: Any, inputs: Any, numbers: Any) -> Any:
+    def define(typing: TypingContext, trail: Any, value: Any, inputs: Any, numbers: Any) -> Any:
         typing.resolve_function_type(types.Dispatcher(_grow), (types.int64, types.int64), {})
         return types.complex128(types.int64, types.float64, inputs, numbers), generate
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         (trail, value), (inputs, numbers) = args[:2], (cgutils.unpack_tuple(builder, x) for x in args[2:])
         places = [builder.bitcast(builder.extract_value(x, 1), ir.IntType(64)) for x in inputs]
         place = cgutils.alloca_once_value(builder, ir.IntType(64)(0))

@@ -9,18 +9,19 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.core.errors import NumbaError
+from numba import types
 from numba.extending import is_jitted
-from numba.np.numpy_support import as_dtype
 
 from nbdiff.core.errors import GradientError
 from nbdiff.core.masks import spread
-from nbdiff.core.op import Gradients, Mask, Op, _registry
+from nbdiff.core.op import Gradients, Mask, Op, Plan, _registry
 from nbdiff.core.spec import Shape, Spec, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.toolkit.families import Opaque
 from nbdiff.kernels.toolkit.rule_helpers import total
 from nbdiff.njit.generated import define, numbered
+from nbdiff.runtime import abi
+from nbdiff.runtime.abi import Dispatcher, NumbaError, as_dtype, declared_signatures
 
 
 @numba.njit
@@ -33,36 +34,46 @@ def _store(result: Any, target: Any) -> None:
         flat[i] = element
 
 
-def declared_signatures(function: Any) -> list[Any]:
-    """The signatures given to `@njit`, if any. Numba compiles such a function for no others."""
-    return [] if getattr(function, "_can_compile", True) else function.nopython_signatures
-
-
 def _example(kernel: Any, shape: Shape, spec: Spec) -> Any:
     """An input of the very type that the kernel will get: ones for floats, and zeros for integers."""
-    array = np.full(shape, spec.floating, spec.dtype)
+    array = np.full(shape, spec.real_floating, spec.dtype)
     array.flags.writeable = bool(declared_signatures(kernel))
     return array[()]
 
 
-class _UserKernel(Opaque):
-    """Calls a user's kernel, and stores what it returns. With `needed`, it is a joint backward kernel."""
+class Foreign(Opaque):
+    """Its kernel is a user's. We cannot tell what that depends on, so we never cache its code."""
 
     foreign = True
+
+    def address(self, specs: Sequence[Spec], argument_types: tuple[types.Type, ...], load: Callable[..., int]) -> int:
+        try:
+            return abi.compiled_address(self.kernel_for(specs), argument_types)
+        except NumbaError as error:
+            raise TypeError(
+                f"Numba cannot compile a user's kernel or its derivative for these arguments:\n{error}"
+            ) from None
+
+    def differentiable(self, *specs: Spec, **params: object) -> Mask:
+        return tuple(spec.has_derivative for spec in specs)
+
+    def is_linear(self, plan: Plan, varies: Mask) -> bool:
+        return True  # we cannot look inside, so whoever uses it in a rule vouches for it
+
+
+class _UserKernel(Foreign):
+    """Calls a user's kernel, and stores what it returns. With `needed`, it is a joint backward kernel."""
 
     def __init__(self, kernel: Any, shapes: Callable[..., Any], needed: Mask | None = None, **options: Any) -> None:
         super().__init__(kernel, shapes, **options)
         self._needed, self._storing = needed, cache(self._make_storing)
 
-    def differentiable(self, *specs: Spec, **params: Any) -> Mask:
-        return tuple(spec.floating for spec in specs)
-
-    def kernel_for(self, *specs: Spec) -> Any:
+    def kernel_for(self, specs: Sequence[Spec]) -> Dispatcher:
         return self._storing(tuple(bool(spec.ndim) for spec in specs))
 
     def _make_storing(self, are_arrays: Mask) -> Any:
         inputs = numbered("x", len(are_arrays))
-        array = "{}.copy()" if declared_signatures(self.forward) else "{}"  # a signature takes no read-only array
+        array = "{}.copy()" if declared_signatures(self.kernel) else "{}"  # a signature takes no read-only array
         given = [array.format(x) if is_array else f"{x}[()]" for x, is_array in zip(inputs, are_arrays)]
         results = ["result"]
         if self._needed is not None:
@@ -70,7 +81,7 @@ class _UserKernel(Opaque):
             results = [f"result[{i}]" for i, wanted in enumerate(self._needed) if wanted]
         outputs = numbered("y", len(results))
         lines = [f"result = kernel({', '.join(given)})", *map("store({}, {})".format, results, outputs)]
-        storing = define(inputs + outputs, lines, kernel=self.forward, store=_store)
+        storing = define(inputs + outputs, lines, kernel=self.kernel, store=_store)
         return numba.njit(storing, nogil=True, error_model="numpy")
 
 
@@ -92,11 +103,12 @@ class UserOp(_UserKernel):
         self, name: str, forward: Any, backward: Any, jvp: Sequence[Any], shape: Callable[..., Any] | None
     ) -> None:
         super().__init__(forward, cache(self._result), name=name)
+        self.forward = forward
         self._backward, self._shape, self._backward_op = backward, shape, cache(self._make_backward)
         self._tangent_ops = [kernel and _Derivative(f"the jvp kernel of {name}", kernel, (True,)) for kernel in jvp]
 
     def _result(self, *specs: Spec) -> Spec:
-        if len(specs) != (count := self.forward.py_func.__code__.co_argcount):
+        if len(specs) != (count := self.kernel.py_func.__code__.co_argcount):
             raise TypeError(f"{self.name}() takes {count} arrays but {len(specs)} were given")
         try:
             return self._tried(specs) if self._shape is None else self._typed(specs, self._shape)
@@ -105,15 +117,15 @@ class UserOp(_UserKernel):
 
     def _tried(self, specs: Sequence[Spec]) -> Spec:
         try:
-            result = np.asarray(self.forward(*(_example(self.forward, x.shape, x) for x in specs)))
+            result = np.asarray(self.kernel(*(_example(self.kernel, x.shape, x) for x in specs)))
         except Exception as error:
             error.add_note(f"{self.name} was tried on ones to find its shape. To avoid that, give it `shape=`.")
             raise
         return make_spec(result.shape, result.dtype)
 
     def _typed(self, specs: Sequence[Spec], shape: Callable[..., Any]) -> Spec:
-        kinds = tuple(numba.typeof(_example(self.forward, (2,) * x.ndim, x)) for x in specs)
-        signature = self.forward.typingctx.resolve_function_type(numba.typeof(self.forward), kinds, {})
+        kinds = tuple(numba.typeof(_example(self.kernel, (2,) * x.ndim, x)) for x in specs)
+        signature = self.kernel.typingctx.resolve_function_type(numba.typeof(self.kernel), kinds, {})
         if signature is None:
             raise TypeError(f"no signature of the kernel of {self.name} takes {specs}")
         dtype = as_dtype(getattr(signature.return_type, "dtype", signature.return_type))

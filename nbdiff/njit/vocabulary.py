@@ -78,7 +78,7 @@ def scalar_op(function: Any, count: int) -> str | None:
     if not is_standard or function in OF_THE_VALUE or function is math.remainder:  # which is not NumPy's remainder
         return None
     op: Any = registry.get(_OTHER_NAMES.get(name, name))
-    is_smooth = op is not None and op.lowering == "elementwise" and len(op.rules) == count and any(op.rules)
+    is_smooth = op is not None and op.elementwise and len(op.rules) == count and any(op.rules)
     return op.name if is_smooth else None
 
 

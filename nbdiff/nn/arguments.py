@@ -80,4 +80,4 @@ def features(layer: object, x: Any, size: int, dtype: DType, ndim: int = 1) -> T
 def float_input(x: Any) -> Tensor:
     """The input of a layer without weights. Floats keep their precision."""
     x = asarray(x)
-    return x if x._spec.floating else cast(x, FLOAT32)
+    return x if x.spec.real_floating else cast(x, FLOAT32)

@@ -12,7 +12,7 @@ from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.patches import Slide, patches
 from nbdiff.kernels.toolkit.rule_helpers import filled, move_axis, reshape
 from nbdiff.nn.arguments import features, float_input, positive
-from nbdiff.nn.layers import Affine, project
+from nbdiff.nn.layers import KernelLayer, project
 from nbdiff.nn.module import Module
 from nbdiff.ops import reductions
 from nbdiff.random import Generator
@@ -74,7 +74,7 @@ def _windows(x: Tensor, slides: list[Slide]) -> Tensor:
     return reshape(windows, (*x.shape[:-2], *windows.shape[-4:]))
 
 
-class _Convolution(Affine):
+class _Convolution(KernelLayer):
     rank: int  # the number of spatial axes
 
     def __init__(

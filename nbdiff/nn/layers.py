@@ -30,7 +30,7 @@ def project(x: Tensor, kernel: Tensor) -> Tensor:
     return reshape(rows @ kernel, (*x.shape[:-1], kernel.shape[-1]))
 
 
-class Affine(Module):
+class KernelLayer(Module):
     """A kernel, then a bias and an activation."""
 
     def __init__(
@@ -53,7 +53,7 @@ class Affine(Module):
         return y if self.activation is None else self.activation(y)
 
 
-class Dense(Affine):
+class Dense(KernelLayer):
     """`activation(x @ kernel + bias)`, over the last axis.
 
     The options are `activation`, `use_bias`, `kernel_initializer`, `bias_initializer` and `dtype`.

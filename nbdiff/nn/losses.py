@@ -13,14 +13,14 @@ from nbdiff.special.elementwise import ufunc_float
 def cross_entropy(logits: Any, labels: Any) -> Tensor:
     """The mean softmax cross-entropy over the last axis, for integer labels or for a probability per class."""
     logits, labels = ufunc_float(operand(logits, borrow=True)), operand(labels)
-    if labels.shape != (logits.shape if labels._spec.floating else logits.shape[:-1]) or not logits.ndim:
+    if labels.shape != (logits.shape if labels.spec.real_floating else logits.shape[:-1]) or not logits.ndim:
         raise ValueError(
             f"{labels.dtype} labels of shape {labels.shape} do not fit logits of shape {logits.shape}. "
             "Give one integer for each row of logits, or one float for each logit."
         )
     shifted = logits - reductions.max(ops.stop_gradient(logits), -1, keepdims=True)
     normaliser = ops.log(reductions.sum(ops.exp(shifted), -1, keepdims=True))
-    if labels._spec.floating:
+    if labels.spec.real_floating:
         return reductions.mean(reductions.sum(ops.chain(labels.astype(shifted.dtype), normaliser - shifted), -1))
     classes = ops.checked_label(labels, logits.shape[-1])
     return reductions.mean(normaliser - take_along_axis(shifted, classes[..., None], -1))

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import is_dataclass
 from functools import partial
 from types import FunctionType, MethodType, NoneType, SimpleNamespace
-from typing import Any, Self, SupportsIndex
+from typing import Any, NamedTuple, Self, SupportsIndex
 
-from nbdiff.core.recorder import current
+from nbdiff.core.graph import Scope
+from nbdiff.core.recorder import STALE, current
 from nbdiff.core.tensor import serials
 from nbdiff.core.tracer import Tracer
 from nbdiff.core.variable import Variable, trainable_flags
@@ -21,35 +22,47 @@ _PLAIN = {bool, int, float, str, NoneType}
 _lookup = object.__getattribute__
 
 
+class _Reader(NamedTuple):
+    """An open trace that has read from a module."""
+
+    scope: Scope
+    training: bool  # the mode that selects the trace
+
+
 class _Watch:
     """Tells `jit` whether a module still is as a trace saw it, with one cheap test for all of its attributes."""
 
-    def __init__(self, attributes: dict[str, Any]) -> None:
+    def __init__(self, attributes: dict[str, object]) -> None:
         self.attributes = attributes
-        self.version, self.born = object(), next(serials)
-        self.written: tuple[object, set[str]] = None, set()  # a trace's token, and the attributes that it has set
-        self.readers: list[tuple[list[bool], bool]] = []  # the tokens of open traces, with the mode that they met
+        self.version = object()  # replaced whenever an attribute is rebound
+        self.created_at = next(serials)
+        self.readers: list[_Reader] = []
+        self.writer: Scope | None = None  # the latest trace that set attributes
+        self.written: set[str] = set()  # those that it set
 
     def read_by(self, tracer: Tracer) -> None:
-        readers = [reader for reader in self.readers if reader[0]]
-        if any(token is tracer.token for token, _ in readers):
+        readers = [reader for reader in self.readers if reader.scope.is_open]
+        if any(reader.scope is tracer.scope for reader in readers):
             return
         # Traced code may itself switch the mode. What selects its trace is the mode that it started in.
-        enclosing = {id(getattr(recorder, "token", None)) for recorder in tracer.stack()}
+        enclosing = [recorder.scope for recorder in tracer.stack() if isinstance(recorder, Tracer)]
+        mode = next((reader.training for reader in readers if reader.scope in enclosing), self._mode())
+        self.readers = [*readers, _Reader(tracer.scope, mode)]
         attributes = self.attributes
-        mode = next((mode for token, mode in readers if id(token) in enclosing), attributes.get("training", True))
-        self.readers = [*readers, (tracer.token, mode)]
-        current().depend_on(lambda: self.version if attributes.get("training", True) is mode else object())
+        current().depend_on(lambda: self.version if attributes.get("training", True) is mode else STALE)
+
+    def _mode(self) -> Any:
+        return self.attributes.get("training", True)
 
     def set_by(self, tracer: Tracer, name: str) -> None:
         """A trace that changes a flag, as `if not self.built:` does, or a tensor that it read, serves one call."""
-        if self.written[0] is not tracer.token:
-            self.written = tracer.token, set()
-        if name in self.attributes and name not in self.written[1] and self.born < tracer.start:
+        if self.writer is not tracer.scope:
+            self.writer, self.written = tracer.scope, set()
+        if name in self.attributes and name not in self.written and self.created_at < tracer.start:
             before = self.attributes[name]
             if isinstance(before, bool | None) or tracer.has_captured(before):
-                current().depend_on(lambda: self.attributes.get(name) is before or object())
-        self.written[1].add(name)
+                current().depend_on(lambda: None if self.attributes.get(name) is before else STALE)
+        self.written.add(name)
 
 
 class Module:

@@ -11,7 +11,7 @@ from nbdiff.core.errors import TracingError
 from nbdiff.core.op import ops
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import FLOAT64, Shape
-from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.tensor import Tensor, is_concrete, operand, value_of
 from nbdiff.kernels.toolkit.families import floating
 from nbdiff.kernels.toolkit.rule_helpers import cast
 
@@ -35,34 +35,34 @@ def numpy_function(*other_names: str, namespace: str = "") -> Callable[[Function
 def tensor(value: Any) -> Tensor:
     """An argument as a Tensor. A handle stays itself, so that a view of it is tied to it."""
     if isinstance(value, Tensor):  # a traced Python scalar becomes an array, as any other does
-        return ops.alias(value) if value._spec.weak else value
+        return ops.alias(value) if value.spec.weak else value
     converted = operand(value)
-    return Tensor(converted._data, converted._spec.dense) if converted._spec.weak else converted
+    return Tensor(converted.payload, converted.spec.dense) if converted.spec.weak else converted
 
 
 def inexact(value: Any) -> Tensor:
     """An argument as a Tensor of floats. Integers become float64, as in NumPy's statistics and linear algebra."""
     x = tensor(value)
-    return x if x._spec.floating else cast(x, FLOAT64)
+    return x if x.spec.real_floating else cast(x, FLOAT64)
 
 
 def ufunc_float(value: Any) -> Tensor:
     """An argument in the dtype that a ufunc of real numbers gives it, which for narrow integers is float32."""
     x = operand(value)
-    return cast(x, floating(x._spec)[1])
+    return cast(x, floating(x.spec)[1])
 
 
 def shaping(value: Any, what: str) -> np.ndarray:
     """The elements of an argument that decides the shape of a result."""
-    x = tensor(value)._read()
-    if type(x._data) is not np.ndarray:
+    x = value_of(tensor(value))
+    if not is_concrete(x):
         raise TracingError(
             f"the shape of this result depends on the values of {what}, which are unknown while tracing. "
             "Use nd.where(mask, x, 0), which keeps the shape."
         )
     if x is value and current().tracer:  # captured, and a later write may point the handle at other values
-        current().depend_on(lambda: x._serial)
-    return x._data
+        current().depend_on(lambda: x.serial)
+    return x.payload
 
 
 def check_device(device: Any) -> None:

@@ -25,7 +25,7 @@ def asarray(obj: Any, dtype: Any = None, *, device: Any = None, copy: bool | Non
         array = to_array(obj, dtype, copy is not False)
         return from_array(array.view() if copy is False else array)  # a view is never written in place
     if dtype is None or dtype == obj.dtype:
-        return obj if copy is False and not obj._spec.weak else ops.alias(obj)
+        return obj if copy is False and not obj.spec.weak else ops.alias(obj)
     if copy is False:
         raise ValueError(f"converting {obj.dtype} to {dtype} needs a copy")
     return ops.astype(obj, dtype=dtype)

@@ -11,7 +11,7 @@ import optree
 
 from nbdiff.core.op import Op, ops
 from nbdiff.core.recorder import EAGER, current
-from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.tensor import Tensor, operand, untracked
 from nbdiff.kernels.toolkit.rule_helpers import cast
 from nbdiff.ops.arguments import functions, tensor
 from nbdiff.ops.indexing import add_at, set_item
@@ -63,7 +63,7 @@ def _in_numpy(name: str, function: Callable[..., Any], args: Arguments, kwargs: 
     """Call NumPy's own function on plain arrays, unless that would lose a gradient."""
 
     def plain(x: Any) -> Any:
-        return x._untracked(name).copy() if isinstance(x, Tensor) else x
+        return untracked(x, name).copy() if isinstance(x, Tensor) else x
 
     if any(isinstance(out, Tensor) for out in optree.tree_leaves(kwargs.get("out"))):
         raise TypeError(f"{name} cannot write into a Tensor through `out`. Assign the result with `t[...] =`.")

@@ -28,7 +28,7 @@ def power(x: Any, y: Any, /) -> Tensor:
     A Python exponent that is a multiple of 0.5 between -16 and 16 becomes a few multiplications.
     Those are within `abs(y) + 4` ulp wherever the result is a normal number.
     """
-    if type(y) in (int, float) and isinstance(x, Tensor) and x._spec.floating:
+    if type(y) in (int, float) and isinstance(x, Tensor) and x.spec.real_floating:
         if (result := small_power(x, y)) is not None:
             return result
     return ops.power(x, y)
@@ -68,7 +68,7 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
     """The choice of the first condition that holds."""
     if len(condlist) != len(choicelist) or not len(condlist):
         raise ValueError("select needs one or more conditions, and as many choices")
-    result = cast(operand(default), common_dtype(*(operand(x)._spec for x in (*choicelist, default))))
+    result = cast(operand(default), common_dtype(*(operand(x).spec for x in (*choicelist, default))))
     for condition, choice in reversed(list(zip(condlist, choicelist))):
         result = ops.where(condition, choice, result)
     return result
@@ -80,7 +80,7 @@ def round(a: Any, decimals: int = 0) -> Tensor:
     a, scale = tensor(a), 10.0 ** abs(decimals)
     if decimals < 0:
         return cast(ops.rint(a / scale) * scale, a.dtype)
-    if not a._spec.floating:
+    if not a.spec.real_floating:
         return asarray(a)
     return ops.rint(a * scale) / scale if decimals else ops.rint(a)
 
@@ -150,7 +150,7 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
     """Replace NaN and the infinities by finite numbers. What is replaced gets no gradient."""
     x = tensor(x)
     result = asarray(x)
-    if x._spec.floating:
+    if x.spec.real_floating:
         largest = float(np.finfo(x.dtype).max)
         replacements = (x != x, nan, 0.0), (isposinf(x), posinf, largest), (isneginf(x), neginf, -largest)
         for found, value, default in replacements:

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from nbdiff.core.aliasing import consume, view, write
+from nbdiff.core.aliasing import consume, view, view_links, write
 from nbdiff.core.op import Op, ops
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import INT64, Shape
-from nbdiff.core.tensor import Tensor, from_array, literal, operand, to_array
+from nbdiff.core.tensor import Tensor, from_array, literal, operand, snapshot, to_array
+from nbdiff.core.variable import Variable
 from nbdiff.kernels.slicing import WindowIndex
 from nbdiff.kernels.toolkit.rule_helpers import cast, reshape
 from nbdiff.ops.arguments import numpy_function, one_axis, shaping, tensor
@@ -48,7 +49,7 @@ def _entry(entry: Any) -> Any:
     if isinstance(entry, np.integer):
         return operator.index(entry)
     array = index_array(entry) if not isinstance(entry, str | float) else None
-    if array is None or array._spec.floating:
+    if array is None or array.spec.real_floating:
         raise IndexError("only integers, slices, `...`, None and integer or boolean arrays are valid indices")
     return array
 
@@ -144,14 +145,14 @@ def _arranged(x: Tensor, index: _Index) -> tuple[Tensor, int]:
 
 
 def get_item(x: Tensor, key: Any) -> Tensor:
-    shape = x._spec.shape
+    shape = x.spec.shape
     if len(shape) == 1 and type(key) is slice:  # the commonest keys go the short way
-        if x._links is not None and x._links.slices_are_copies:
+        if (links := view_links(x)) and links.slices_are_copies:
             return ops.window(x, index=(_span(key, shape[0]),))
         return view(ops.window, x, index=(_span(key, shape[0]),))
     if len(shape) == 1 and type(key) is int and current().tracer is None:
         return ops.gather(x, literal(_position(key, 0, shape[0])), axis=0)
-    if type(key) is Tensor and key._spec.dtype.kind == "i":
+    if type(key) is Tensor and key.spec.dtype.kind == "i":
         return ops.gather(x, key, axis=0)
     index = _parse(key, shape)
     if index.arrays:
@@ -167,7 +168,7 @@ def _values(value: Any, x: Tensor, ndim: int) -> Tensor:
         from_array(to_array(value, x.dtype)) if type(value) in (int, float, bool) else cast(operand(value), x.dtype)
     )
     spare = values.shape[: max(0, values.ndim - ndim)]
-    return reshape(values, values.shape[len(spare) :]) if set(spare) == {1} else values._snapshot()
+    return reshape(values, values.shape[len(spare) :]) if set(spare) == {1} else snapshot(values)
 
 
 def _fill_masked(x: Tensor, entries: list[Any], value: Any) -> bool:
@@ -186,7 +187,7 @@ def _fill_masked(x: Tensor, entries: list[Any], value: Any) -> bool:
         axis = sum(type(entry) is not int for entry in before)
     if mask.shape != target.shape[axis : axis + mask.ndim]:
         return False
-    values, mask = _values(value, x, 0), reshape(mask, mask.shape + (1,) * (target.ndim - axis - mask.ndim))._snapshot()
+    values, mask = _values(value, x, 0), snapshot(reshape(mask, mask.shape + (1,) * (target.ndim - axis - mask.ndim)))
     write(target, lambda old: ops.where(mask, values, old))
     return True
 
@@ -200,7 +201,7 @@ def add_at(x: Tensor, key: Any, value: Any) -> None:
 
 
 def _scatter(op: Op, x: Tensor, index: _Index, value: Any) -> None:
-    arrays = [array._snapshot() for array in index.arrays]
+    arrays = [snapshot(array) for array in index.arrays]
     target, axis = _arranged(x, index)
     values = _values(value, x, target.ndim - len(arrays) + max(array.ndim for array in arrays))
     write(target, lambda old: consume(op, old, values, *arrays, axis=axis))
@@ -213,8 +214,8 @@ def set_item(x: Tensor, key: Any, value: Any) -> None:
             return None
     index = _parse(key, x.shape)
     if not index.arrays:
-        links = value._links if isinstance(value, Tensor) else None
-        if links and links.base is x and links.plan.params.get("index") == index.window and not x._is_variable:
+        links = view_links(value) if isinstance(value, Tensor) else None
+        if links and links.base is x and links.plan.params.get("index") == index.window and not isinstance(x, Variable):
             return None  # the second half of `x[i] += v`, whose first half has already written through
         values = _values(value, x, sum(not isinstance(entry, int) for entry in index.window))
         if position := _element(index.window):

@@ -4,13 +4,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from nbdiff.core.aliasing import consume, view, write
-from nbdiff.core.op import Op, ops
-from nbdiff.core.recorder import EAGER, current
+from nbdiff.core.aliasing import consume, view, view_links, write
+from nbdiff.core.op import Op, binary_operator, ops
 from nbdiff.core.spec import BOOL, INT64
-from nbdiff.core.tensor import Tensor, literal, operand
+from nbdiff.core.tensor import Tensor, operand, snapshot, value_of
+from nbdiff.core.variable import Variable
 from nbdiff.kernels.toolkit.rule_helpers import cast
 from nbdiff.ops import dispatch, elementwise, indexing, searching, shapes, sparse, standard
 from nbdiff.ops.arguments import functions
@@ -36,65 +34,45 @@ prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var""".
 
 def _like_python(op: Callable[..., Tensor], *operands: Any) -> Tensor:
     """An operator on Python scalars, traced or not, gives a Python scalar, and counts with bools."""
-    if not all(x._spec.weak if isinstance(x, Tensor) else type(x) in (int, float, bool) for x in operands):
+    if not all(x.spec.weak if isinstance(x, Tensor) else type(x) in (int, float, bool) for x in operands):
         return op(*operands)
     if op in _COUNTING:
         operands = tuple(ops.weaken(cast(x, INT64)) if x.dtype == BOOL else x for x in map(operand, operands))
     return ops.weaken(op(*operands))
 
 
-def _with_foreign(op: Op, x: Tensor, other: Any, reflected: bool) -> Any:
-    operands = (other, x) if reflected else (x, other)
-    if op is ops.matmul and sparse.is_sparse(other):
-        return sparse.product(*operands)
-    if other is None or isinstance(other, str) or getattr(other, "__array_ufunc__", True) is None:
-        return NotImplemented
-    return _like_python(op, *operands) if x._spec.weak else op(*operands)
+def _binary(op: Op, reflected: bool = False) -> Callable[[Tensor, object], Tensor]:
+    def in_general(x: Tensor, other: object) -> Tensor:
+        operands = (other, x) if reflected else (x, other)
+        if op is ops.matmul and sparse.is_sparse(other):
+            return sparse.product(*operands)
+        if other is None or isinstance(other, str) or getattr(other, "__array_ufunc__", True) is None:
+            return NotImplemented
+        return _like_python(op, *operands) if x.spec.weak else op(*operands)
 
-
-def _binary(op: Op, reflected: bool = False) -> Callable[[Tensor, Any], Any]:
-    plans = op.plans
-
-    def method(self: Tensor, other: Any) -> Any:
-        """`op(self, other)`, spelt out for speed."""
-        if type(self) is not Tensor:
-            self = self._read()
-        if type(other) is not Tensor:
-            if type(other) is float or (type(other) is int and self._spec.floating):
-                other = literal(other)
-            elif type(other) is np.ndarray or isinstance(other, Tensor):
-                other = operand(other, True)
-            else:
-                return _with_foreign(op, self, other, reflected)
-        a, b = (other, self) if reflected else (self, other)
-        if self._spec.weak:
-            return _like_python(op, a, b)
-        plan, recorder = plans.get((a._spec, b._spec)) or op.plan((a, b), {}), current()
-        return plan.run(a, b) if recorder is EAGER else recorder.apply(plan, (a, b))
-
-    return method
+    return binary_operator(op, in_general, reflected)
 
 
 def _unary(op: Op) -> Callable[[Tensor], Tensor]:
-    return lambda self: _like_python(op, self) if self._spec.weak else op(self)
+    return lambda self: _like_python(op, self) if self.spec.weak else op(self)
 
 
 def _power(self: Tensor, other: Any) -> Tensor:
-    if type(other) is int and other == 2 and self._spec.floating and not self._spec.weak:  # by far the commonest
+    if type(other) is int and other == 2 and self.spec.real_floating and not self.spec.weak:  # by far the commonest
         return ops.square(self)
-    return _like_python(elementwise.power, self, other) if self._spec.weak else elementwise.power(self, other)
+    return _like_python(elementwise.power, self, other) if self.spec.weak else elementwise.power(self, other)
 
 
 def _in_place(op: Op, out_of_place: Callable[[Tensor, Any], Any]) -> Callable[[Tensor, Any], Tensor]:
     def method(self: Tensor, other: Any) -> Tensor:
-        if not self.ndim and not self._is_variable:
+        if not self.ndim and not isinstance(self, Variable):
             return out_of_place(self, other)
         result = op.plan(op.admit((self, other := _kept(other))), {}).results[0]
         if result.shape != self.shape:
             raise ValueError(f"an in-place operation cannot change shape {self.shape} to {result.shape}")
         if "biuf".index(result.dtype.kind) > "biuf".index(self.dtype.kind):
             raise TypeError(f"cannot cast the {result.dtype} result of an in-place {op.name} to {self.dtype}")
-        reuses = op.lowering == "elementwise" and op is not ops.power
+        reuses = op.elementwise and op is not ops.power
         write(self, lambda old: cast(consume(op, old, other) if reuses else out_of_place(old, other), self.dtype))
         return self
 
@@ -103,7 +81,7 @@ def _in_place(op: Op, out_of_place: Callable[[Tensor, Any], Any]) -> Callable[[T
 
 def _kept(value: Any) -> Any:
     """An operand that keeps its value while a write makes views stale."""
-    return value._read()._snapshot() if isinstance(value, Tensor) else value
+    return snapshot(value_of(value)) if isinstance(value, Tensor) else value
 
 
 def _reshape(self: Tensor, *shape: Any, order: str = "C", copy: bool | None = None) -> Tensor:
@@ -128,8 +106,9 @@ def _copy(self: Tensor, memo: Any = None) -> Tensor:
 
 def _flat(self: Tensor) -> Tensor:
     flat = view(ops.reshape, self, shape=(self.size,))
-    assert flat._links is not None
-    flat._links.slices_are_copies = True
+    links = view_links(flat)
+    assert links is not None
+    links.slices_are_copies = True
     return flat
 
 
@@ -168,7 +147,7 @@ def attach() -> None:
         "real": property(elementwise.real),
         "imag": property(elementwise.imag),
         "itemsize": property(lambda self: self.dtype.itemsize),
-        "nbytes": property(lambda self: self._spec.nbytes),
+        "nbytes": property(lambda self: self.spec.nbytes),
         "T": property(shapes.transpose),
         "mT": property(lambda self: shapes.swapaxes(self, -1, -2)),
     }

@@ -16,7 +16,7 @@ def widened(a: Tensor, dtype: Any) -> Tensor:
     """An array in the dtype that NumPy gives its sum or product."""
     if dtype is not None:
         return cast(a, supported(dtype))
-    return a if a._spec.floating else cast(a, np.dtype("u8") if a.dtype.kind == "u" else INT64)
+    return a if a.spec.real_floating else cast(a, np.dtype("u8") if a.dtype.kind == "u" else INT64)
 
 
 def _selected(op: Any, a: Tensor, where: Any) -> Tensor:
@@ -26,30 +26,30 @@ def _selected(op: Any, a: Tensor, where: Any) -> Tensor:
 
 def _accumulate(op: Op, a: Any, axis: Axes, dtype: Any, keepdims: bool, where: Any = True) -> Tensor:
     a = a if type(a) is Tensor else operand(a, borrow=True)
-    if dtype is not None or not a._spec.floating:
+    if dtype is not None or not a.spec.real_floating:
         if dtype is None and where is True and a.dtype.kind in "bi":  # widened on the way, with no copy
             return op(a, axes=all_axes(axis, a.ndim), keepdims=bool(keepdims), dtype=INT64)
         a = widened(a, dtype)
     if where is not True:
         a = _selected(op, a, where)
-    return op(a, axes=all_axes(axis, a._spec.ndim), keepdims=bool(keepdims))
+    return op(a, axes=all_axes(axis, a.spec.ndim), keepdims=bool(keepdims))
 
 
 def _extreme(op: Op, a: Any, axis: Axes, keepdims: bool, initial: Any = None, where: Any = True) -> Tensor:
     a = a if type(a) is Tensor else operand(a, borrow=True)
-    axes = all_axes(axis, a._spec.ndim)
+    axes = all_axes(axis, a.spec.ndim)
     if initial is not None:
         found = _accumulate(op, a, axes, a.dtype, keepdims, where)
         return (ops.maximum if op is ops.max else ops.minimum)(found, cast(operand(initial), a.dtype))
     if where is not True:
         raise ValueError(f"{op.name} has no identity, so `where` needs `initial`")
-    if not a._spec.size and 0 in [a.shape[axis] for axis in axes]:
+    if not a.spec.size and 0 in [a.shape[axis] for axis in axes]:
         raise ValueError(f"zero-size array to reduction operation {op.name}imum which has no identity")
     return op(a, axes=axes, keepdims=bool(keepdims))
 
 
 def _count(a: Tensor, axis: Axes) -> int:
-    return a._spec.size if axis is None else math.prod([a.shape[i] for i in all_axes(axis, a.ndim)])
+    return a.spec.size if axis is None else math.prod([a.shape[i] for i in all_axes(axis, a.ndim)])
 
 
 @numpy_function()
@@ -92,7 +92,9 @@ def all(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 def mean(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
     """The arithmetic mean over some axes."""
     a = operand(a, borrow=True)
-    total = sum(a, axis, FLOAT64 if dtype is None and not a._spec.floating else dtype, keepdims=keepdims, where=where)
+    total = sum(
+        a, axis, FLOAT64 if dtype is None and not a.spec.real_floating else dtype, keepdims=keepdims, where=where
+    )
     if where is True:
         return cast(total / float(_count(a, axis)), total.dtype)
     return cast(total / sum(broadcast(tensor(where), a.shape), axis, total.dtype, keepdims=keepdims), total.dtype)

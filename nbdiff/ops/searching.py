@@ -62,7 +62,7 @@ def isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: 
     element, tests = tensor(element), tensor(test_elements)
     if not tests.size:
         return full_like(element, invert, bool)
-    table = sort(cast(tests, common_dtype(element._spec, tests._spec)), None)
+    table = sort(cast(tests, common_dtype(element.spec, tests.spec)), None)
     nearest = table.take(searchsorted(table, element), mode="clip")
     return nearest != element if invert else nearest == element
 

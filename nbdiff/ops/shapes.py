@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from nbdiff.core.aliasing import freeze, view
+from nbdiff.core.aliasing import freeze, view, view_links
 from nbdiff.core.op import ops
 from nbdiff.core.spec import Shape, dense_strides, supported
 from nbdiff.core.tensor import Tensor, operand
@@ -18,7 +18,7 @@ from nbdiff.ops.arguments import Axes, all_axes, as_shape, numpy_function, one_a
 def _strides(a: Tensor) -> Shape:
     """The strides that NumPy's array would have, which decide whether a reshape is a view. Each view keeps its own."""
     unknown = []
-    while (links := a._links) is not None and links.base is not None and links.strides is None:
+    while (links := view_links(a)) is not None and links.strides is None:
         unknown.append(links)
         a = links.base
     strides = links.strides if links is not None and links.strides is not None else dense_strides(a.shape)
@@ -41,7 +41,7 @@ def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None
         return transpose(reshape(_in_c_order(a, order), shape[::-1], copy=copy))
     if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0 and a.size % known == 0:
         shape = tuple(a.size // known if extent == -1 else extent for extent in shape)
-    if copy or (a._links and strides_after(ops.reshape.plan([a], {"shape": shape}), _strides(a)) is None):
+    if copy or (view_links(a) and strides_after(ops.reshape.plan([a], {"shape": shape}), _strides(a)) is None):
         if copy is False:
             raise ValueError(f"reshaping this view to {shape} needs a copy")
         return ops.reshape(a, shape=shape)  # NumPy would copy, so writes must not go through
@@ -128,7 +128,7 @@ def concatenate(arrays: Iterable[Any], axis: int | None = 0, *, dtype: Any = Non
         parts, axis = [ravel(part) for part in parts], 0
     if not parts[0].ndim:
         raise ValueError("zero-dimensional arrays cannot be concatenated")
-    dtype = common_dtype(*{part._spec for part in parts}) if dtype is None else supported(dtype)
+    dtype = common_dtype(*{part.spec for part in parts}) if dtype is None else supported(dtype)
     return ops.concatenate(*(cast(part, dtype) for part in parts), axis=one_axis(axis, parts[0].ndim))
 
 
@@ -139,7 +139,7 @@ def stack(arrays: Iterable[Any], axis: int = 0, *, dtype: Any = None) -> Tensor:
     if len({part.shape for part in parts}) != 1:
         raise ValueError(f"stack needs one or more arrays of the same shape, not {[part.shape for part in parts]}")
     axis, shape = one_axis(axis, parts[0].ndim + 1), parts[0].shape
-    dtype = common_dtype(*{part._spec for part in parts}) if dtype is None else dtype
+    dtype = common_dtype(*{part.spec for part in parts}) if dtype is None else dtype
     for part in parts:
         check_fits(part, dtype)
     layers = [ops.reshape(part, shape=(*shape[:axis], 1, *shape[axis:])) for part in parts]

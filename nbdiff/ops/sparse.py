@@ -5,6 +5,7 @@ from types import FrameType
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from nbdiff.core.op import ops
 from nbdiff.core.spec import supported
@@ -12,7 +13,7 @@ from nbdiff.core.tensor import Tensor, operand
 from nbdiff.kernels.toolkit.rule_helpers import cast, reshape, swapped
 
 
-def is_sparse(x: Any) -> bool:
+def is_sparse(x: object) -> bool:
     module = sys.modules.get("scipy.sparse")  # nobody holds a sparse matrix before that is imported
     return module is not None and type(x) is not Tensor and module.issparse(x)
 
@@ -53,18 +54,19 @@ def product(a: Any, b: Any) -> Tensor:
 
 
 def _is_sparse_matmul(frame: FrameType | None) -> bool:
-    """Whether a frame works for the `@` of a sparse matrix, through however many of SciPy's own helpers."""
-    while frame and frame.f_globals.get("__package__") == "scipy.sparse":
-        if frame.f_code.co_name == "__matmul__":
-            return True
+    """Whether a frame is that of SciPy's sparse `@`, or of a helper that it calls."""
+    if (sparse := sys.modules.get("scipy.sparse")) is None:
+        return False
+    matmul, folder = sparse.csr_array.__matmul__.__code__, sparse.__path__[0]
+    while frame and frame.f_code is not matmul and frame.f_code.co_filename.startswith(folder):
         frame = frame.f_back
-    return False
+    return frame is not None and frame.f_code is matmul
 
 
 _as_ndarray = Tensor.__array__
 
 
-def as_ndarray(self: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+def as_ndarray(self: Tensor, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
     """`Tensor.__array__`, which makes `sparse @ tensor` fall through to `Tensor.__rmatmul__`.
 
     SciPy's `@` heeds neither `__array_priority__` nor `__array_ufunc__`. It defers only to an operand that converts to

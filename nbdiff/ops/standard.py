@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbdiff.core import spec
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.tensor import Tensor, untracked
 from nbdiff.ops.arguments import as_shape, check_device, numpy_function, tensor
 
 VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
@@ -54,13 +54,13 @@ def to_device(self: Tensor, device: Any, /, *, stream: Any = None) -> Tensor:
 
 def to_dlpack(self: Tensor, /, *, copy: bool | None = None, **options: Any) -> Any:
     """Export a copy unless `copy=False`, as some libraries write to memory that is marked read-only."""
-    data = self._untracked("exporting through DLPack")
+    data = untracked(self, "exporting through DLPack")
     return (self.numpy() if copy is False else data.copy()).__dlpack__(**options)
 
 
 def _dtype_of(x: Any) -> Any:
     """What NumPy's dtype functions should see. A traced Python scalar stays a Python scalar."""
-    if isinstance(x, Tensor) and x._spec.weak:
+    if isinstance(x, Tensor) and x.spec.weak:
         return x.dtype.type(0).item()
     return x.dtype if isinstance(x, Tensor | np.ndarray) else x
 

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from nbdiff.core.op import ops
 from nbdiff.core.spec import FLOAT64, INT64
-from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.tensor import Tensor, is_concrete, operand
 from nbdiff.kernels.toolkit.rule_helpers import broadcast, cast, move_axis
 from nbdiff.ops import reductions
 from nbdiff.ops.arguments import Axes, all_axes, inexact, numpy_function, shaping, tensor
@@ -70,9 +70,9 @@ def median(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 def quantile(a: Any, q: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Quantiles by NumPy's default method, "linear". A traced `q` outside [0, 1] gives NaN."""
     samples, q = _ordered(a, axis, keepdims), operand(q)
-    if type(q._data) is np.ndarray and not ((q._data >= 0) & (q._data <= 1)).all():
+    if is_concrete(q) and not ((q.payload >= 0) & (q.payload <= 1)).all():
         raise ValueError("Quantiles must be in the range [0, 1]")
-    dtype = samples.dtype if q._spec.weak else np.promote_types(samples.dtype, q.dtype)
+    dtype = samples.dtype if q.spec.weak else np.promote_types(samples.dtype, q.dtype)
     position = ops.where((q >= 0) & (q <= 1), cast(q, FLOAT64) * (len(samples) - 1), math.nan)
     below = cast(ops.where(position > 0, ops.minimum(position, max(len(samples) - 2, 0)), 0), INT64)
     fraction = cast(position - below, dtype)[(..., *[None] * (samples.ndim - 1))]
@@ -135,7 +135,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
         raise TypeError(f"bincount counts integers, not {x.dtype}")
     if x.ndim != 1 or minlength < 0:
         raise ValueError("bincount needs a vector, and a `minlength` that is not negative")
-    if type(x._data) is np.ndarray or not minlength:
+    if is_concrete(x) or not minlength:
         values = shaping(x, "`x` (unless `minlength` is given)")
         if values.min(initial=0) < 0:
             raise ValueError("bincount cannot count negative integers")
@@ -180,7 +180,7 @@ def nanstd(a: Any, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, kee
 
 def _nan_extreme(extreme: Callable[..., Tensor], worst: float, a: Any, axis: Axes, keepdims: bool) -> Tensor:
     a = tensor(a)
-    if not a._spec.floating:
+    if not a.spec.real_floating:
         return extreme(a, axis, keepdims=keepdims)
     found = extreme(ops.where(a == a, a, worst), axis, keepdims=keepdims)
     return ops.where((a == a).any(axis, keepdims=keepdims), found, math.nan)

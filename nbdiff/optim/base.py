@@ -18,9 +18,9 @@ from nbdiff.core.tensor import Tensor, from_array, literal, operand
 from nbdiff.core.tracer import Tracer
 from nbdiff.core.variable import Variable
 from nbdiff.ops.creation import asarray
-from nbdiff.optim.gradients import Pair, Rows, as_loss_function, as_variables, checked, elements, squares
+from nbdiff.optim.gradients import Pair, SparseGradient, as_loss_function, as_variables, checked, elements, squares
 from nbdiff.optim.settings import NOT_NEGATIVE, POSITIVE, Range, number
-from nbdiff.optim.step import STEP, Recipe, advance, update, update_rows
+from nbdiff.optim.step import STEP, Recipe, Shared, advance, update, update_rows
 from nbdiff.transforms.tape import GradientTape
 
 LearningRate = float | Tensor | Callable[[Tensor], Any]
@@ -156,7 +156,7 @@ class Optimizer:
             record = records.get(id(variable))
             if record is None or record.settings is not settings:
                 record = self._prepare(variable)
-            if isinstance(gradient, Rows):
+            if isinstance(gradient, SparseGradient):
                 sparse.append((gradient, (variable, *record.ordered), (record.decay, *measure)))
             else:
                 dense.append(((variable, *record.ordered), (gradient, record.decay, *measure)))
@@ -165,7 +165,8 @@ class Optimizer:
         if not recipe.skips and self.skip_nonfinite and not is_finite:
             return
         limit = literal(self.clipvalue or self.clipnorm or self.global_clipnorm or 0.0)
-        shared = limit, is_finite, rate, *(literal(float(getattr(self, name))) for name in recipe.numbers)
+        numbers = (literal(float(getattr(self, name))) for name in recipe.numbers)
+        shared = *Shared(limit=limit, is_finite=is_finite, learning_rate=rate), *numbers
         update.each(dense, shared, recipe=recipe)
         for rows, variables, inputs in sparse:
             update_rows(rows, variables, (*inputs, *shared), recipe)
@@ -190,7 +191,7 @@ class Optimizer:
         return (*self.slots, STEP) if STEP in _keywords(self.rule) else tuple(self.slots)
 
     def _state_specs(self, variable: Variable) -> dict[str, Spec]:
-        return {name: make_spec((), INT64) if name == STEP else variable._spec for name in self._state_names()}
+        return {name: make_spec((), INT64) if name == STEP else variable.spec for name in self._state_names()}
 
     def _record(self, variable: Variable) -> _Record:
         if (key := id(variable)) not in self._records:
@@ -238,6 +239,6 @@ class Optimizer:
 
 
 def _scalar(rate: Tensor) -> Tensor:
-    if rate.ndim or not rate._spec.floating:
-        raise ValueError(f"a learning rate must be a floating-point scalar, not {rate._spec}")
+    if rate.ndim or not rate.spec.real_floating:
+        raise ValueError(f"a learning rate must be a floating-point scalar, not {rate.spec}")
     return rate

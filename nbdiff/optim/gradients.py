@@ -11,20 +11,20 @@ from nbdiff.core.errors import GradientError
 from nbdiff.core.op import ops
 from nbdiff.core.spec import FLOAT32, FLOAT64
 from nbdiff.core.tensor import Tensor, literal, operand
-from nbdiff.core.variable import Variable
+from nbdiff.core.variable import Variable, label_of
 from nbdiff.kernels.toolkit.rule_helpers import cast, zeros
 from nbdiff.transforms.update import InPlace
 
 _HUGE, _SHRINK = 2.0**450, 2.0**-600  # an element above the first is multiplied by the second before it is squared
 
 
-class Rows:
+class SparseGradient:
     """A sparse gradient. `summed` has each row's total at its first occurrence, and zeros at its repeats."""
 
     def __init__(self, slices: IndexedSlices) -> None:
         self.indices = slices.indices
         self.first, _ = ops.first_occurrence(self.indices, rows=slices.shape[0])
-        self.summed = ops.scatter_add(zeros(slices.values._spec), slices.values, self.first, axis=0)
+        self.summed = ops.scatter_add(zeros(slices.values.spec), slices.values, self.first, axis=0)
 
     def values(self) -> Tensor:
         """The total at every occurrence, so that all writes to one row agree."""
@@ -37,12 +37,12 @@ class Rows:
         table.assign(consume(ops.scatter_set, table, values, self.indices, axis=0))
 
 
-Pair = tuple[Tensor | Rows, Variable]
+Pair = tuple[Tensor | SparseGradient, Variable]
 
 
-def elements(gradient: Tensor | Rows) -> Tensor:
+def elements(gradient: Tensor | SparseGradient) -> Tensor:
     """An array with the gradient's norm."""
-    return gradient.summed if isinstance(gradient, Rows) else gradient
+    return gradient.summed if isinstance(gradient, SparseGradient) else gradient
 
 
 def as_loss_function(loss_fn: Any) -> Callable[[], Tensor]:
@@ -73,9 +73,9 @@ def checked(pairs: Iterable[tuple[Any, Variable]]) -> list[Pair]:
         if not isinstance(variable, Variable):
             raise TypeError(f"expected (gradient, Variable) pairs, but got a {type(variable).__name__} to update")
         if id(variable) in seen:
-            raise ValueError(f"{variable._label()} is listed twice. List it once, with the sum of its gradients.")
+            raise ValueError(f"{label_of(variable)} is listed twice. List it once, with the sum of its gradients.")
         seen.add(id(variable))
-        if type(gradient) is not Tensor or gradient._spec is not variable._spec or not gradient._spec.floating:
+        if type(gradient) is not Tensor or gradient.spec is not variable.spec or not gradient.spec.has_derivative:
             if gradient is None:
                 continue
             gradient = _converted(gradient, variable)
@@ -90,17 +90,17 @@ def checked(pairs: Iterable[tuple[Any, Variable]]) -> list[Pair]:
 def check_shape(gradient: Tensor | IndexedSlices, variable: Variable) -> None:
     if gradient.shape != variable.shape:
         raise ValueError(
-            f"a gradient of shape {gradient.shape} does not fit {variable._label()} of shape {variable.shape}"
+            f"a gradient of shape {gradient.shape} does not fit {label_of(variable)} of shape {variable.shape}"
         )
 
 
-def _converted(gradient: Any, variable: Variable) -> Tensor | Rows:
-    if not variable._spec.floating:
-        raise TypeError(f"cannot apply a gradient to {variable._label()} of dtype {variable.dtype}")
+def _converted(gradient: Any, variable: Variable) -> Tensor | SparseGradient:
+    if not variable.spec.has_derivative:
+        raise TypeError(f"cannot apply a gradient to {label_of(variable)} of dtype {variable.dtype}")
     if not isinstance(gradient, IndexedSlices):
         gradient = operand(gradient, borrow=True)
     check_shape(gradient, variable)
-    return Rows(gradient) if isinstance(gradient, IndexedSlices) else gradient
+    return SparseGradient(gradient) if isinstance(gradient, IndexedSlices) else gradient
 
 
 @InPlace

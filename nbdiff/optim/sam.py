@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, NoReturn
 from nbdiff.core.op import ops
 from nbdiff.core.recorder import Recorder, current
 from nbdiff.core.spec import FLOAT64
-from nbdiff.core.tensor import Tensor, literal
+from nbdiff.core.tensor import Tensor, literal, value_of
 from nbdiff.core.variable import Variable
 from nbdiff.kernels.toolkit.rule_helpers import cast
 from nbdiff.optim.base import LearningRate, Optimizer
 from nbdiff.optim.gradients import (
     Pair,
-    Rows,
+    SparseGradient,
     as_loss_function,
     as_variables,
     checked,
@@ -35,14 +35,14 @@ class _Statistics(Recorder):
 
     def __init__(self, expected: Iterable[Variable] = ()) -> None:
         # Holding a value from the start also keeps `scatter_add` from overwriting it.
-        self.before = {id(variable): (variable, variable._read()) for variable in expected}
+        self.before = {id(variable): (variable, value_of(variable)) for variable in expected}
 
     def run(self, loss_fn: Callable[[], Tensor]) -> Tensor:
         with self:  # not around the backward pass too, which is fused only with no recorder open
             return loss_fn()
 
     def write(self, variable: Variable, value: Tensor) -> Tensor:
-        if not variable.trainable and variable._spec.floating and id(variable) not in self.before:
+        if not variable.trainable and variable.spec.real_floating and id(variable) not in self.before:
             self.before[id(variable)] = variable, self.parent.read(variable)
         return self.parent.write(variable, value)
 
@@ -51,10 +51,10 @@ class _Place(NamedTuple):
     """What a gradient moves: a whole variable, or the rows that a sparse one names."""
 
     variable: Variable
-    rows: Rows | None
+    rows: SparseGradient | None
 
     def read(self) -> Tensor:
-        return self.rows.read(self.variable) if self.rows else self.variable._read()
+        return self.rows.read(self.variable) if self.rows else value_of(self.variable)
 
     def write(self, value: Tensor) -> None:
         if self.rows:
@@ -136,7 +136,7 @@ class SAM(OptimizerWrapper):
     @contextmanager
     def _uphill(self, pairs: list[Pair], statistics: _Statistics) -> Iterator[None]:
         """Move the variables for a block. Afterwards they, and any running statistics, are exactly as before it."""
-        places = [_Place(variable, g if isinstance(g, Rows) else None) for g, variable in pairs]
+        places = [_Place(variable, g if isinstance(g, SparseGradient) else None) for g, variable in pairs]
         weights = [place.read() for place in places]
         try:
             for place, value in zip(places, self._destinations(pairs, weights)):
@@ -154,5 +154,7 @@ class SAM(OptimizerWrapper):
         if self.adaptive:
             measured = (_weighted((), pair)[0] for pair in zip(weights, measured))
         size = _step_size((), (literal(self.rho), *squares(measured)))
-        moves = [((), (weight, g.values() if isinstance(g, Rows) else g)) for weight, (g, _) in zip(weights, pairs)]
+        moves = [
+            ((), (weight, g.values() if isinstance(g, SparseGradient) else g)) for weight, (g, _) in zip(weights, pairs)
+        ]
         return [value for (value,) in _moved.each(moves, size, adaptive=bool(self.adaptive))]

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+from nbdiff.core.masks import split
 from nbdiff.core.op import ops
 from nbdiff.core.spec import FLOAT64, DType
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.tensor import Tensor, value_of
 from nbdiff.core.variable import Variable
 from nbdiff.kernels.toolkit.rule_helpers import cast
-from nbdiff.optim.gradients import Rows, over_norm, scaled
+from nbdiff.optim.gradients import SparseGradient, over_norm, scaled
 from nbdiff.transforms.update import InPlace
 
 STEP = "step"  # the name of the count of updates, in a rule's keywords and in a variable's state
@@ -22,9 +23,17 @@ class Recipe(NamedTuple):
     rule: Callable[..., Sequence[Tensor]]
     state: tuple[str, ...]  # the slots, and then STEP if the rule takes it
     numbers: tuple[str, ...]
-    flags: tuple[tuple[str, Any], ...]
+    flags: tuple[tuple[str, Hashable], ...]
     clips: str  # "value", "norm" or ""
     skips: bool  # whether the kernel keeps the old values in a step that is not finite, as a trace cannot return early
+
+
+class Shared(NamedTuple):
+    """What all the weights of one step are updated with."""
+
+    limit: Tensor  # that gradients are clipped to
+    is_finite: Tensor
+    learning_rate: Tensor
 
 
 def _clipped(gradient: Tensor, dtype: DType, clips: str, limit: Tensor, sums: Sequence[Tensor]) -> Tensor:
@@ -35,7 +44,9 @@ def _clipped(gradient: Tensor, dtype: DType, clips: str, limit: Tensor, sums: Se
     return ops.minimum(ops.maximum(gradient, -limit), limit) if clips == "value" else gradient
 
 
-def _run_rule(rule: Callable[..., Any], gradient: Tensor, slots: dict[str, Tensor], keywords: dict[str, Any]) -> Any:
+def _run_rule(
+    rule: Callable[..., Any], gradient: Tensor, slots: dict[str, Tensor], keywords: dict[str, Any]
+) -> Sequence[Tensor]:
     """The amount to subtract, and then the new slots."""
     results = rule(gradient, *slots.values(), **keywords)
     results = [results] if isinstance(results, Tensor) else results  # unpacking a tensor would give its rows
@@ -48,29 +59,31 @@ def _run_rule(rule: Callable[..., Any], gradient: Tensor, slots: dict[str, Tenso
 
 
 @InPlace
-def update(weight: Tensor, *rest: Tensor, recipe: Recipe) -> Sequence[Tensor]:
-    """Takes `weight, *state, gradient, decay, *squares, limit, is_finite, learning_rate, *numbers`."""
-    given = iter(rest)
-    state = {name: next(given) for name in recipe.state}
-    gradient, decay = next(given), next(given)
-    sums = [next(given), next(given)] if recipe.clips == "norm" else []
-    limit, is_finite, rate = next(given), next(given), ops.weaken(cast(next(given), FLOAT64))
-    keywords = dict(zip(recipe.numbers, given), **dict(recipe.flags), learning_rate=rate)
+def update(*inputs: Tensor, recipe: Recipe) -> Sequence[Tensor]:
+    """The new weight and state. It takes those, the weight's own inputs, a `Shared`, and the recipe's numbers.
+
+    Its own are the gradient, the weight decay and, to clip by a norm, the two `squares`.
+    """
+    own_count = 4 if recipe.clips == "norm" else 2
+    (weight,), slots, own, common, numbers = split(inputs, 1, len(recipe.state), own_count, len(Shared._fields))
+    state, (gradient, decay, *sums), shared = dict(zip(recipe.state, slots)), own, Shared(*common)
+    rate = ops.weaken(cast(shared.learning_rate, FLOAT64))
+    keywords = dict(zip(recipe.numbers, numbers), **dict(recipe.flags), learning_rate=rate)
 
     old = weight, *state.values()
     count = [state.pop(STEP) + 1] if STEP in state else []
     if count:
         keywords[STEP] = ops.weaken(count[0])
-    gradient = _clipped(gradient, weight.dtype, recipe.clips, limit, sums)
+    gradient = _clipped(gradient, weight.dtype, recipe.clips, shared.limit, sums)
     move, *slots = _run_rule(recipe.rule, gradient, state, keywords)
     moved = weight * (1 - rate * decay) - move
     new = [cast(after, before.dtype) for after, before in zip((moved, *slots, *count), old)]
-    return [ops.where(is_finite, after, before) for after, before in zip(new, old)] if recipe.skips else new
+    return [ops.where(shared.is_finite, after, before) for after, before in zip(new, old)] if recipe.skips else new
 
 
-def update_rows(rows: Rows, variables: Sequence[Variable], inputs: Sequence[Tensor], recipe: Recipe) -> None:
+def update_rows(rows: SparseGradient, variables: Sequence[Variable], inputs: Sequence[Tensor], recipe: Recipe) -> None:
     """`update`, of only the rows that a sparse gradient names. `inputs` are those after the gradient."""
-    old = [rows.read(x) if x.ndim else x._read() for x in variables]
+    old = [rows.read(x) if x.ndim else value_of(x) for x in variables]
     for variable, value in zip(variables, update((), (*old, rows.values(), *inputs), recipe=recipe)):
         if variable.ndim:
             rows.write(variable, value)

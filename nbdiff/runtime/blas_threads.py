@@ -7,11 +7,10 @@ process-wide, so the first kernel to enter saves it and the last to leave puts i
 import ctypes
 import importlib
 from functools import partial
-from typing import Any
 
 from nbdiff.core.forks import in_each_child
-from nbdiff.runtime import native
-from nbdiff.runtime.ir import Module
+from nbdiff.runtime import abi, native
+from nbdiff.runtime.ir import Unit
 
 LOCK, INSIDE, SAVED = range(3)  # the words of the shared state
 
@@ -26,8 +25,8 @@ def _controls() -> dict[str, int]:
     return {}
 
 
-def _write(controllable: bool) -> Module:
-    module = Module()
+def _write(controllable: bool) -> Unit:
+    module = Unit()
     module.reserve("limiter", 8 * 3)
     for name, step in ("enter", 1), ("leave", -1):
         f = module.define(name, "void", public=True)
@@ -47,12 +46,12 @@ def _write(controllable: bool) -> Module:
 
 
 @native.once
-def _library() -> Any:
+def _library() -> native.Library:
     controls = _controls()
     write = partial(_write, bool(controls))
     library = native.library(("blas threads", *controls), write, ["enter", "leave", "limiter"], controls)
     state = (ctypes.c_int64 * 3).from_address(library["limiter"])
-    new_lock = native.python_api("PyThread_allocate_lock", ctypes.c_void_p)
+    new_lock = abi.python_api("PyThread_allocate_lock", ctypes.c_void_p)
 
     def reset() -> None:
         state[LOCK], state[INSIDE] = new_lock(), 0

@@ -21,9 +21,9 @@ def digest(*parts: object) -> str:
     return hashlib.blake2b(repr(parts).encode(), digest_size=_DIGEST_BYTES).hexdigest()
 
 
-def source_digest(*packages: str) -> str:
+def source_digest(*patterns: str) -> str:
     root = Path(__file__).parent.parent
-    files = [file for package in packages for file in sorted((root / package).rglob("*.py"))]
+    files = [file for pattern in patterns for file in sorted(root.glob(pattern))]
     return digest(*(hashlib.blake2b(file.read_bytes()).digest() for file in files))
 
 

@@ -5,12 +5,13 @@ They read as NaN, so a stray read shows too. `NBDIFF_GUARD_BYTES=1` turns it on.
 
 import ctypes
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from nbdiff.core.spec import Spec
-from nbdiff.core.tensor import Tensor, serials
+from nbdiff.core.tensor import Tensor, is_concrete, serials
+from nbdiff.runtime import native
 from nbdiff.runtime.entry import BAD_ARGUMENT
 
 GUARD_BYTES = 512
@@ -26,32 +27,31 @@ def _guarded(spec: Spec) -> tuple[np.ndarray, np.ndarray]:
 
 
 def bind(
-    library: Any,
+    library: native.Library,
     *,
-    numbers: Sequence[int],
+    shape_table: Sequence[int],
     arguments: Sequence[Spec],
     results: Sequence[Spec],
-    returns: Any,
+    returns: Sequence[int | None] | int,
     variables: int,
     workspace: int,
     temporaries: Sequence[tuple[int, int]],
-    on_failure: Callable[[int, int], Any],
-    **_: Any,
+    on_failure: Callable[[int, int], NoReturn],
+    **_: object,
 ) -> Callable[..., Any]:
     """As `entry.bind`. `temporaries` are the offsets and sizes of the buffers in the workspace."""
 
     def run(*given: Any) -> Any:
         if any(
-            isinstance(x, Tensor) and (x._spec is not spec or type(x._data) is not np.ndarray)
-            for x, spec in zip(given, arguments)
+            isinstance(x, Tensor) and (x.spec is not spec or not is_concrete(x)) for x, spec in zip(given, arguments)
         ):
             on_failure(BAD_ARGUMENT, 0)
         memories, arrays = zip(*map(_guarded, (*arguments, *results)), (None, np.empty(0)))
         for array, x in zip(arrays, given):
-            array[...] = x._data if isinstance(x, Tensor) else x
+            array[...] = x.payload if isinstance(x, Tensor) else x
         before = [array.tobytes() for array in arrays[: len(given)]]
         scratch, status = np.full(workspace + GUARD_BYTES, 255, np.uint8), np.zeros(2, np.int64)
-        table, words = np.array([array.ctypes.data for array in arrays]), np.array([*numbers, 0], np.int64)
+        table, words = np.array([array.ctypes.data for array in arrays]), np.array([*shape_table, 0], np.int64)
         _PROGRAM(library["program"])(table.ctypes.data, words.ctypes.data, scratch.ctypes.data, status.ctypes.data)
         values = [array.copy() for array in arrays]
         for array in arrays:
@@ -64,9 +64,9 @@ def bind(
             on_failure(*status.tolist())
         for position, (x, value, old) in enumerate(zip(given, values, before)):
             if position < variables:
-                x._data, x._serial = value, next(serials)
+                x.payload, x.serial = value, next(serials)
             elif value.tobytes() != old:
-                (x._data if isinstance(x, Tensor) else x)[...] = value
+                (x.payload if isinstance(x, Tensor) else x)[...] = value
         found = [*given, *map(Tensor, values[len(given) :], results)]
         return found[returns] if isinstance(returns, int) else tuple(None if i is None else found[i] for i in returns)
 

@@ -3,28 +3,38 @@
 import ctypes
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Any
+from typing import Protocol, TypeVar
 
 import llvmlite
 import llvmlite.binding as llvm
 import numba
 import numpy as np
-from numba.core.codegen import get_host_cpu_features
-from numba.core.compiler_lock import global_compiler_lock
 
 from nbdiff.core.forks import hold_across_fork
+from nbdiff.runtime import abi
+from nbdiff.runtime.abi import get_host_cpu_features, global_compiler_lock
 from nbdiff.runtime.cache import digest, fetch, source_digest
 
 _FLAGS = "OPT", "BOUNDSCHECK", "DEBUGINFO_DEFAULT", "DEBUG_NRT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "USING_SVML"
-_SOURCES = source_digest("runtime", "compiler", "kernels")  # read now, as the files may change while this process runs
+# Read now, as the files may change while this process runs.
+_SOURCES = source_digest("tuning.py", "runtime/**/*.py", "compiler/**/*.py", "kernels/**/*.py")
 LIBRARIES_PER_LINKER = 128
 _library_numbers = itertools.count()
-hold_across_fork(llvm.ffi.lib._lock._lock)
+hold_across_fork(abi.llvm_lock)
 hold_across_fork(global_compiler_lock)
+
+
+T = TypeVar("T")
+
+
+class Library(Protocol):
+    """The addresses of exported names. The code is unloaded when this is dropped."""
+
+    def __getitem__(self, name: str, /) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -70,7 +80,7 @@ def environment() -> str:
 
 
 @cache
-def _machine() -> Any:
+def _machine() -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.Target.from_triple(target().triple).create_target_machine(
@@ -79,13 +89,13 @@ def _machine() -> Any:
 
 
 @lru_cache(1)
-def _linker(generation: int) -> Any:
+def _linker(generation: int) -> llvm.LLJIT:
     """A linker keeps 9 KB of each library that it unloads. It goes with its last library, so we move on to new ones."""
     return llvm.create_lljit_compiler(_machine(), use_jit_link=sys.platform != "win32", suppress_errors=True)
 
 
 @contextmanager
-def parsed(text: str) -> Iterator[Any]:
+def parsed(text: str) -> Iterator[llvm.ModuleRef]:
     """An LLVM module. Left to the garbage collector, it could be freed after its context, which crashes."""
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = target().triple, str(_machine().target_data)
@@ -93,14 +103,14 @@ def parsed(text: str) -> Iterator[Any]:
         yield module
 
 
-def run_passes(module: Any, names: Sequence[str]) -> None:
+def run_passes(module: llvm.ModuleRef, names: Sequence[str]) -> None:
     manager = llvm.create_new_module_pass_manager()
     for name in names:
         getattr(manager, f"add_{name}_pass")()
     manager.run(module, llvm.create_pass_builder(_machine(), llvm.create_pipeline_tuning_options()))
 
 
-def object_code(module: Any) -> bytes:
+def object_code(module: llvm.ModuleRef) -> bytes:
     return _machine().emit_object(module)
 
 
@@ -111,8 +121,8 @@ def assemble(text: str) -> bytes:
         return object_code(module)
 
 
-def link(code: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> Any:
-    """A mapping from exported names to addresses. The code is unloaded when the mapping is dropped."""
+def link(code: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> Library:
+    abi.verify()
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for name, address in imports.items():
         builder.import_symbol(name, address)
@@ -131,16 +141,16 @@ def cached(key: object, build: Callable[[], bytes]) -> bytes:
     return fetch(digest(environment(), key), build_alone)
 
 
-def library(key: object, write: Callable[[], object], exports: Sequence[str], imports: Mapping[str, int]) -> Any:
+def library(key: object, write: Callable[[], object], exports: Sequence[str], imports: Mapping[str, int]) -> Library:
     """Load the library that `key` describes in full. `write` supplies its IR unless it is cached."""
     return link(cached(key, lambda: assemble(str(write()))), exports, imports)
 
 
-def once(load: Callable[..., Any]) -> Callable[..., Any]:
+def once(load: Callable[..., T]) -> Callable[..., T]:
     """Memoise a loader whose code must be loaded once, and stay until the process ends."""
-    loaded: dict[tuple[Any, ...], Any] = {}
+    loaded: dict[tuple[Hashable, ...], T] = {}
 
-    def load_once(*arguments: Any) -> Any:
+    def load_once(*arguments: Hashable) -> T:
         if arguments not in loaded:
             with global_compiler_lock:
                 if arguments not in loaded:
@@ -154,14 +164,3 @@ def once(load: Callable[..., Any]) -> Callable[..., Any]:
 def keep_forever(thing: object) -> None:
     """Pool threads and array destructors still run native code while the interpreter shuts down."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
-
-
-def python_api(name: str, result: Any, *parameters: Any) -> Any:
-    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
-
-
-def numpy_api(slot: int) -> int:
-    """The address of a function in NumPy's C API table."""
-    pointer_of = python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    table = pointer_of(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
-    return ctypes.cast(table, ctypes.POINTER(ctypes.c_size_t))[slot]

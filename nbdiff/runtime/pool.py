@@ -7,33 +7,31 @@ The caller works too and never waits for a worker to wake. It runs alone while t
 
 import ctypes
 import os
-from typing import Any
 
 import numba
 
 from nbdiff.core.forks import in_each_child
 from nbdiff.runtime import native
-from nbdiff.runtime.ir import Function, Module, Value
+from nbdiff.runtime.ir import Function, Int, Unit, Value
+from nbdiff.tuning import SPINS, YIELD_EVERY
 
 MAX_THREADS = 256
-YIELD_EVERY = 32  # spins. A pause takes 3 to 140 cycles by processor, so the system call is what keeps time.
-SPINS = 400 * YIELD_EVERY  # about 0.3 ms: bridges the gap between two kernels, and soon gives the core back
 
 # Words of the shared state. Those that different threads write are a cache line apart.
 LIMIT, THREADS, STARTED, BUSY = range(4)  # THREADS is the limit as the present job found it
 JOB, TASK, CONTEXT = 16, 17, 18  # JOB is odd while workers may join
 JOINED = 32
-SEATS, SEAT_WORDS = 48, 16
-NEXT, END, ASLEEP, LOCK = 0, 1, 8, 9  # within a thread's seat
-STATE_WORDS = SEATS + MAX_THREADS * SEAT_WORDS
+RECORDS, RECORD_WORDS = 48, 16
+NEXT, END, ASLEEP, LOCK = 0, 1, 8, 9  # within a thread's record
+STATE_WORDS = RECORDS + MAX_THREADS * RECORD_WORDS
 
 
-def _state(f: Function, word: Any) -> Value:
+def _state(f: Function, word: Int) -> Value:
     return f.at(f.symbol("pool"), word)
 
 
-def _seat(f: Function, thread: Any, word: int) -> Value:
-    return _state(f, SEATS + thread * SEAT_WORDS + word)
+def _of_thread(f: Function, thread: Int, word: int) -> Value:
+    return _state(f, RECORDS + thread * RECORD_WORDS + word)
 
 
 def _load(f: Function, address: Value) -> Value:
@@ -52,21 +50,21 @@ def _relax(f: Function, spins: Value) -> None:
         f.call("SwitchToThread" if os.name == "nt" else "sched_yield", "i32")
 
 
-def _write_work(module: Module) -> None:
+def _write_work(module: Unit) -> None:
     f = module.define("work", "void", "i64")
     threads = f.load(_state(f, THREADS))
     task, context = f.load(_state(f, TASK), "ptr"), f.load(_state(f, CONTEXT), "ptr")
     with f.count(0, threads) as distance:
         owner = (f.arguments[0] + distance) % threads
-        end = f.load(_seat(f, owner, END))
-        with f.forever() as go_on_if:
-            go_on_if(_load(f, _seat(f, owner, NEXT)) < end)
-            chunk = _modify(f, "add", _seat(f, owner, NEXT), 1)
-            go_on_if(chunk < end)
+        end = f.load(_of_thread(f, owner, END))
+        with f.forever() as continue_if:
+            continue_if(_load(f, _of_thread(f, owner, NEXT)) < end)
+            chunk = _modify(f, "add", _of_thread(f, owner, NEXT), 1)
+            continue_if(chunk < end)
             f.call(task, "void", context, chunk)
 
 
-def _write_worker(module: Module) -> None:
+def _write_worker(module: Unit) -> None:
     f = module.define("worker", "void", "i64")
     thread, finished, spins = f.arguments[0], f.cell(0), f.cell(0)
     with f.forever():
@@ -83,12 +81,12 @@ def _write_worker(module: Module) -> None:
             _relax(f, spins.get())
             with f.when(spins.get() > SPINS):
                 # A job that opens just now is missed, which costs time only: the next one wakes us.
-                _modify(f, "xchg", _seat(f, thread, ASLEEP), 1)
-                f.call("PyThread_acquire_lock", "i32", f.load(_seat(f, thread, LOCK), "ptr"), f.constant(1, "i32"))
+                _modify(f, "xchg", _of_thread(f, thread, ASLEEP), 1)
+                f.call("PyThread_acquire_lock", "i32", f.load(_of_thread(f, thread, LOCK), "ptr"), f.constant(1, "i32"))
                 spins.set(0)
 
 
-def _write_parallel(module: Module) -> None:
+def _write_parallel(module: Unit) -> None:
     f = module.define("parallel", "void", "ptr", "ptr", "i64", public=True)
     task, context, chunks = f.arguments
     threads = f.load(_state(f, LIMIT))
@@ -98,36 +96,36 @@ def _write_parallel(module: Module) -> None:
     with f.when(alone.get()):
         with f.count(0, chunks) as chunk:
             f.call(task, "void", context, chunk)
-        f.leave()
+        f.ret()
     with f.when(f.load(_state(f, STARTED)) < threads - 1, rarely=True):
         with f.count(f.load(_state(f, STARTED)) + 1, threads) as thread:
             lock = f.call("PyThread_allocate_lock", "ptr")
             f.call("PyThread_acquire_lock", "i32", lock, f.constant(1, "i32"))  # so that the worker's acquire sleeps
-            f.store(lock, _seat(f, thread, LOCK))
+            f.store(lock, _of_thread(f, thread, LOCK))
             f.call("PyThread_start_new_thread", "i64", f.symbol("worker"), thread)
         f.store(threads - 1, _state(f, STARTED))
     f.store(threads, _state(f, THREADS))
     f.store(task, _state(f, TASK))
     f.store(context, _state(f, CONTEXT))
     with f.count(0, threads) as thread:
-        f.store(chunks * thread // threads, _seat(f, thread, NEXT))
-        f.store(chunks * (thread + 1) // threads, _seat(f, thread, END))
+        f.store(chunks * thread // threads, _of_thread(f, thread, NEXT))
+        f.store(chunks * (thread + 1) // threads, _of_thread(f, thread, END))
     _modify(f, "add", _state(f, JOB), 1)
-    with f.count(1, f.min(threads, chunks)) as thread, f.when(_load(f, _seat(f, thread, ASLEEP)) == 1):
-        _modify(f, "xchg", _seat(f, thread, ASLEEP), 0)
-        f.call("PyThread_release_lock", "void", f.load(_seat(f, thread, LOCK), "ptr"))
+    with f.count(1, f.min(threads, chunks)) as thread, f.when(_load(f, _of_thread(f, thread, ASLEEP)) == 1):
+        _modify(f, "xchg", _of_thread(f, thread, ASLEEP), 0)
+        f.call("PyThread_release_lock", "void", f.load(_of_thread(f, thread, LOCK), "ptr"))
     f.call("work", "void", 0)
     _modify(f, "add", _state(f, JOB), 1)
     spins = f.cell(0)
-    with f.forever() as go_on_if:
-        go_on_if(_load(f, _state(f, JOINED)) != 0)
+    with f.forever() as continue_if:
+        continue_if(_load(f, _state(f, JOINED)) != 0)
         spins.set(spins.get() + 1)
         _relax(f, spins.get())
     _modify(f, "xchg", _state(f, BUSY), 0)
 
 
-def _write() -> Module:
-    module = Module()
+def _write() -> Unit:
+    module = Unit()
     module.reserve("pool", 8 * STATE_WORDS)
     _write_work(module)
     _write_worker(module)
@@ -150,7 +148,7 @@ def limit_threads(count: int) -> None:
 
 
 @native.once
-def _library() -> Any:
+def _library() -> native.Library:
     library = native.library("pool", _write, ["parallel", "pool"], {})
     state = (ctypes.c_int64 * STATE_WORDS).from_address(library["pool"])
 

@@ -2,13 +2,15 @@
 
 import ctypes
 import importlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import get_cython_function_address, intrinsic
+
+from nbdiff.runtime.abi import BaseContext, Signature, TypingContext, cgutils
 
 _CYTHON = "cython:"
 
@@ -21,7 +23,7 @@ def address_of(symbol: str) -> int | None:
     return llvm.address_of_symbol(symbol) or ctypes.cast(getattr(ctypes.pythonapi, symbol, 0), ctypes.c_void_p).value
 
 
-def emit_call(builder: Any, module: str, name: str, result: Any, values: list[Any]) -> Any:
+def emit_call(builder: ir.IRBuilder, module: str, name: str, result: ir.Type, values: list[ir.Value]) -> ir.Value:
     """Call a function that a Cython module exports, or that a module of ours gives the `address(name)` of."""
     symbol = f"{_CYTHON}{module}:{name}"
     llvm.add_symbol(symbol, address_of(symbol))
@@ -29,16 +31,18 @@ def emit_call(builder: Any, module: str, name: str, result: Any, values: list[An
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, symbol), values)
 
 
-def cython_function(module: str, name: str, signature: Any) -> Any:
+def cython_function(module: str, name: str, signature: Signature) -> Callable[..., Any]:
     """A function of a Cython module's C API, such as `scipy.linalg.cython_lapack`, for use in kernels."""
 
-    def generate(context: Any, builder: Any, actual: Any, arguments: Any) -> Any:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, actual: Signature, arguments: Sequence[ir.Value]
+    ) -> ir.Value:
         result = ir.VoidType() if signature.return_type == types.void else context.get_value_type(signature.return_type)
         given = zip(cgutils.unpack_tuple(builder, arguments[0]), actual.args[0], signature.args, strict=True)
         returned = emit_call(builder, module, name, result, [context.cast(builder, *argument) for argument in given])
         return context.get_dummy_value() if signature.return_type == types.void else returned
 
-    def define(_: Any, *arguments: Any) -> Any:
+    def define(_: TypingContext, *arguments: types.Type) -> tuple[Signature, Callable[..., ir.Value]]:
         return signature.return_type(types.StarArgTuple.from_types(arguments)), generate
 
     define.__name__ = name

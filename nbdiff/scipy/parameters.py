@@ -13,8 +13,8 @@ import optree
 from nbdiff.core.errors import GradientError
 from nbdiff.core.op import ops
 from nbdiff.core.spec import Shape
-from nbdiff.core.tensor import Tensor, to_array
-from nbdiff.core.variable import Variable
+from nbdiff.core.tensor import Tensor, to_array, value_of
+from nbdiff.core.variable import Variable, label_of
 from nbdiff.ops.creation import asarray
 from nbdiff.transforms.custom.op import Substitution
 
@@ -24,7 +24,7 @@ class _Unassignable(Substitution):
 
     def write(self, variable: Variable, value: Tensor) -> Tensor:
         if id(variable) in self.values:
-            raise GradientError(f"the function assigns to {variable._label()} that SciPy is optimizing")
+            raise GradientError(f"the function assigns to {label_of(variable)} that SciPy is optimizing")
         return self.parent.write(variable, value)
 
 
@@ -49,7 +49,7 @@ def _contents(leaf: Any) -> Sequence[Any]:
     return [to_array(leaf)]
 
 
-class _Block(NamedTuple):
+class _Segment(NamedTuple):
     """Where one array or Variable lies in the vector."""
 
     leaf: int
@@ -65,12 +65,12 @@ class Parameters:
         is_array = isinstance(x0, Number | np.ndarray) or type(x0) is Tensor
         self.leaves, self.structure = _flatten(np.atleast_1d(x0) if is_array and not np.ndim(x0) else x0)
         found = {id(x): (i, x) for i, leaf in enumerate(self.leaves) for x in _contents(leaf)}  # tied ones count once
-        self.blocks, size = [], 0
+        self.segments, size = [], 0
         for i, x in found.values():
             is_variable = isinstance(x, Variable)
             if x.dtype.kind not in ("f" if is_variable else "fiub"):
-                raise TypeError(f"cannot optimize {x._label() if is_variable else 'parameters'} of dtype {x.dtype}")
-            self.blocks.append(_Block(i, slice(size, size + x.size), x.shape, x if is_variable else None))
+                raise TypeError(f"cannot optimize {label_of(x) if is_variable else 'parameters'} of dtype {x.dtype}")
+            self.segments.append(_Segment(i, slice(size, size + x.size), x.shape, x if is_variable else None))
             size += x.size
         if not size:
             raise ValueError("x0 holds nothing to optimize")
@@ -79,7 +79,7 @@ class Parameters:
     def at(self, vector: np.ndarray) -> Any:
         """The structure with plain arrays from `vector`. Its Variables are assigned."""
         leaves = list(self.leaves)
-        for leaf, place, shape, variable in self.blocks:
+        for leaf, place, shape, variable in self.segments:
             value = np.array(vector[place]).reshape(shape)
             if variable is None:
                 leaves[leaf] = value if shape else value[()]
@@ -92,7 +92,7 @@ class Parameters:
 
         def of_vector(vector: Any) -> Any:
             vector, leaves, values = asarray(vector), list(self.leaves), []
-            for leaf, place, shape, variable in self.blocks:
+            for leaf, place, shape, variable in self.segments:
                 value = ops.alias(vector if shape == vector.shape else vector[place].reshape(shape))
                 if variable is None:
                     leaves[leaf] = value
@@ -100,7 +100,7 @@ class Parameters:
                     values.append((variable, asarray(value, variable.dtype)))
             with _Unassignable(values):
                 results, structure = optree.tree_flatten(f(self.structure.unflatten(leaves)))
-                return structure.unflatten([x._read() if isinstance(x, Variable) else x for x in results])
+                return structure.unflatten([value_of(x) if isinstance(x, Variable) else x for x in results])
 
         return of_vector
 
@@ -113,7 +113,9 @@ class Parameters:
 
     def spread(self, entries: Sequence[Any]) -> np.ndarray:
         """The vector in which each leaf's entry is broadcast over that leaf."""
-        return np.concatenate([np.broadcast_to(entries[block.leaf], block.shape).ravel() for block in self.blocks])
+        return np.concatenate(
+            [np.broadcast_to(entries[segment.leaf], segment.shape).ravel() for segment in self.segments]
+        )
 
     def per_element(self, given: Any, role: str) -> Any:
         """A setting for each element, which may be given as SciPy takes it or in the structure of `x0`."""

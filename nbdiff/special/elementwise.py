@@ -106,6 +106,6 @@ def i1e(x: Any, /) -> Tensor:
 def polygamma(n: Any, x: Any) -> Tensor:
     """The n-th derivative of `digamma`, for integers n from 0 to 170, and NaN for others. float32 stays float32."""
     n = operand(n)
-    if n._spec.floating:
+    if n.spec.real_floating:
         raise TypeError(f"the order of polygamma must be an integer, not {n.dtype}")
     return ops.polygamma(n, x)

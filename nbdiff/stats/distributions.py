@@ -17,7 +17,7 @@ _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 def _promoted(*arguments: Any) -> list[Tensor]:
     """In one floating dtype, so that the logarithm of a Python scalar does not widen float32."""
     tensors = [operand(x) for x in arguments]
-    dtype = common_dtype(*(x._spec for x in tensors))
+    dtype = common_dtype(*(x.spec for x in tensors))
     return [cast(x, dtype if dtype.kind == "f" else FLOAT64) for x in tensors]
 
 

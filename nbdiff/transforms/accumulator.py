@@ -16,7 +16,7 @@ class ForwardAccumulator:
     def __init__(self, primals: Any, tangents: Any) -> None:
         handles, structure = tensors_of(primals, "a primal")
         make_sources(handles)
-        self._tangents = Tangents(handles, vectors_for(structure, tangents, [x._spec for x in handles], "tangent"))
+        self._tangents = Tangents(handles, vectors_for(structure, tangents, [x.spec for x in handles], "tangent"))
 
     def __enter__(self) -> Self:
         self._tangents.__enter__()
@@ -29,4 +29,4 @@ class ForwardAccumulator:
         """The tangent of each tensor in `y`: None, or zeros if so asked, where it does not depend on the primals."""
         wants_zeros, (handles, structure) = unconnected(unconnected_gradients), tensors_of(y, "what jvp is asked for")
         found = map(self._tangents.of, handles)
-        return structure.unflatten([zeros(x._spec) if t is None and wants_zeros else t for x, t in zip(handles, found)])
+        return structure.unflatten([zeros(x.spec) if t is None and wants_zeros else t for x, t in zip(handles, found)])

@@ -16,7 +16,7 @@ from nbdiff.core.errors import GradientError, name_of, warn
 from nbdiff.core.op import Gradients, ops
 from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.spec import make_spec
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.tensor import Tensor, snapshot
 from nbdiff.core.variable import Variable
 from nbdiff.kernels.toolkit.rule_helpers import cast, move_axis, unit, zeros
 from nbdiff.ops.creation import asarray
@@ -30,12 +30,12 @@ Argnums = int | Sequence[int]
 def _own(leaf: Any) -> Tensor:
     """An argument to differentiate by. A Variable is taken by reference."""
     if type(leaf) is Tensor and current() is EAGER:
-        value = Tensor(leaf._data, leaf._spec)
+        value = Tensor(leaf.payload, leaf.spec)
     elif hasattr(leaf, "trainable_variables"):
         raise TypeError("to differentiate by a module, pass its trainable_variables or use nd.implicit_value_and_grad")
     else:
         value = leaf if isinstance(leaf, Variable) else asarray(leaf)
-    if not value._spec.floating:
+    if not value.spec.has_derivative:
         raise TypeError(f"cannot differentiate by an argument of dtype {value.dtype}. Pass floats, such as 2.0 for 2.")
     return value
 
@@ -77,9 +77,9 @@ def _scalar(f: Function, value: Any) -> Tensor:
             f"{name_of(f)} must return a scalar, not {type(value).__name__}. For extra results, use has_aux=True."
         )
     value = own_handle(value)
-    if value._spec.shape or not value._spec.floating:
+    if value.spec.shape or not value.spec.has_derivative:
         raise TypeError(
-            f"{name_of(f)} must return a floating-point scalar, not {value._spec}. Sum it, or use nd.jacobian."
+            f"{name_of(f)} must return a floating-point scalar, not {value.spec}. Sum it, or use nd.jacobian."
         )
     return value
 
@@ -91,12 +91,12 @@ def _with_zeros(
         reason = explain.cause(tape, targets, [serial for source in sources for serial in tape.serials_of(source)])
         if reason in (explain.ASSIGNED, explain.EXITED):
             warn(f"the derivative of {name_of(f)} is zero, because {reason}")
-    return [zeros(x._spec) if g is None else g for x, g in zip(sources, found)]
+    return [zeros(x.spec) if g is None else g for x, g in zip(sources, found)]
 
 
 def _gradients(f: Function, tape: Recording, value: Tensor, sources: Sequence[Tensor]) -> list[Tensor]:
     tape.begin_answer(sources)
-    found = tape.backward([value], [unit(value._spec)], sources, release=True, sparse=True)
+    found = tape.backward([value], [unit(value.spec)], sources, release=True, sparse=True)
     return _with_zeros(f, tape, [value], sources, found)
 
 
@@ -145,10 +145,10 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> Any:
     with Recording(sources, persistent=True) as tape:
         result, aux = _split_aux(f, as_function(f)(*structure.unflatten(sources)), has_aux)
         leaves, layout = flatten(result := tree_map(asarray, result))
-        targets = [leaf._snapshot() for leaf in leaves]
+        targets = [snapshot(leaf) for leaf in leaves]
 
     def pullback(cotangent: Any) -> Any:
-        seeds = vectors_for(layout, cotangent, [x._spec for x in targets], "cotangent")
+        seeds = vectors_for(layout, cotangent, [x.spec for x in targets], "cotangent")
         tape.begin_answer(sources)
         return structure.unflatten(_with_zeros(f, tape, targets, sources, tape.backward(targets, seeds, sources)))
 
@@ -160,14 +160,14 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: b
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError("jvp takes its primals and tangents as tuples, with one entry per argument")
     sources, structure = _owned(tuple(primals))
-    vectors = vectors_for(structure, tuple(tangents), [x._spec for x in sources], "tangent")
+    vectors = vectors_for(structure, tuple(tangents), [x.spec for x in sources], "tangent")
     with Tangents(sources, vectors) as carried:
         result, aux = _split_aux(f, as_function(f)(*structure.unflatten(sources)), has_aux)
         outs, layout = flatten(result := tree_map(own_handle, result))
     found = [carried.of(out) for out in outs]
     if carried.cut and all(t is None for t in found):
         warn(f"the derivative of {name_of(f)} is zero, because {carried.cut}")
-    tangent = layout.unflatten([zeros(out._spec) if t is None else t for out, t in zip(outs, found)])
+    tangent = layout.unflatten([zeros(out.spec) if t is None else t for out, t in zip(outs, found)])
     return (result, tangent, aux) if has_aux else (result, tangent)
 
 
@@ -221,7 +221,7 @@ def _forward_column(pull: Function, outs: Sequence[Tensor], sources: Sequence[Te
             return pull(seeds)
 
     def push(tangent: Tensor) -> Gradients:
-        return transposed(checked, [x._spec for x in outs], _only(len(sources), j, tangent))
+        return transposed(checked, [x.spec for x in outs], _only(len(sources), j, tangent))
 
     source, blocks = sources[j], []
     for column, out in zip(over_basis(push, source.shape, source.dtype), outs):

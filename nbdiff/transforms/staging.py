@@ -10,9 +10,9 @@ import optree
 from nbdiff.core.graph import Graph
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import Spec
-from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.tensor import Tensor, operand, snapshot, value_of
 from nbdiff.core.tracer import Tracer
-from nbdiff.core.variable import Variable, trainable_flags
+from nbdiff.core.variable import trainable_flags
 
 FlatFunction = Callable[..., Sequence[Tensor]]
 
@@ -40,16 +40,18 @@ class Staged:
     def __init__(self, functions: Sequence[FlatFunction], specs: Sequence[Spec], created_are_local: bool) -> None:
         results, assigned = [], []  # for each function
         with Tracer(created_are_local, of_user=True) as tracer:
-            arguments = [tracer.new_input(spec)._data for spec in specs]
+            arguments = [tracer.new_input(spec).payload for spec in specs]
             for function in functions:
-                outs = function(*(Tensor(var, var.spec) for var in arguments))
-                results.append([tracer.var(out._read()) for out in outs])
+                outs = function(*(var.as_tensor() for var in arguments))
+                results.append([tracer.var(value_of(out)) for out in outs])
                 assigned.append(tracer.rewind())
             local = [state for state in tracer.variables.values() if state.initial is None]
             # Variables that start from a traced value, with their last one. They outlive only a first call.
-            self.newborn = [] if created_are_local else [(state.variable, tracer.var(state.value)) for state in local]
+            self.initialised = (
+                [] if created_are_local else [(state.variable, tracer.var(state.value)) for state in local]
+            )
             for state in local:
-                state.variable._data = tracer.new_input(state.variable._spec)._data  # so that any later use raises
+                state.variable.payload = tracer.new_input(state.variable.spec).payload  # so that any later use raises
         outside = {state.variable: state.initial for state in tracer.variables.values() if state.initial is not None}
         self.written = [x for x in outside if any(x in values for values in assigned)]
         self.writes = [not outside.keys().isdisjoint(values) for values in assigned]
@@ -72,9 +74,9 @@ class Staged:
     def operands(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         """The graphs' inputs. Open tapes do not hear of a Variable that is only overwritten."""
         tracer = current().tracer
-        unheard = tracer.peek if tracer else Variable._snapshot
-        written = [unheard(x) if x in self._unread else x._read() for x in self.written]
-        return [*written, *(x._read() for x in (*arguments, *self.hidden))]
+        unheard = tracer.peek if tracer else snapshot
+        written = [unheard(x) if x in self._unread else value_of(x) for x in self.written]
+        return [*written, *(value_of(x) for x in (*arguments, *self.hidden))]
 
     def finish(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Assign the written Variables, and return the other outputs."""

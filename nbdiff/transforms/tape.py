@@ -12,7 +12,7 @@ from nbdiff.core.aliasing import make_sources
 from nbdiff.core.errors import TracingError
 from nbdiff.core.op import Gradients
 from nbdiff.core.recorder import current
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.tensor import Tensor, value_of
 from nbdiff.core.variable import Variable
 from nbdiff.kernels.toolkit.rule_helpers import unit, zeros
 from nbdiff.transforms import jacobians
@@ -74,13 +74,13 @@ class GradientTape:
         (targets, layout), (handles, structure) = tensors_of(target, "a target"), tensors_of(sources, "a source")
         seeds: Gradients = [None] * len(targets)
         if output_gradients is not None:
-            seeds = vectors_for(layout, output_gradients, [x._spec for x in targets], "output gradient")
-        seeds = [unit(x._spec) if seed is None else seed for x, seed in zip(targets, seeds)]
+            seeds = vectors_for(layout, output_gradients, [x.spec for x in targets], "output gradient")
+        seeds = [unit(x.spec) if seed is None else seed for x, seed in zip(targets, seeds)]
         targets = [self._value_of(x) for x in targets]
         recording.begin_answer(handles)
         gradients = recording.backward(targets, seeds, handles, release=not recording.persistent, sparse=True)
         if wants_zeros:
-            gradients = [zeros(x._spec) if g is None else g for x, g in zip(handles, gradients)]
+            gradients = [zeros(x.spec) if g is None else g for x, g in zip(handles, gradients)]
         return structure.unflatten(gradients)
 
     def jacobian(self, target: Tensor, sources: Any, unconnected_gradients: str = "none") -> Any:
@@ -106,11 +106,11 @@ class GradientTape:
 
     def _value_of(self, target: Tensor) -> Tensor:
         """A watched Variable is connected to itself, even if no op read it."""
-        if not target._is_variable:
+        if not isinstance(target, Variable):
             return target
-        value = target._read()
+        value = value_of(target)
         if watched := self._recording.watched.get(id(target)):
-            self._recording.follow(watched, value)
+            self._recording.track(watched, value)
         return value
 
     def _steered(self, method: str) -> Recording:

@@ -9,7 +9,7 @@ import optree
 from nbdiff.core.errors import GradientError
 from nbdiff.core.op import ops
 from nbdiff.core.spec import Spec
-from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.tensor import Tensor, operand, snapshot
 from nbdiff.kernels.toolkit.rule_helpers import cast
 from nbdiff.ops.creation import asarray
 
@@ -23,7 +23,7 @@ def is_array(leaf: Any) -> bool:
 
 def own_handle(leaf: Any) -> Tensor:
     """A result as a Tensor that nobody else holds."""
-    return leaf._snapshot() if type(leaf) is Tensor and not leaf._spec.weak else asarray(leaf)
+    return snapshot(leaf) if type(leaf) is Tensor and not leaf.spec.weak else asarray(leaf)
 
 
 def tensors_of(tree: Any, role: str) -> tuple[list[Tensor], Any]:
@@ -46,9 +46,9 @@ def vectors_for(structure: Any, tree: Any, specs: Sequence[Spec], role: str) -> 
         raise GradientError(f"the {role}s do not have the structure of their tensors: {error}") from None
     vectors = [None if leaf is None else operand(leaf) for leaf in leaves]
     for vector, spec in zip(vectors, specs):
-        if vector is not None and spec.floating and vector.shape != spec.shape:
+        if vector is not None and spec.has_derivative and vector.shape != spec.shape:
             raise GradientError(f"got a {role} of shape {vector.shape} for a tensor of shape {spec.shape}")
-    return [None if v is None or not spec.floating else cast(v, spec.dtype) for v, spec in zip(vectors, specs)]
+    return [None if v is None or not spec.has_derivative else cast(v, spec.dtype) for v, spec in zip(vectors, specs)]
 
 
 def unconnected(choice: str) -> bool:
@@ -67,7 +67,7 @@ def ravel_tree(tree: Any) -> tuple[Tensor, Any]:
     """All the leaves as one vector, and the function that turns such a vector back into the tree."""
     leaves, structure = flatten(tree)
     parts = [asarray(leaf) for leaf in leaves]
-    specs, ends = [part._spec for part in parts], np.cumsum([0, *(part.size for part in parts)]).tolist()
+    specs, ends = [part.spec for part in parts], np.cumsum([0, *(part.size for part in parts)]).tolist()
     dtype = np.result_type(*(spec.dtype for spec in specs)) if specs else np.dtype(float)
 
     def unravel(vector: Any) -> Any:

@@ -13,10 +13,10 @@ from nbdiff.core.aliasing import freeze
 from nbdiff.core.errors import TracingError, name_of
 from nbdiff.core.graph import Graph, Node
 from nbdiff.core.op import Mask, ops
+from nbdiff.core.protocols import ElementwiseOp
 from nbdiff.core.spec import Spec, make_spec
 from nbdiff.core.tensor import Tensor, operand
 from nbdiff.core.tracer import trace
-from nbdiff.kernels.toolkit.families import Elementwise
 from nbdiff.kernels.toolkit.rule_helpers import cast, move_axis, with_batch
 from nbdiff.ops.arguments import one_axis, tensor
 from nbdiff.transforms.staging import Flattened, stage
@@ -42,7 +42,7 @@ def _one_by_one(node: Node, size: int, batched: Mask, operands: Sequence[Tensor]
         result = node.op(*(ops.weaken(x) if var.spec.weak else x for x, var in zip(given, node.inputs)), **node.params)
         return result if node.op.multiple else [result]
 
-    graph = trace(body, [example_spec(operands[i]) if batched[i] else operands[i]._spec for i in order])
+    graph = trace(body, [example_spec(operands[i]) if batched[i] else operands[i].spec for i in order])
     results = ops.scan(
         *(operands[i] for i in order), body=graph, carries=0, scanned=sum(batched), length=size, reverse=False
     )
@@ -58,9 +58,9 @@ def replay_batched(
         operands, mask = _unwrapped(values)
         if not any(mask):
             return node.op(*operands, **node.params)
-        if isinstance(node.op, Elementwise) and any(var.spec.weak for var in compress(node.inputs, mask)):
+        if isinstance(node.op, ElementwiseOp) and any(var.spec.weak for var in compress(node.inputs, mask)):
             # A batch of Python scalars is an ordinary array, which must not widen the other operands.
-            dtypes, _ = node.op.signature(*(var.spec for var in node.inputs), **node.params)
+            dtypes, _ = node.op.dtypes(*(var.spec for var in node.inputs), **node.params)
             operands = [cast(x, dtype) for x, dtype in zip(operands, dtypes)]
         if (result := node.op.batch(size, mask, *operands, **node.params)) is NotImplemented:
             result = _one_by_one(node, size, mask, operands)

@@ -103,7 +103,7 @@ def test_a_chain_of_layers_reuses_each_products_memory(peak_bytes):
 @pytest.mark.parametrize("name", "add divide chain sqrt floor absolute exp log tanh sigmoid sin maximum erf".split())
 def test_common_kernels_vectorise(name, dtype):
     op, dtype = nd.registry[name], np.dtype(dtype)
-    assert not scalar_code(op.forward, (dtype,) * len(op.rules), dtype).imports  # one called lane by lane has some
+    assert not scalar_code(op.kernel, (dtype,) * len(op.rules), dtype).imports  # one called lane by lane has some
 
 
 @pytest.mark.parametrize("vector_bytes", [16, 64], ids=["NEON", "AVX-512"])

@@ -3,13 +3,16 @@
 After adding to the API, run `python -m integration.test_api` in `tests/` to add to that list.
 """
 
+import ast
 import inspect
 import json
+import re
 
 import pytest
 
 import nbdiff as nd
-from support import DATA
+from nbdiff.core.tensor import INTERNAL
+from support import DATA, ROOT
 
 RELEASED = DATA / "api.json"
 PREFIXES = {"KEYWORD_ONLY": "*", "VAR_POSITIONAL": "...", "VAR_KEYWORD": "*..."}
@@ -30,7 +33,7 @@ def public(name, thing):
     is_ours = getattr(thing, "__module__", getattr(thing, "__name__", "")).startswith("nbdiff")
     if is_ours and (inspect.ismodule(thing) or inspect.isclass(thing)):
         for member in dir(thing):
-            if not member.startswith("_") and not hasattr(Exception, member):
+            if not member.startswith("_") and member not in INTERNAL and not hasattr(Exception, member):
                 yield from public(f"{name}.{member}", getattr(thing, member))
 
 
@@ -58,6 +61,14 @@ def test_what_was_released_still_works_and_nothing_else_is_exposed():
 @pytest.mark.parametrize("new", ["b=1 a", "a", "a b", "a b=1 c", "a *b=1", "a b=2", "a b=1.0"])
 def test_a_breaking_signature_is_noticed(new):
     assert still_serves(["a", "b=1"], ["a=0", "b=1", "*c=2"]) and not still_serves(["a", "b=1"], new.split())
+
+
+def test_only_the_core_reads_the_private_members_of_a_tensor():
+    private = {name for name in dir(nd.Variable) if re.fullmatch("_[a-z_]+[a-z]", name)}
+    outside = [path for path in (ROOT / "nbdiff").rglob("*.py") if path.parent.name != "core"]
+    nodes = [(path.name, node) for path in outside for node in ast.walk(ast.parse(path.read_text()))]
+    assert {"_links", "_read"} <= private and not set(INTERNAL) & set(dir(nd.ones(1)))
+    assert [(name, x.lineno) for name, x in nodes if isinstance(x, ast.Attribute) and x.attr in private] == []
 
 
 def test_names_from_other_libraries_point_to_ours():

@@ -61,7 +61,7 @@ def test_many_shapes_keep_few_traces_and_warn_once():
     @nd.jit
     def f(scale, batch):
         held = nd.asarray([0.0, 1.0])
-        captured.append(weakref.ref(held._data))  # lives as long as the trace
+        captured.append(weakref.ref(held.payload))  # lives as long as the trace
         return scale * batch[:2] + held
 
     with pytest.warns(nd.RetraceWarning, match="'batch'") as seen:

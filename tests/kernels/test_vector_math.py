@@ -159,7 +159,7 @@ def test_special_values_match_numpy(name, dtype):
 @every_dtype
 def test_calls_libm_only_for_rare_lanes(name, dtype):
     op, dtype = nd.registry[name], np.dtype(dtype)
-    instructions = scalar_code(op.forward, (dtype,) * len(op.rules), dtype).instructions
+    instructions = scalar_code(op.kernel, (dtype,) * len(op.rules), dtype).instructions
     masks = [operands[0] for _, action, _, _, *operands in instructions if action == "each"]
     assert ["i1", "true"] not in masks if name in PERIODIC else not masks
 
@@ -196,7 +196,7 @@ def test_small_constant_powers(exponent, dtype):
 
 
 def test_a_small_constant_power_is_one_op():
-    graph = trace(lambda x: [x**-1.5], [nd.ones(3)._spec])
+    graph = trace(lambda x: [x**-1.5], [nd.ones(3).spec])
     assert [node.op.name for node in graph.nodes] == ["constant_power"]
 
 

@@ -10,20 +10,27 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from nbdiff.compiler.expr import Access, Affine, Buffer, Expressions, along, combination
-from nbdiff.compiler.steps import Band, KernelCall, Loop, Product, Repeat, Step, View, Write, storages
-
-# Work is counted in instructions on 16 bytes, of which a core does one to two per cycle.
-PARALLEL_WORK = 60_000  # less than this is over before a second thread pays
-CHUNK_WORK, MAX_CHUNKS = 30_000, 64
-CHUNK_BYTES, SCRATCH_BYTES = 192 << 10, 384 << 10
-KERNEL_WORK = 200
-MIN_UNITS = 8
-PRODUCT_ROWS, PRODUCT_COLUMNS = 48, 64  # fewer per chunk, and packing the other operand dominates
-VECTOR_SPAN = 64  # a chunk of a flat loop is a whole number of vectors
-REDUCED_ROWS = 16  # per chunk, so that partial results stay small beside the input
+from nbdiff.compiler.steps import Band, KernelCall, Loop, Product, Repeat, Step, Strided, Write, storages
+from nbdiff.tuning import (
+    CHUNK_BYTES,
+    CHUNK_WORK,
+    KERNEL_WORK,
+    LINE_ELEMENTS,
+    MAX_CHUNKS,
+    MIN_UNITS,
+    NARROW_PRODUCT,
+    OWN_KERNEL_WORK,
+    PARALLEL_WORK,
+    PRODUCT_COLUMNS,
+    PRODUCT_OVERHEAD,
+    PRODUCT_ROWS,
+    REDUCED_ROWS,
+    SCRATCH_BYTES,
+    TILE_ROWS,
+    VECTOR_SPAN,
+)
 
 
 def _ceiling(a: int, b: int) -> int:
@@ -40,17 +47,23 @@ def work(step: Step) -> int:
         return step.size * (step.length + 2) * max([width, *(load.dtype.itemsize for load in step.loads)]) // 16
     if isinstance(step, Product):
         _, n, k = step.extents
-        return math.prod(step.out.shape[:-1]) * max(n, 8) * (k + 4) * step.out.dtype.itemsize // 16
+        return (
+            math.prod(step.out.shape[:-1])
+            * max(n, NARROW_PRODUCT)
+            * (k + PRODUCT_OVERHEAD)
+            * step.out.dtype.itemsize
+            // 16
+        )
     if isinstance(step, KernelCall):  # a guess, since we cannot see inside
         elements = sum(math.prod(view.shape) for view in (*step.inputs, *step.outputs))
-        return KERNEL_WORK * math.prod(step.batch) + elements * (KERNEL_WORK if step.op.foreign else 2)
+        return KERNEL_WORK * math.prod(step.batch) + elements * (KERNEL_WORK if step.op.foreign else OWN_KERNEL_WORK)
     if isinstance(step, Band):
         return sum(map(work, step.steps))
     inner = sum(work(part) for block in step.blocks for part in block)
     return inner * (PARALLEL_WORK if step.count is None else step.count) if isinstance(step, Repeat) else inner
 
 
-class _Rows:
+class _Sliced:
     """A step seen along its leading axis."""
 
     def __init__(self, step: Loop | Product) -> None:
@@ -91,10 +104,10 @@ class _Rows:
         for view in product.views:
             self._note(view.buffer, view.offset, *_leading(view, view is product.right and not batch))
         if not batch:
-            self.least, self.multiple = PRODUCT_ROWS, 6
+            self.least, self.multiple = PRODUCT_ROWS, TILE_ROWS
 
 
-def _leading(view: View, shared: bool) -> tuple[Sequence[int], Sequence[int]]:
+def _leading(view: Strided, shared: bool) -> tuple[Sequence[int], Sequence[int]]:
     """Strides and extents, with the batch axes as one. No strides if they are not evenly spaced."""
     if shared or len(view.shape) <= 3:
         return () if shared else view.strides, view.shape
@@ -112,11 +125,11 @@ def _in_registers(loop: Loop, write: Write) -> bool:
 class _Run:
     """Consecutive steps that can share chunks."""
 
-    def __init__(self, rows: _Rows) -> None:
+    def __init__(self, rows: _Sliced) -> None:
         self.members, self.units = [rows], rows.count
         self.local, self.written = dict(rows.local), set(rows.written)
 
-    def add(self, rows: _Rows) -> bool:
+    def add(self, rows: _Sliced) -> bool:
         units = math.gcd(self.units, rows.count)
         if units < MIN_UNITS or self.members[-1].step.fallible or _by_columns(rows) or _by_columns(self.members[0]):
             return False
@@ -149,7 +162,7 @@ class _Run:
         return size if multiple > size else _ceiling(size, multiple) * multiple
 
 
-def _by_columns(rows: _Rows) -> bool:
+def _by_columns(rows: _Sliced) -> bool:
     """Whether a product's right operand is so large that each thread should pack only its own part."""
     step = rows.step
     if not isinstance(step, Product) or len(step.out.shape) > 2:
@@ -160,7 +173,7 @@ def _by_columns(rows: _Rows) -> bool:
 
 
 def form_bands(block: Sequence[Step], specialised: bool, exprs: Expressions) -> list[Step]:
-    parts: list[Any] = []
+    parts: list[Step | _Run] = []
     for step in block:
         for inner in step.blocks:
             inner[:] = form_bands(inner, True, exprs)
@@ -169,7 +182,7 @@ def form_bands(block: Sequence[Step], specialised: bool, exprs: Expressions) -> 
         if not isinstance(step, Loop | Product):
             parts.append(step)
             continue
-        rows = _Rows(step)
+        rows = _Sliced(step)
         if not (specialised and parts and isinstance(parts[-1], _Run) and parts[-1].add(rows)):
             parts.append(_Run(rows))
     return [step for part in parts for step in (_bands(part, specialised, exprs) if isinstance(part, _Run) else [part])]
@@ -181,7 +194,7 @@ def _bands(run: _Run, specialised: bool, exprs: Expressions) -> list[Step]:
     if isinstance(first.step, Product) and _by_columns(first) and first.work >= PARALLEL_WORK:
         columns = first.step.out.shape[1]
         chunks = _power_of_two_below(min(first.work // CHUNK_WORK, columns // PRODUCT_COLUMNS, MAX_CHUNKS))
-        span = _ceiling(columns, chunks * 16) * 16
+        span = _ceiling(columns, chunks * LINE_ELEMENTS) * LINE_ELEMENTS
         return [Band([first.step], _ceiling(columns, span), [span], by_columns=True)]
     size = run.units_per_chunk()
     band = Band([], _ceiling(run.units, size), [])
@@ -201,7 +214,7 @@ def _bands(run: _Run, specialised: bool, exprs: Expressions) -> list[Step]:
 
 
 def _alone(loop: Loop) -> Band:
-    run = _Run(_Rows(loop))
+    run = _Run(_Sliced(loop))
     size = run.units_per_chunk()
     return Band([loop], _ceiling(run.units, size), [size])
 
@@ -218,7 +231,7 @@ def _staged(
     if direct and not split:
         return write
     size, count = target.buffer.size, chunks if split else 1
-    pitch = size if direct or not split else _ceiling(size, 16) * 16  # chunks that keep adding share no cache line
+    pitch = size if direct or not split else _ceiling(size, LINE_ELEMENTS) * LINE_ELEMENTS
     partials = Buffer(dtype, pitch * count)
     if not direct:
         start = Write(Access(partials, along(0)), exprs.constant(write.reduction.identity(dtype), dtype))
@@ -239,7 +252,7 @@ def keep_scratch(block: Sequence[Step], outside: set[Buffer], specialised: bool 
     users = Counter(buffer for step in block for buffer in storages(step))
     for step in block:
         for inner in step.blocks:
-            keep_scratch(inner, storages(step) | {row.buffer for row in getattr(step, "rows", ())})
+            keep_scratch(inner, storages(step) | {row.buffer for row in step.rows})
         if isinstance(step, Band):
             private = [
                 buffer for buffer in step.scratch if specialised and users[buffer] == 1 and buffer not in outside

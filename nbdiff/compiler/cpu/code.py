@@ -1,12 +1,12 @@
 """A program as plain nested tuples: all that the emitter sees, and so all that the cache key needs.
 
-In a specialised program every extent, stride and offset is an int. In a generic one it is a `Slot` in a table that is
-passed at run time, so one piece of code serves every shape.
+In a specialised program every extent, stride and offset is an int. In a generic one it is a `Slot` in the shape table,
+which is passed at run time, so one piece of code serves every shape.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 from nbdiff.compiler.cpu.widen import ScalarCode
 from nbdiff.core.spec import DType
@@ -27,20 +27,26 @@ class Address(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    """An `Expr`, with earlier instructions for arguments."""
+    """An `Expr` of the class named `opcode`, with earlier instructions for arguments. It sets the fields it needs."""
 
-    kind: str
+    opcode: str
     dtype: DType
     args: tuple[int, ...]
-    detail: Any
+    constant: str = ""  # as text, so that -0.0 differs from 0.0, and NaN equals NaN
+    address: Address = Address(0, 0, ())  # of a load, or the function of the position in a `Ramp` or `Within`
+    extent: Number = 0
+    site: int = 0
+    kernel: ScalarCode | None = None
 
 
 class Output(NamedTuple):
+    """A `Write`."""
+
     address: Address
     dtype: DType
     value: int
     combine: ScalarCode | None
-    identity: Any
+    identity: str
     accumulates: bool
     chunk_stride: Number
 
@@ -68,52 +74,70 @@ class ProductCode(NamedTuple):
     views: tuple[Address, ...]  # left, right, out
 
 
-class Home(NamedTuple):
-    """Where a buffer is: an `argument`, in the `workspace`, a `local`, a `row` or a band's `scratch`."""
+class Location(NamedTuple):
+    """Where a buffer is."""
 
-    kind: str
+    kind: Literal["argument", "workspace", "local", "row", "scratch"]
     key: Number
     nbytes: int = 0
 
 
 class BandCode(NamedTuple):
     chunks: Number
-    parts: tuple[tuple[LoopCode | ProductCode, tuple[Home, ...]], ...]
+    parts: tuple[tuple[LoopCode | ProductCode, tuple[Location, ...]], ...]
     fallible: bool
+
+
+class KernelArray(NamedTuple):
+    location: Location
+    itemsize: int
+    address: Address  # of its part for each position in the batch
+    core_shape: tuple[Number, ...]
 
 
 class KernelCode(NamedTuple):
     symbol: str
     batch: tuple[Number, ...]
-    arrays: tuple[tuple[Home, int, Address, tuple[Number, ...]], ...]  # with item size and core shape
+    arrays: tuple[KernelArray, ...]
     integers: tuple[Number, ...]
     chunks: Number
     site: int
 
 
 class BranchCode(NamedTuple):
-    flag: Home
+    flag: Location
     offset: Number
-    then: tuple[Any, ...]
-    otherwise: tuple[Any, ...]
+    then: BlockCode
+    otherwise: BlockCode
+
+
+class RowCode(NamedTuple):
+    row: Location
+    parent: Location
+    first_byte: int
+    bytes_per_iteration: int
 
 
 class RepeatCode(NamedTuple):
-    rounds: int | None
-    rows: tuple[tuple[Home, Home, Number, Number], ...]  # row, parent, first byte, bytes per round
-    test: tuple[Any, ...]
-    flag: Home | None
-    body: tuple[Any, ...]
-    look_every: int  # rounds between two looks at the clock, for Ctrl-C
+    iterations: int | None
+    rows: tuple[RowCode, ...]
+    test: BlockCode
+    flag: Location | None
+    body: BlockCode
+    look_every: int  # iterations between two looks at the clock, for Ctrl-C
 
 
 class HistoryCode(NamedTuple):
     stack: int
-    buffers: tuple[tuple[Home, int], ...]
-    flag: Home | None
+    buffers: tuple[tuple[Location, int], ...]  # each with its size in bytes
+    flag: Location | None
 
 
 class TimedCode(NamedTuple):
-    code: Any
-    counters: Home
+    code: StepCode
+    counters: Location
     position: int
+
+
+StepCode = BandCode | KernelCode | BranchCode | RepeatCode | HistoryCode | TimedCode
+BlockCode = tuple[StepCode, ...]

@@ -1,39 +1,66 @@
-"""From steps to their code: buffers get homes, and a generic program's numbers move to a table."""
+"""From steps to their code: buffers get locations, and a generic program's numbers move to a table."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from nbdiff.compiler.cpu.bands import work
 from nbdiff.compiler.cpu.code import (
     Address,
     Axis,
     BandCode,
+    BlockCode,
     BranchCode,
     HistoryCode,
-    Home,
     Instruction,
+    KernelArray,
     KernelCode,
+    Location,
     LoopCode,
     Number,
     Output,
     ProductCode,
     RepeatCode,
+    RowCode,
     Slot,
+    StepCode,
     TimedCode,
 )
 from nbdiff.compiler.cpu.front_end import scalar_code
 from nbdiff.compiler.cpu.widen import ScalarCode
-from nbdiff.compiler.expr import Access, Affine, Buffer, Expr, Site
+from nbdiff.compiler.expr import (
+    Access,
+    Affine,
+    Apply,
+    Buffer,
+    CheckedIndex,
+    Constant,
+    Expr,
+    Load,
+    Ramp,
+    Require,
+    Site,
+    Within,
+)
 from nbdiff.compiler.memory import Workspace
-from nbdiff.compiler.steps import Band, Branch, History, KernelCall, Loop, Product, Repeat, Step, View, Write, all_steps
+from nbdiff.compiler.steps import (
+    Band,
+    Branch,
+    History,
+    KernelCall,
+    Loop,
+    Product,
+    Repeat,
+    Step,
+    Strided,
+    Write,
+    all_steps,
+)
 from nbdiff.core.spec import DType
-
-GENERIC_RANK = 3  # generic loops are padded to this, so that most ranks share their code
-SHORT_ROW, MANY_ROWS = 16, 1024  # so many rows this short get generic code for their length, which needs no masks
-WORK_PER_LOOK = 50_000  # in a loop, between two looks at the clock
+from nbdiff.runtime.abi import Dispatcher
+from nbdiff.tuning import GENERIC_RANK, ITERATION_WORK, MANY_ROWS, SHORT_ROW, WORK_PER_LOOK
 
 
 class Description:
@@ -45,21 +72,21 @@ class Description:
         specialised: bool,
         counters: int | None,
     ) -> None:
-        self.numbers: list[int] = []
+        self.shape_table: list[int] = []
         self.sites: dict[Site, int] = {}
         self.imports: dict[str, int] = {}
         self.labels: list[str] = []  # of the timed steps
         self._specialised, self._workspace = specialised, workspace
-        self._homes = {buffer: Home("argument", position) for position, buffer in enumerate(arguments)}
-        self._counters = None if counters is None else Home("argument", counters)
+        self._locations = {buffer: Location("argument", position) for position, buffer in enumerate(arguments)}
+        self._counters = None if counters is None else Location("argument", counters)
         self._stacks: dict[object, int] = {}
         self.code = self._block(steps)
 
     def _number(self, value: int) -> Number:
         if self._specialised:
             return value
-        self.numbers.append(value)
-        return Slot(len(self.numbers) - 1)
+        self.shape_table.append(value)
+        return Slot(len(self.shape_table) - 1)
 
     def _all(self, values: Sequence[int]) -> tuple[Number, ...]:
         return tuple(map(self._number, values))
@@ -67,21 +94,21 @@ class Description:
     def _site(self, site: Site) -> int:
         return self.sites.setdefault(site, len(self.sites) + 1)
 
-    def _home(self, buffer: Buffer) -> Home:
+    def _location(self, buffer: Buffer) -> Location:
         buffer = buffer.storage
-        if buffer not in self._homes:
+        if buffer not in self._locations:
             offset = self._workspace.offsets.get(buffer)
-            local = Home("local", len(self._homes), buffer.nbytes)
-            self._homes[buffer] = local if offset is None else Home("workspace", self._number(offset))
-        return self._homes[buffer]
+            local = Location("local", len(self._locations), buffer.nbytes)
+            self._locations[buffer] = local if offset is None else Location("workspace", self._number(offset))
+        return self._locations[buffer]
 
-    def _scalar(self, op: Any, dtypes: Sequence[DType], result: DType) -> ScalarCode:
-        code = scalar_code(op.forward, tuple(dtypes), result)
+    def _scalar(self, kernel: Dispatcher, dtypes: Sequence[DType], result: DType) -> ScalarCode:
+        code = scalar_code(kernel, tuple(dtypes), result)
         self.imports.update(code.imports)
         return code
 
-    def _block(self, steps: Sequence[Step]) -> tuple[Any, ...]:
-        describers: dict[type, Any] = {
+    def _block(self, steps: Sequence[Step]) -> BlockCode:
+        describers: dict[type, Callable[..., StepCode]] = {
             Band: self._band,
             KernelCall: self._kernel,
             Branch: self._branch,
@@ -90,7 +117,7 @@ class Description:
         }
         return tuple(self._timed(step, describers[type(step)](step)) for step in steps)
 
-    def _timed(self, step: Step, code: Any) -> Any:
+    def _timed(self, step: Step, code: StepCode) -> StepCode:
         if self._counters is None or not isinstance(step, Band | KernelCall):
             return code
         self.labels.append("+".join(dict.fromkeys(step.labels)))
@@ -98,23 +125,23 @@ class Description:
 
     def _band(self, band: Band) -> BandCode:
         for buffer, size in band.scratch.items():
-            self._homes[buffer] = Home("scratch", len(self._homes), size * buffer.dtype.itemsize)
+            self._locations[buffer] = Location("scratch", len(self._locations), size * buffer.dtype.itemsize)
         parts = []
         for step, span in zip(band.steps, band.spans):
             span = span if band.chunks > 1 else 0
             if isinstance(step, Loop):
                 describer = _LoopDescriber(self, step)
-                code: Any = describer.describe(span)
+                code: LoopCode | ProductCode = describer.describe(span)
                 buffers = list(describer.pointers)
             else:
                 code, buffers = self._product(step, span, band.by_columns), [view.buffer for view in step.views]
-            parts.append((code, tuple(map(self._home, buffers))))
+            parts.append((code, tuple(map(self._location, buffers))))
         return BandCode(self._number(band.chunks), tuple(parts), band.fallible)
 
     def _axis(self, extent: int, span: int) -> Axis:
         return Axis(*self._all([extent, span, span or extent]))
 
-    def _view(self, view: View, pointer: int, padding: int = 0) -> Address:
+    def _view(self, view: Strided, pointer: int, padding: int = 0) -> Address:
         return Address(pointer, self._number(view.offset), self._all((0,) * padding + view.strides))
 
     def _product(self, product: Product, span: int, by_columns: bool) -> ProductCode:
@@ -129,8 +156,8 @@ class Description:
         symbol, rank = f"array_kernel{len(self.imports)}", len(call.batch)
         self.imports[symbol] = call.address
         arrays = tuple(
-            (
-                self._home(view.buffer),
+            KernelArray(
+                self._location(view.buffer),
                 view.dtype.itemsize,
                 self._view(view._replace(strides=view.strides[:rank]), 0),
                 self._all(view.shape[rank:]),
@@ -142,24 +169,26 @@ class Description:
         return KernelCode(symbol, batch, arrays, integers, chunks, self._site(call.site))
 
     def _branch(self, branch: Branch) -> BranchCode:
-        flag = self._home(branch.flag.buffer), self._number(branch.flag.offset)
+        flag = self._location(branch.flag.buffer), self._number(branch.flag.offset)
         return BranchCode(*flag, self._block(branch.then), self._block(branch.otherwise))
 
     def _repeat(self, repeat: Repeat) -> RepeatCode:
         rows = []
         for row in repeat.rows:
-            self._homes[row.buffer], size = Home("row", len(self._homes)), row.buffer.dtype.itemsize
-            rows.append((self._homes[row.buffer], self._home(row.parent), row.offset * size, row.stride * size))
+            self._locations[row.buffer], size = Location("row", len(self._locations)), row.buffer.dtype.itemsize
+            rows.append(
+                RowCode(self._locations[row.buffer], self._location(row.parent), row.offset * size, row.stride * size)
+            )
         steps = [*repeat.test, *repeat.body]
-        is_opaque = any(isinstance(step, KernelCall) for step in all_steps(steps))  # a round may take any time
-        look_every = 1 if is_opaque else 1 << (WORK_PER_LOOK // (20 + sum(map(work, steps)))).bit_length()
-        test, flag = self._block(repeat.test), self._home(repeat.flag) if repeat.flag else None
+        is_opaque = any(isinstance(step, KernelCall) for step in all_steps(steps))  # an iteration may take any time
+        look_every = 1 if is_opaque else 1 << (WORK_PER_LOOK // (ITERATION_WORK + sum(map(work, steps)))).bit_length()
+        test, flag = self._block(repeat.test), self._location(repeat.flag) if repeat.flag else None
         return RepeatCode(repeat.count, tuple(rows), test, flag, self._block(repeat.body), look_every)
 
     def _history(self, history: History) -> HistoryCode:
-        buffers = tuple((self._home(buffer), buffer.nbytes) for buffer in history.buffers)
+        buffers = tuple((self._location(buffer), buffer.nbytes) for buffer in history.buffers)
         stack = self._stacks.setdefault(history.stack, len(self._stacks))
-        return HistoryCode(stack, buffers, self._home(history.flag) if history.flag else None)
+        return HistoryCode(stack, buffers, self._location(history.flag) if history.flag else None)
 
 
 def _has_short_rows(loop: Loop) -> bool:
@@ -187,12 +216,11 @@ class _LoopDescriber:
         if self.short_rows:
             _, length = loop.axes[-1]
             axes[-1] = Axis(length, 0, length)
-        indices = {x for expr in loop.exprs if expr.kind == "position" for x in expr.args}
+        indices = {x for expr in loop.exprs if isinstance(expr, CheckedIndex) for x in expr.args}
         indices |= {x for access in loop.accesses for x, _ in access.lookups}
         instructions = []
         for expr in loop.exprs:
-            args = tuple(map(self._position, expr.args))
-            instructions.append(Instruction(expr.kind, expr.dtype, args, self._detail(expr, expr in indices)))
+            instructions.append(self._instruction(expr, expr in indices))
             self.positions[expr] = len(self.positions)
         outputs = tuple(map(self._output, loop.statements))
         return LoopCode(tuple(axes), loop.vector_axis % max(1, len(axes)), tuple(instructions), outputs)
@@ -220,26 +248,30 @@ class _LoopDescriber:
     def _ramp(self, affine: Affine) -> Address:
         return Address(0, self.program._number(affine.offset), self._strides(affine, False))
 
-    def _detail(self, expr: Expr, is_index: bool) -> Any:
-        program, detail = self.program, expr.detail
-        if expr.kind == "load":
-            return self._address(detail, is_index)
-        if expr.kind == "index":
-            return self._ramp(detail)
-        if expr.kind == "within":
-            return self._ramp(detail[0]), program._number(detail[1])
-        if expr.kind == "call":
-            return program._scalar(detail, [arg.dtype for arg in expr.args], expr.dtype)
-        if expr.kind == "position":
-            return program._number(detail[0]), program._site(detail[1])
-        if expr.kind == "require":
-            return program._site(detail)
-        return repr(detail) if expr.kind == "constant" else None
+    def _instruction(self, expr: Expr, is_index: bool) -> Instruction:
+        program = self.program
+        plain = partial(Instruction, type(expr).__name__, expr.dtype, tuple(map(self._position, expr.args)))
+        match expr:
+            case Constant():
+                return plain(constant=repr(expr.value))
+            case Load():
+                return plain(address=self._address(expr.access, is_index))
+            case Ramp():
+                return plain(address=self._ramp(expr.affine))
+            case Within():
+                return plain(address=self._ramp(expr.affine), extent=program._number(expr.extent))
+            case Apply():
+                return plain(kernel=program._scalar(expr.kernel, [arg.dtype for arg in expr.args], expr.dtype))
+            case CheckedIndex():
+                return plain(extent=program._number(expr.extent), site=program._site(expr.site))
+            case Require():
+                return plain(site=program._site(expr.site))
+        return plain()
 
     def _output(self, write: Write) -> Output:
         op, dtype = write.reduction, write.value.dtype
-        combine = op and self.program._scalar(op, [dtype, dtype], dtype)
+        combine = self.program._scalar(op.kernel, [dtype, dtype], dtype) if op else None
         address = self._address(write.target, bool(op) and not write.accumulates)
-        identity, chunk_stride = op and repr(op.identity(dtype)), self.program._number(write.chunk_stride)
+        identity, chunk_stride = repr(op.identity(dtype)) if op else "", self.program._number(write.chunk_stride)
         value = self._position(write.value)
         return Output(address, write.target.buffer.dtype, value, combine, identity, write.accumulates, chunk_stride)

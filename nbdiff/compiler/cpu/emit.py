@@ -2,36 +2,38 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Sequence
 
 from nbdiff.compiler.cpu.code import (
     Address,
     BandCode,
+    BlockCode,
     BranchCode,
     HistoryCode,
-    Home,
     KernelCode,
+    Location,
     LoopCode,
     Number,
     ProductCode,
     RepeatCode,
+    StepCode,
     TimedCode,
 )
 from nbdiff.compiler.cpu.emit_loop import Frame, LoopWriter
+from nbdiff.runtime import abi
 from nbdiff.runtime.entry import INTERRUPTED, OUT_OF_MEMORY
-from nbdiff.runtime.ir import Module, Value, kind_of
-
-POLL_NANOSECONDS = 100_000_000
-INLINE_SIZE = 64  # in a program with rounds, loops this small are written in line, so their buffers become registers
+from nbdiff.runtime.ir import Int, Unit, Value, element_type
+from nbdiff.tuning import INLINE_SIZE, POLL_NANOSECONDS
 
 
-def _size(frame: Frame, code: LoopCode) -> int:
-    return math.prod(frame.number(axis.extent) for axis in code.axes)
+def _size(frame: Frame, code: LoopCode) -> Int:
+    return functools.reduce(operator.mul, [frame.number(axis.extent) for axis in code.axes], 1)
 
 
-def _batch_offsets(frame: Frame, flat: Any, batch: Sequence[Number], addresses: Sequence[Address]) -> list[Any]:
+def _batch_offsets(frame: Frame, flat: Int, batch: Sequence[Number], addresses: Sequence[Address]) -> list[Int]:
     """Where each array's part is, for a position in the flattened batch."""
     offsets = [frame.number(address.offset) for address in addresses]
     for axis in reversed(range(len(batch))):
@@ -42,44 +44,43 @@ def _batch_offsets(frame: Frame, flat: Any, batch: Sequence[Number], addresses: 
 
 
 def _write_product(frame: Frame, code: ProductCode, pointers: Sequence[Value]) -> None:
-    f, kind = frame.f, kind_of(code.dtype)
+    f, element = frame.f, element_type(code.dtype)
     batches, (top, bottom), (left, right) = map(frame.bounds, code.axes)
     (a_row, a_column), (b_row, b_column), (c_row, _) = (map(frame.number, view.strides[-2:]) for view in code.views)
     corners = top * a_row, left * b_column, top * c_row + left
     with f.count(*batches) as flat:
         offsets = _batch_offsets(frame, flat, code.batch, code.views)
         a, b, c = (
-            f.at(pointers[x.pointer], offset + corner, kind) for x, offset, corner in zip(code.views, offsets, corners)
+            f.at(pointers[x.pointer], offset + corner, element)
+            for x, offset, corner in zip(code.views, offsets, corners)
         )
         extents = bottom - top, right - left, frame.number(code.depth)
         f.call(f"gemm_{code.dtype}", "void", *extents, a, a_row, a_column, b, b_row, b_column, c, c_row)
 
 
 def _write_kernel_calls(frame: Frame, code: KernelCode, pointers: Sequence[Value]) -> None:
-    f, number, null = frame.f, frame.number, frame.f.constant(0, "ptr")
+    f, number = frame.f, frame.number
     count, chunks = math.prod(map(number, code.batch)), number(code.chunks)
     with f.count(count * frame.chunk // chunks, count * (frame.chunk + 1) // chunks) as flat:
-        arguments, offsets = [], _batch_offsets(frame, flat, code.batch, [array[2] for array in code.arrays])
-        for pointer, offset, (_, itemsize, _, core) in zip(pointers, offsets, code.arrays):
-            shape, data = list(map(number, core)), f.at(pointer, offset * itemsize, "i8")
-            strides = [math.prod(shape[axis + 1 :], start=itemsize) for axis in range(len(shape))]
-            arguments += [null, null, math.prod(shape), itemsize, data, *shape, *strides]  # Numba's array record
-        raised = f.record([0])
-        status = f.call(code.symbol, "i32", f.record([0]), raised, *arguments, *map(number, code.integers))
-        with f.when((status != 0) & (status != -2), rarely=True):  # -2 is `return None`
-            frame.fail(code.site, f.load(raised))
+        arguments, offsets = [], _batch_offsets(frame, flat, code.batch, [array.address for array in code.arrays])
+        for pointer, offset, array in zip(pointers, offsets, code.arrays):
+            data = f.at(pointer, offset * array.itemsize, "i8")
+            arguments += abi.array_arguments(f, data, list(map(number, array.core_shape)), array.itemsize)
+        outcome = abi.call_numba(f, code.symbol, *arguments, *map(number, code.integers))
+        with f.when(outcome.has_raised, rarely=True):
+            frame.fail(code.site, f.load(outcome.exception))
 
 
 class _ProgramWriter:
-    def __init__(self, code: Sequence[Any], has_rounds: bool) -> None:
-        self.module, self.has_rounds = Module(), has_rounds
+    def __init__(self, code: BlockCode, has_iterations: bool) -> None:
+        self.module, self.has_iterations = Unit(), has_iterations
         self.f = f = self.module.define("program", "void", "ptr", "ptr", "ptr", "ptr", public=True)
-        self.table, numbers, self.workspace, status = f.arguments
-        self.frame = Frame(f, numbers, status, 0)
-        self.functions: dict[Any, str] = {}
-        self.pointers: dict[Home, Value] = {}
+        self.table, shape_table, self.workspace, status = f.arguments
+        self.frame = Frame(f, shape_table, status, 0)
+        self.functions: dict[LoopCode | ProductCode, str] = {}
+        self.pointers: dict[Location, Value] = {}
         self.stacks: dict[int, Value] = {}
-        self.polled = f.cell(self._now() if has_rounds else 0)
+        self.polled = f.cell(self._now() if has_iterations else 0)
         self.finish, setup, start = f.fresh(), f.fresh(), f.fresh()
         f.jump(setup)
         f.place(start)
@@ -87,30 +88,30 @@ class _ProgramWriter:
         f.place(self.finish)
         for stack in self.stacks.values():
             f.call("free", "void", f.field(stack, 0, "ptr"))
-        f.leave()
+        f.ret()
         f.place(setup)  # written last, once the stacks are known
         for stack in self.stacks.values():
             f.store(f.constant(0, "i64", 3), stack)
         f.jump(start)
 
-    def _pointer(self, home: Home) -> Value:
+    def _pointer(self, location: Location) -> Value:
         f = self.f
-        if home.kind == "argument":
-            return f.field(self.table, home.key, "ptr")
-        if home.kind == "workspace":
-            return f.at(self.workspace, self.frame.number(home.key), "i8")
-        if home not in self.pointers:
-            self.pointers[home] = f.allocate(f"[{max(8, home.nbytes)} x i8]")
-        return self.pointers[home]
+        if location.kind == "argument":
+            return f.field(self.table, self.frame.number(location.key), "ptr")
+        if location.kind == "workspace":
+            return f.at(self.workspace, self.frame.number(location.key), "i8")
+        if location not in self.pointers:
+            self.pointers[location] = f.allocate(f"[{max(8, location.nbytes)} x i8]")
+        return self.pointers[location]
 
-    def _stop_if(self, condition: Value, site: int | None = None, detail: Any = 0) -> None:
+    def _stop_if(self, condition: Value, site: int | None = None, detail: Int = 0) -> None:
         with self.f.when(condition, rarely=True):
             if site is not None:
                 self.frame.fail(site, detail)
             self.f.jump(self.finish)
 
-    def _block(self, codes: Sequence[Any]) -> None:
-        writers: dict[type, Any] = {
+    def _block(self, codes: Sequence[StepCode]) -> None:
+        writers: dict[type, Callable[..., None]] = {
             BandCode: self._band,
             KernelCode: self._kernel,
             BranchCode: self._branch,
@@ -126,25 +127,29 @@ class _ProgramWriter:
             name = self.functions[code] = f"part{len(self.functions)}"
             parameters = "ptr", "ptr", "i64", *["ptr noalias" if isinstance(code, LoopCode) else "ptr"] * len(pointers)
             g = self.module.define(name, "void", *parameters, attributes="noinline")
-            numbers, status, chunk, *own = g.arguments
+            shape_table, status, chunk, *own = g.arguments
             if isinstance(code, LoopCode):
-                LoopWriter(Frame(g, numbers, status, chunk), code, own).write()
+                LoopWriter(Frame(g, shape_table, status, chunk), code, own).write()
             else:
-                _write_product(Frame(g, numbers, status, chunk), code, own)
-        frame.f.call(self.functions[code], "void", frame.numbers, frame.status, frame.chunk, *pointers)
+                _write_product(Frame(g, shape_table, status, chunk), code, own)
+        frame.f.call(self.functions[code], "void", frame.shape_table, frame.status, frame.chunk, *pointers)
 
     def _band(self, band: BandCode) -> None:
         f = self.f
         if band.chunks == 1:
-            for code, homes in band.parts:
-                pointers = [self._pointer(home) for home in homes]
-                if self.has_rounds and isinstance(code, LoopCode) and _size(self.frame, code) <= INLINE_SIZE:
+            for code, locations in band.parts:
+                pointers = [self._pointer(location) for location in locations]
+                if self.has_iterations and isinstance(code, LoopCode) and _size(self.frame, code) <= INLINE_SIZE:
                     LoopWriter(self.frame, code, pointers).write()
                 else:
                     self._run_part(self.frame, code, pointers)
         else:
-            shared = list(dict.fromkeys(home for _, homes in band.parts for home in homes if home.kind != "scratch"))
-            frame, given = self._in_parallel(band.chunks, [self._pointer(home) for home in shared])
+            shared = list(
+                dict.fromkeys(
+                    location for _, locations in band.parts for location in locations if location.kind != "scratch"
+                )
+            )
+            frame, given = self._in_parallel(band.chunks, [self._pointer(location) for location in shared])
             self._write_task(frame, band, dict(zip(shared, given)))
         if band.fallible:
             self._stop_if(f.load(self.frame.status) != 0)
@@ -152,21 +157,21 @@ class _ProgramWriter:
     def _in_parallel(self, chunks: Number, pointers: Sequence[Value]) -> tuple[Frame, list[Value]]:
         """Hand a new task to the pool. Returns the frame in which to write it, and the pointers as it sees them."""
         f, task = self.f, self.module.define(f"task{len(self.module.functions)}", "void", "ptr", "i64")
-        context = f.record([self.frame.numbers, self.frame.status, *pointers])
+        context = f.record([self.frame.shape_table, self.frame.status, *pointers])
         f.call("parallel", "void", f.symbol(task.name), context, self.frame.number(chunks))
-        numbers, status, *given = (task.field(task.arguments[0], i, "ptr") for i in range(len(pointers) + 2))
-        return Frame(task, numbers, status, task.arguments[1]), given
+        shape_table, status, *given = (task.field(task.arguments[0], i, "ptr") for i in range(len(pointers) + 2))
+        return Frame(task, shape_table, status, task.arguments[1]), given
 
-    def _write_task(self, frame: Frame, band: BandCode, pointers: dict[Home, Value]) -> None:
+    def _write_task(self, frame: Frame, band: BandCode, pointers: dict[Location, Value]) -> None:
         f, chunk = frame.f, frame.chunk
-        for code, homes in band.parts:
-            for home in homes:
-                if home not in pointers:  # shifted, so that this chunk's share of the buffer lands on the scratch
-                    pointers[home] = f.at(f.allocate(f"[{home.nbytes} x i8]"), chunk * -home.nbytes, "i8")
-            self._run_part(frame, code, [pointers[home] for home in homes])
+        for code, locations in band.parts:
+            for location in locations:
+                if location not in pointers:  # shifted, so that this chunk's share of the buffer lands on the scratch
+                    pointers[location] = f.at(f.allocate(f"[{location.nbytes} x i8]"), chunk * -location.nbytes, "i8")
+            self._run_part(frame, code, [pointers[location] for location in locations])
 
     def _kernel(self, code: KernelCode) -> None:
-        pointers = [self._pointer(home) for home, *_ in code.arrays]
+        pointers = [self._pointer(array.location) for array in code.arrays]
         if code.chunks == 1:
             _write_kernel_calls(self.frame, code, pointers)
         else:
@@ -176,23 +181,28 @@ class _ProgramWriter:
 
     def _branch(self, code: BranchCode) -> None:
         f = self.f
-        with f.when(f.load(f.at(self._pointer(code.flag), code.offset, "i8"), "i8") != 0) as otherwise:
+        with f.when(
+            f.load(f.at(self._pointer(code.flag), self.frame.number(code.offset), "i8"), "i8") != 0
+        ) as otherwise:
             self._block(code.then)
             otherwise()
             self._block(code.otherwise)
 
     def _repeat(self, code: RepeatCode) -> None:
         f, counter = self.f, self.f.cell(0)
-        starts = [f.at(self._pointer(parent), first, "i8") for _, parent, first, _ in code.rows]
-        with f.forever() as go_on_if:
+        starts = [f.at(self._pointer(x.parent), x.first_byte, "i8") for x in code.rows]
+        with f.forever() as continue_if:
             done = counter.get()
             self._block(code.test)
-            go_on_if(done < code.rounds if code.flag is None else f.load(self._pointer(code.flag), "i8") != 0)
-            for (row, _, _, stride), start in zip(code.rows, starts):
-                self.pointers[row] = f.at(start, done * stride, "i8")
+            if code.iterations is not None:
+                continue_if(done < code.iterations)
+            if code.flag is not None:
+                continue_if(f.load(self._pointer(code.flag), "i8") != 0)
+            for x, start in zip(code.rows, starts):
+                self.pointers[x.row] = f.at(start, done * x.bytes_per_iteration, "i8")
             self._block(code.body)
             counter.set(done + 1)
-            if code.rounds is None or code.rounds >= code.look_every:
+            if code.iterations is None or code.iterations >= code.look_every:
                 with f.when(((done + 1) & code.look_every - 1) == 0, rarely=code.look_every > 1):
                     self._poll()
 
@@ -214,8 +224,8 @@ class _ProgramWriter:
         used = f.load(top)
 
         def transfer(start: Value, pushing: bool) -> None:
-            for home, nbytes in code.buffers:
-                pair = f.at(f.load(memory, "ptr"), start, "i8"), self._pointer(home)
+            for location, nbytes in code.buffers:
+                pair = f.at(f.load(memory, "ptr"), start, "i8"), self._pointer(location)
                 f.copy(*(pair if pushing else pair[::-1]), nbytes)
                 start = start + nbytes
 
@@ -242,5 +252,5 @@ class _ProgramWriter:
             f.store(f.load(counter) + amount, counter)
 
 
-def write_program(code: Sequence[Any], has_rounds: bool) -> Module:
-    return _ProgramWriter(code, has_rounds).module
+def write_program(code: BlockCode, has_iterations: bool) -> Unit:
+    return _ProgramWriter(code, has_iterations).module

@@ -8,41 +8,39 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nbdiff.compiler.cpu.code import Address, Axis, Instruction, LoopCode, Number, Output, Slot
 from nbdiff.compiler.cpu.vectors import Lanes, cast, load_vector, store_vector
 from nbdiff.core.spec import DType
 from nbdiff.runtime import native
-from nbdiff.runtime.ir import Cell, Function, Value, kind_of, stored_kind
-
-SHORT_LOOP = 512  # elements; below this, more vectors in flight would only cost compile time
-LONG_CHAIN = 40  # instructions; from here on, latency bounds a loop unless more vectors are in flight
+from nbdiff.runtime.ir import Cell, Function, Int, Value, element_type, stored_type
+from nbdiff.tuning import FEW_IN_FLIGHT, LONG_CHAIN, LONG_KERNEL, LONG_LOOP, MANY_IN_FLIGHT
 
 
 class Frame(NamedTuple):
     """What a piece of code is given besides its buffers."""
 
     f: Function
-    numbers: Value
+    shape_table: Value
     status: Value
-    chunk: Any
+    chunk: Int
 
-    def number(self, number: Number) -> Any:
-        return self.f.field(self.numbers, number.position) if isinstance(number, Slot) else number
+    def number(self, number: Number) -> Int:
+        return self.f.field(self.shape_table, number.position) if isinstance(number, Slot) else number
 
-    def bounds(self, axis: Axis) -> tuple[Any, Any]:
+    def bounds(self, axis: Axis) -> tuple[Int, Int]:
         extent, step, span = map(self.number, axis)
         start = self.chunk * step
         even = type(extent) is int and extent % span == 0
         return start, start + span if even else self.f.min(start + span, extent)
 
-    def fail(self, site: Any, detail: Any = 0) -> None:
+    def fail(self, site: Int, detail: Int = 0) -> None:
         self.f.store(detail, self.f.at(self.status, 1))
         self.f.store(site, self.status)
 
 
-def _parse(text: str, dtype: DType) -> Any:
+def _parse(text: str, dtype: DType) -> float:
     return float(text) if dtype.kind == "f" else text == "True" if dtype.kind == "b" else int(text)
 
 
@@ -52,22 +50,22 @@ class LoopWriter:
         self.rank, self.vector_axis = len(code.axes), code.vector_axis
         self.depends: list[set[int]] = []
         for instruction in code.instructions:
-            own = self._axes_of(address) if (address := _address_in(instruction)) else set()
+            own = self._axes_of(instruction.address)
             self.depends.append(own.union(*(self.depends[arg] for arg in instruction.args)))
         self.values: dict[int, Value] = {}
-        self.position: list[Any] = [0] * self.rank
+        self.position: list[Int] = [0] * self.rank
         self.totals: dict[int, Cell] = {}
-        self.numbers: dict[Number, Any] = {}
+        self.shape_table: dict[Number, Int] = {}
         self.width = self._width()
 
     def write(self) -> None:
         for slot in _slots(self.code):  # loaded once, ahead of the loops
-            self.numbers[slot] = self.frame.number(slot)
+            self.shape_table[slot] = self.frame.number(slot)
         self.ranges = [self.frame.bounds(axis) for axis in self.code.axes]
         self._level(0, None)
 
-    def _number(self, number: Number) -> Any:
-        return self.numbers.get(number, number)
+    def _number(self, number: Number) -> Int:
+        return self.shape_table[number] if isinstance(number, Slot) else number
 
     def _axes_of(self, address: Address) -> set[int]:
         moving = {axis for axis, stride in enumerate(address.strides) if stride != 0}
@@ -79,12 +77,12 @@ class LoopWriter:
         varying = [x for x, axes in zip(self.code.instructions, self.depends) if self.vector_axis in axes]
         dtypes = [x.dtype for x in varying] or [output.dtype for output in self.code.outputs]
         size = min([dtype.itemsize for dtype in dtypes if dtype.kind == "f"] or [max(4, *(x.itemsize for x in dtypes))])
-        longest = max((len(x.detail.instructions) for x in varying if x.kind == "call"), default=0)
-        length = sum(len(x.detail.instructions) if x.kind == "call" else 1 for x in varying)
-        in_flight = 1 if any(x.kind == "load" and x.detail.lookups for x in varying) else 2
-        elements = math.prod(x.extent if isinstance(x.extent, int) else SHORT_LOOP for x in self.code.axes)
-        if longest > 12 and length >= LONG_CHAIN and elements >= SHORT_LOOP:
-            in_flight = 4
+        longest = max((len(x.kernel.instructions) for x in varying if x.kernel), default=0)
+        length = sum(len(x.kernel.instructions) if x.kernel else 1 for x in varying)
+        in_flight = 1 if any(x.address.lookups for x in varying) else FEW_IN_FLIGHT
+        elements = math.prod(x.extent if isinstance(x.extent, int) else LONG_LOOP for x in self.code.axes)
+        if longest > LONG_KERNEL and length >= LONG_CHAIN and elements >= LONG_LOOP:
+            in_flight = MANY_IN_FLIGHT
         width, extent = native.target().vector_bytes // size * in_flight, self.code.axes[self.vector_axis].extent
         whole = isinstance(extent, int) and self.code.axes[self.vector_axis].step == 0
         return extent if whole and extent < 2 * width else width  # type: ignore[return-value,operator]
@@ -125,7 +123,7 @@ class LoopWriter:
             with self.f.when(self._is_still(output)):
                 self._store(output, total if lanes else self._across(output, total), lanes)
 
-    def _is_still(self, output: Output) -> Any:
+    def _is_still(self, output: Output) -> Value | bool:
         return self._number(output.address.strides[-1]) == 0 if self._maybe_still(output) else True
 
     def _vector_loop(self, depth: int) -> None:
@@ -145,11 +143,11 @@ class LoopWriter:
 
     def _whole_vector(self, depth: int, lanes: Lanes) -> None:
         """Masks are slow, so where a vector lies inside every window, a second copy of the body does without them."""
-        inside: Any = True
-        windows = [x.detail for x in self.code.instructions if x.kind == "within" and x.detail[0].strides[depth] == 1]
-        for address, extent in windows if depth == self.rank - 1 else ():
-            first = self.f.coerce(self._offset(address))
-            inside = (first >= 0) & (first + lanes.width <= extent) & inside
+        inside: Value | bool = True
+        windows = [x for x in self.code.instructions if x.opcode == "Within" and x.address.strides[depth] == 1]
+        for window in windows if depth == self.rank - 1 else ():
+            first = self.f.coerce(self._offset(window.address))
+            inside = (first >= 0) & (first + lanes.width <= self._number(window.extent)) & inside
         if inside is True:
             return self._level(depth + 1, lanes)
         with self.f.when(~inside, rarely=True) as otherwise:
@@ -160,16 +158,16 @@ class LoopWriter:
 
     # Values
 
-    def _offset(self, address: Address) -> Any:
+    def _offset(self, address: Address) -> Int:
         """The affine part, at the first lane."""
         return sum(
             (self.position[axis] * self._number(x) for axis, x in enumerate(address.strides) if x != 0),
             self._number(address.offset),
         )
 
-    def _locate(self, address: Address, dtype: DType, extra: Any = 0) -> tuple[Value, Any]:
+    def _locate(self, address: Address, dtype: DType, extra: Int = 0) -> tuple[Value, Int]:
         """The first lane's pointer and the step to the next, or a vector of pointers."""
-        f, kind, offset = self.f, stored_kind(kind_of(dtype)), self._offset(address) + extra
+        f, element, offset = self.f, stored_type(element_type(dtype)), self._offset(address) + extra
         stride = self._number(address.strides[self.vector_axis]) if self.rank else 0
         for position, step in address.lookups:
             offset = offset + self.values[position] * self._number(step)
@@ -177,7 +175,7 @@ class LoopWriter:
                 offset = f.coerce(offset, "i64", lanes)
         if isinstance(offset, Value) and offset.lanes:
             offset = offset + f.vector(range(offset.lanes), "i64") * stride
-        return f.at(self.pointers[address.pointer], offset, kind), stride
+        return f.at(self.pointers[address.pointer], offset, element), stride
 
     def _ramp(self, address: Address, lanes: Lanes | None) -> Value:
         first = self.f.coerce(self._offset(address))
@@ -185,44 +183,47 @@ class LoopWriter:
             return first
         return first + self.f.vector(range(lanes.width), "i64") * self._number(address.strides[self.vector_axis])
 
-    def _evaluate(self, instruction: Instruction, lanes: Lanes | None) -> Value:
-        f, (kind, dtype, _, detail) = self.f, instruction
-        args = [self.values[arg] for arg in instruction.args]
-        if kind == "constant":
-            return f.constant(_parse(detail, dtype), kind_of(dtype))
-        if kind == "load":
-            guard = args[-1] if len(args) > len(detail.lookups) else None
-            return self._load(detail, dtype, lanes, guard)
-        if kind == "call":
-            return detail.write(f, args)
-        if kind == "cast":
-            return cast(f, args[0], self.code.instructions[instruction.args[0]].dtype, dtype)
-        if kind == "index":
-            return self._ramp(detail, lanes)
-        if kind == "within":
-            return self._within(detail[0], self._number(detail[1]), lanes)
-        if kind == "position":
-            extent, site = detail
-            return self._checked(args[0], self.code.instructions[instruction.args[0]].dtype, extent, site, lanes)
-        if kind == "require":
-            with f.when(f.any(self._active(~args[1], lanes)), rarely=True):
-                self.frame.fail(detail)
-            return args[0]
-        return f.select(*args) if kind == "select" else args[0] & args[1]
+    def _evaluate(self, x: Instruction, lanes: Lanes | None) -> Value:
+        f, args = self.f, [self.values[arg] for arg in x.args]
+        match x.opcode:
+            case "Constant":
+                return f.constant(_parse(x.constant, x.dtype), element_type(x.dtype))
+            case "Load":
+                guard = args[-1] if len(args) > len(x.address.lookups) else None
+                return self._load(x.address, x.dtype, lanes, guard)
+            case "Apply" if x.kernel:
+                return x.kernel.write(f, args)
+            case "Cast":
+                return cast(f, args[0], self.code.instructions[x.args[0]].dtype, x.dtype)
+            case "Ramp":
+                return self._ramp(x.address, lanes)
+            case "Within":
+                return self._within(x.address, self._number(x.extent), lanes)
+            case "CheckedIndex":
+                return self._checked(args[0], self.code.instructions[x.args[0]].dtype, x.extent, x.site, lanes)
+            case "Require":
+                with f.when(f.any(self._active(~args[1], lanes)), rarely=True):
+                    self.frame.fail(x.site)
+                return args[0]
+            case "Select":
+                return f.select(*args)
+            case "Both":
+                return args[0] & args[1]
+        raise NotImplementedError(x.opcode)
 
     def _active(self, condition: Value, lanes: Lanes | None) -> Value:
         mask = lanes and lanes.mask(self.f)
         return condition if mask is None else condition & mask
 
     def _load(self, address: Address, dtype: DType, lanes: Lanes | None, guard: Value | None) -> Value:
-        f, kind, (pointer, stride) = self.f, kind_of(dtype), self._locate(address, dtype)
+        f, element, (pointer, stride) = self.f, element_type(dtype), self._locate(address, dtype)
         if lanes:
-            return f.from_stored(load_vector(f, pointer, stride, stored_kind(kind), lanes, guard), kind)
+            return f.from_stored(load_vector(f, pointer, stride, stored_type(element), lanes, guard), element)
         if guard is not None:
             pointer = f.select(guard, pointer, self.frame.status)  # any readable word will do
-        return f.from_stored(f.load(pointer, stored_kind(kind)), kind)
+        return f.from_stored(f.load(pointer, stored_type(element)), element)
 
-    def _within(self, address: Address, extent: Any, lanes: Lanes | None) -> Value:
+    def _within(self, address: Address, extent: Int, lanes: Lanes | None) -> Value:
         f = self.f
         if not lanes or address.strides[self.vector_axis] != 1:
             return f.compare("ult", self._ramp(address, lanes), extent)
@@ -236,7 +237,7 @@ class LoopWriter:
 
     def _checked(self, index: Value, dtype: DType, extent: Number, site: int, lanes: Lanes | None) -> Value:
         f, size = self.f, self._number(extent)
-        if index.kind != "i64":
+        if index.element != "i64":
             index = f.convert("sext" if dtype.kind == "i" else "zext", index, "i64")
         position = f.select(index < 0, index + size, index) if dtype.kind == "i" else index
         outside = f.compare("uge", position, size)
@@ -249,7 +250,7 @@ class LoopWriter:
 
     def _identity(self, output: Output, width: int) -> Value:
         dtype = self.code.instructions[output.value].dtype
-        return self.f.constant(_parse(output.identity, dtype), kind_of(dtype), width)
+        return self.f.constant(_parse(output.identity, dtype), element_type(dtype), width)
 
     def _padded(self, output: Output, value: Value, width: int) -> Value:
         if value.lanes == width:
@@ -275,7 +276,7 @@ class LoopWriter:
 
     def _put(self, i: int, output: Output, lanes: Lanes | None) -> None:
         f, value = self.f, self.values[output.value]
-        value = f.coerce(value, value.kind, lanes.width if lanes else 0)
+        value = f.coerce(value, value.element, lanes.width if lanes else 0)
         if i not in self.totals:
             return self._store(output, value, lanes)
         assert lanes is not None and output.combine is not None
@@ -289,37 +290,33 @@ class LoopWriter:
         return None
 
     def _store(self, output: Output, value: Value, lanes: Lanes | None) -> None:
-        f, kind = self.f, kind_of(output.dtype)
+        f, element = self.f, element_type(output.dtype)
         value = cast(f, value, self.code.instructions[output.value].dtype, output.dtype)
         own_part = self.frame.chunk * self._number(output.chunk_stride)
         pointer, stride = self._locate(output.address, output.dtype, own_part)
 
         def combined(old: Value, new: Value) -> Value:
             assert output.combine is not None
-            return output.combine.write(f, [f.from_stored(old, kind), new])
+            return output.combine.write(f, [f.from_stored(old, element), new])
 
         def store_one(place: Value, new: Value) -> None:
-            f.store(f.to_stored(combined(f.load(place, stored_kind(kind)), new) if output.accumulates else new), place)
+            f.store(
+                f.to_stored(combined(f.load(place, stored_type(element)), new) if output.accumulates else new), place
+            )
 
         if not lanes:
             store_one(pointer, value)
         elif pointer.lanes:  # lane by lane, since two may have the same address
             for lane in range(lanes.width):
-                with f.when(True if lanes.count is None else lane < lanes.count):
+                with f.when(True if lanes.used is None else lane < lanes.used):
                     store_one(f.lane(pointer, lane), f.lane(value, lane))
         else:
             if output.accumulates:
-                value = combined(load_vector(f, pointer, stride, stored_kind(kind), lanes, None), value)
+                value = combined(load_vector(f, pointer, stride, stored_type(element), lanes, None), value)
             store_vector(f, pointer, stride, f.to_stored(value), lanes)
 
 
-def _address_in(instruction: Instruction) -> Address | None:
-    if instruction.kind == "within":
-        return instruction.detail[0]
-    return instruction.detail if instruction.kind in ("load", "index") else None
-
-
-def _slots(code: Any) -> list[Slot]:
+def _slots(code: object) -> list[Slot]:
     if isinstance(code, Slot):
         return [code]
     return [slot for part in code for slot in _slots(part)] if isinstance(code, tuple) else []

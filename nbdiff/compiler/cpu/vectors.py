@@ -2,119 +2,121 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nbdiff.core.spec import DType
-from nbdiff.runtime.ir import Function, Value, kind_of, mangled
+from nbdiff.runtime.ir import Function, Int, Value, element_type, mangled
 
 
 class Lanes(NamedTuple):
     width: int
-    count: Any = None  # how many are in use, where that is known only at run time
+    used: Value | None = None  # how many are in use, where that is known only at run time
     inside: bool = False  # whether all lie inside every window along their axis
 
     def mask(self, f: Function) -> Value | None:
-        if self.count is None:
+        if self.used is None:
             return None
-        return f.vector(range(self.width)) < f.convert("trunc", f.coerce(self.count), "i32")
+        return f.vector(range(self.width)) < f.convert("trunc", self.used, "i32")
 
 
 def cast(f: Function, value: Value, source: DType, target: DType) -> Value:
-    kind, floats = kind_of(target), (source.kind == "f", target.kind == "f")
-    if value.kind == kind:
+    element, floats = element_type(target), (source.kind == "f", target.kind == "f")
+    if value.element == element:
         return value
     if target.kind == "b":
         return f.compare("une" if floats[0] else "ne", value, 0)
     if all(floats):
-        return f.convert("fpext" if target.itemsize > source.itemsize else "fptrunc", value, kind)
+        return f.convert("fpext" if target.itemsize > source.itemsize else "fptrunc", value, element)
     if floats[1]:
-        return f.convert("sitofp" if source.kind == "i" else "uitofp", value, kind)
+        return f.convert("sitofp" if source.kind == "i" else "uitofp", value, element)
     if floats[0]:  # out of range is unspecified, as in NumPy, but must not be LLVM's poison
         wide = f.convert("fptoui" if target.itemsize == 8 and target.kind == "u" else "fptosi", value, "i64")
         value = f.emit(f"freeze {wide}", "i64", value.lanes)
-        return value if kind == "i64" else f.convert("trunc", value, kind)
+        return value if element == "i64" else f.convert("trunc", value, element)
     if source.kind != "b" and target.itemsize < source.itemsize:
-        return f.convert("trunc", value, kind)
-    return f.convert("sext" if source.kind == "i" else "zext", value, kind)
+        return f.convert("trunc", value, element)
+    return f.convert("sext" if source.kind == "i" else "zext", value, element)
 
 
 def _both(a: Value | None, b: Value | None) -> Value | None:
     return a if b is None else b if a is None else a & b
 
 
-def _spread(f: Function, pointer: Value, stride: Any, kind: str, width: int) -> Value:
-    return f.at(pointer, f.binary("mul", f.vector(range(width), "i64"), stride), kind)
+def _spread(f: Function, pointer: Value, stride: Int, element: str, width: int) -> Value:
+    return f.at(pointer, f.binary("mul", f.vector(range(width), "i64"), stride), element)
 
 
-def _strided_copy(f: Function, kind: str, *arguments: Any) -> None:
+def _strided_copy(f: Function, element: str, *arguments: Int) -> None:
     """(target, its stride, source, its stride, count), out of line so that generic loops stay short."""
-    name = f"strided_copy.{mangled(kind)}"
+    name = f"strided_copy.{mangled(element)}"
     if name not in f.module.functions:
         g = f.module.define(name, "void", "ptr", "i64", "ptr", "i64", "i64", attributes="noinline")
         target, target_stride, source, source_stride, count = g.arguments
         with g.count(0, count) as i:
-            g.store(g.load(g.at(source, i * source_stride, kind), kind), g.at(target, i * target_stride, kind))
+            g.store(g.load(g.at(source, i * source_stride, element), element), g.at(target, i * target_stride, element))
     f.call(name, "void", *arguments)
 
 
 def copy_ragged(
-    f: Function, target: Value, source: Value, count: Value, kind: str, width: int, adding: Any = False
+    f: Function, target: Value, source: Value, count: Value, element: str, width: int, adding: Value | bool = False
 ) -> None:
     """Copy or add fewer than `width` elements, in one piece for each bit of the count. Masked stores are slower."""
     for piece in (1 << bit for bit in reversed(range((width - 1).bit_length()))):
         with f.when((count & piece) != 0):
             start = count & -2 * piece
-            place, value = f.at(target, start, kind), f.cell(f.load(f.at(source, start, kind), kind, piece))
+            place, value = f.at(target, start, element), f.cell(f.load(f.at(source, start, element), element, piece))
             if adding is not False:
                 with f.when(adding):
-                    value.set(f.binary("fadd", f.load(place, kind, piece), value.get()))
+                    value.set(f.binary("fadd", f.load(place, element, piece), value.get()))
             f.store(value.get(), place)
 
 
-def load_vector(f: Function, pointer: Value, stride: Any, kind: str, lanes: Lanes, guard: Value | None) -> Value:
+def load_vector(f: Function, pointer: Value, stride: Int, element: str, lanes: Lanes, guard: Value | None) -> Value:
     width = lanes.width
     if pointer.lanes:
-        return f.load(pointer, kind, mask=_both(lanes.mask(f), guard))
-    if isinstance(stride, int) and stride == 1 and lanes.count is None:
+        return f.load(pointer, element, mask=_both(lanes.mask(f), guard))
+    if isinstance(stride, int) and stride == 1 and lanes.used is None:
         if guard is not None and not guard.lanes:  # all lanes or none: read something harmless instead
             pointer, guard = f.select(guard, pointer, f.zeros()), None
-        return f.load(pointer, kind, width, guard)
+        return f.load(pointer, element, width, guard)
     if guard is not None or (isinstance(stride, int) and stride != 1):
         mask = _both(lanes.mask(f), guard)
         if mask is None and stride == -1:
-            backwards = f.load(f.at(pointer, 1 - width, kind), kind, width)
+            backwards = f.load(f.at(pointer, 1 - width, element), element, width)
             return f.shuffle(backwards, backwards, range(width - 1, -1, -1))
         if isinstance(stride, int) and stride == 1:
-            return f.load(pointer, kind, width, mask)
-        return f.load(_spread(f, pointer, stride, kind, width), kind, mask=mask)
-    result = f.cell(0, kind, width)
+            return f.load(pointer, element, width, mask)
+        return f.load(_spread(f, pointer, stride, element, width), element, mask=mask)
+    result = f.cell(0, element, width)
     with f.when(stride == 1) as otherwise:
-        with f.when(lanes.count != width, rarely=True) as whole:
-            result.set(f.load(pointer, kind, width, lanes.mask(f)))
+        with f.when(lanes.used != width, rarely=True) as whole:
+            result.set(f.load(pointer, element, width, lanes.mask(f)))
             whole()
-            result.set(f.load(pointer, kind, width))
+            result.set(f.load(pointer, element, width))
         if isinstance(stride, Value):
             otherwise()
             with f.when(stride != 0, rarely=True) as repeated:
-                staging = f.cell(0, kind, width)
-                _strided_copy(f, kind, staging.address, 1, pointer, stride, lanes.count)
+                staging = f.cell(0, element, width)
+                _strided_copy(
+                    f, element, staging.address, 1, pointer, stride, width if lanes.used is None else lanes.used
+                )
                 result.set(staging.get())
                 repeated()
-                result.set(f.load(pointer, kind))
+                result.set(f.load(pointer, element))
     return result.get()
 
 
-def store_vector(f: Function, pointer: Value, stride: Any, value: Value, lanes: Lanes) -> None:
+def store_vector(f: Function, pointer: Value, stride: Int, value: Value, lanes: Lanes) -> None:
     if isinstance(stride, int) and stride != 1:
-        return f.store(value, _spread(f, pointer, stride, value.kind, lanes.width), lanes.mask(f))
-    if lanes.count is None:
+        return f.store(value, _spread(f, pointer, stride, value.element, lanes.width), lanes.mask(f))
+    if lanes.used is None:
         return f.store(value, pointer)
-    with f.when((lanes.count != lanes.width) | (stride != 1), rarely=True) as otherwise:
+    with f.when((lanes.used != lanes.width) | (stride != 1), rarely=True) as otherwise:
         staged = f.cell(value).address
         with f.when(stride == 1) as spaced:
-            copy_ragged(f, pointer, staged, lanes.count, value.kind, lanes.width)
+            copy_ragged(f, pointer, staged, lanes.used, value.element, lanes.width)
             spaced()
-            _strided_copy(f, value.kind, pointer, stride, staged, 1, lanes.count)
+            _strided_copy(f, value.element, pointer, stride, staged, 1, lanes.used)
         otherwise()
         f.store(value, pointer)
     return None

@@ -4,16 +4,16 @@ They read a matrix by columns, so what they see of one of our arrays is its tran
 """
 
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from nbdiff.runtime import blas_threads
+from nbdiff.runtime.abi import BaseContext, Signature, TypingContext, cgutils
 from nbdiff.runtime.symbols import emit_call
 
 helper = numba.njit(error_model="numpy")
@@ -21,17 +21,21 @@ helper = numba.njit(error_model="numpy")
 _ADDRESS, _INT = ir.IntType(8).as_pointer(), ir.IntType(32)
 
 
-def _by_reference(context: Any, builder: Any, kind: Any, value: Any, real: Any) -> Any:
+def _by_reference(
+    context: BaseContext, builder: ir.IRBuilder, kind: types.Type, value: ir.Value, real: types.Float
+) -> ir.Value:
     if isinstance(kind, types.Array):
         return builder.bitcast(context.make_array(kind)(context, builder, value).data, _ADDRESS)
     wanted = real if isinstance(kind, types.Float) else types.uint8 if kind == types.uint8 else types.int32
     return builder.bitcast(cgutils.alloca_once_value(builder, context.cast(builder, value, kind, wanted)), _ADDRESS)
 
 
-def _routine(name: str, library: str = "lapack") -> Any:
+def _routine(name: str, library: str = "lapack") -> Callable[..., int]:
     """A routine in the precision of its first array. It takes scalars by value, and returns LAPACK's `info`."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Sequence[ir.Value]
+    ) -> ir.Value:
         kinds = signature.args[0]
         real = next(kind.dtype for kind in kinds if isinstance(kind, types.Array))
         given = zip(kinds, cgutils.unpack_tuple(builder, arguments[0]))
@@ -45,7 +49,7 @@ def _routine(name: str, library: str = "lapack") -> Any:
         emit_call(builder, blas_threads.__name__, "leave", ir.VoidType(), [])
         return builder.load(info)
 
-    def define(_: Any, *arguments: Any) -> Any:
+    def define(_: TypingContext, *arguments: types.Type) -> tuple[Signature, Callable[..., ir.Value]]:
         return types.int32(types.StarArgTuple.from_types(arguments)), generate
 
     define.__name__ = name
@@ -60,13 +64,13 @@ ASK = -1  # as the size of a workspace, has a routine write the size that it wan
 
 
 @helper
-def size_asked(work: Any) -> int:
+def size_asked(work: np.ndarray) -> int:
     """float32 may have rounded it down."""
     return int(work[0] * 1.000001) + 1
 
 
 @helper
-def substitute(a: Any, x: Any, lower: bool, transposed: bool, unit: bool) -> None:
+def substitute(a: np.ndarray, x: np.ndarray, lower: bool, transposed: bool, unit: bool) -> None:
     """Overwrite x with the solution of `a @ solution = x`, or of `a.T @ solution = x`, for one triangle of `a`."""
     n, count = x.shape
     triangle, diagonal = UPPER if lower else LOWER, UNIT if unit else NO
@@ -77,14 +81,14 @@ def substitute(a: Any, x: Any, lower: bool, transposed: bool, unit: bool) -> Non
 
 
 @helper
-def copy(source: Any, target: Any) -> None:
+def copy(source: np.ndarray, target: np.ndarray) -> None:
     for i in range(source.shape[0]):
         for j in range(source.shape[1]):
             target[i, j] = source[i, j]
 
 
 @helper
-def copy_transposed(source: Any, target: Any) -> None:
+def copy_transposed(source: np.ndarray, target: np.ndarray) -> None:
     """As much as fits, in strips that stay in the cache."""
     rows, columns = min(source.shape[0], target.shape[1]), min(source.shape[1], target.shape[0])
     for start in range(0, rows, 32):
@@ -94,7 +98,7 @@ def copy_transposed(source: Any, target: Any) -> None:
 
 
 @helper
-def is_finite(a: Any, lower: bool) -> bool:
+def is_finite(a: np.ndarray, lower: bool) -> bool:
     """Of all elements, or of the lower triangle. LAPACK's iterations may never end on others."""
     finite = True
     for i in range(a.shape[0]):

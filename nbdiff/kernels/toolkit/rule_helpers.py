@@ -8,7 +8,7 @@ import numpy as np
 
 from nbdiff.core.op import ops
 from nbdiff.core.spec import DType, Shape, Spec, make_spec
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.tensor import Tensor, is_concrete
 
 
 def filled(spec: Spec, value: float) -> Tensor:
@@ -33,12 +33,12 @@ def zeros(spec: Spec) -> Tensor:
 
 def check_fits(x: Tensor, dtype: DType) -> None:
     """Raise NumPy's OverflowError if `x` is a Python integer that would wrap in the dtype."""
-    if x._spec.weak and x.dtype.kind in "iu" and type(x._data) is np.ndarray:
-        np.array(x._data.item(), dtype)
+    if x.spec.weak and x.dtype.kind in "iu" and is_concrete(x):
+        np.array(x.payload.item(), dtype)
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
-    if x.dtype == dtype and not x._spec.weak:
+    if x.dtype == dtype and not x.spec.weak:
         return x
     check_fits(x, dtype)
     return ops.astype(x, dtype=dtype)

@@ -17,25 +17,27 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from nbdiff.runtime.abi import BaseContext, Signature, TypingContext
+from nbdiff.tuning import SINGLE_CHAIN_TERMS
+
 kernel = numba.njit(error_model="numpy", forceinline=True)
+Number = TypeVar("Number", int, float)  # in a kernel that serves integers and floats
 
 # An intrinsic's signature and code generator, or None to reject the argument types.
-Definition = tuple[Any, Callable[..., Any]] | None
+Definition = tuple[Signature, Callable[..., ir.Value]] | None
 
 _Operand = TypeVar("_Operand")
 
-_LONGEST_SINGLE_CHAIN = 8
-
 
 @intrinsic
-def like(typing_context: Any, x: Any, constant: Any) -> Definition:
+def like(typing_context: TypingContext, x: types.Type, constant: types.Type) -> Definition:
     """`constant`, cast to the type of `x`."""
     x = types.unliteral(x)
     return x(x, x), lambda context, builder, signature, args: args[1]
 
 
 @intrinsic
-def select(typing_context: Any, condition: Any, a: Any, b: Any) -> Definition:
+def select(typing_context: TypingContext, condition: types.Type, a: types.Type, b: types.Type) -> Definition:
     """`a if condition else b`, without a branch. `a` and `b` have one type."""
     a, b = types.unliteral(a), types.unliteral(b)
     if a != b:
@@ -44,7 +46,7 @@ def select(typing_context: Any, condition: Any, a: Any, b: Any) -> Definition:
 
 
 @intrinsic
-def muladd(typing_context: Any, a: Any, b: Any, c: Any) -> Definition:
+def muladd(typing_context: TypingContext, a: types.Type, b: types.Type, c: types.Type) -> Definition:
     """`a * b + c` in the type of `a`, with one rounding where the processor has FMA and two elsewhere."""
     if not isinstance(a, types.Float):
         return None
@@ -57,10 +59,12 @@ def formula(function: Callable[..., Real]) -> Callable[..., float]:
     The function runs as ordinary Python while its caller compiles, so its loops and helpers cost nothing.
     """
 
-    def generate(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> Any:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         return function(*(Real(builder, arg, signature.return_type.bitwidth) for arg in args)).value
 
-    def define(typing_context: Any, x: Any, *others: Any) -> Definition:
+    def define(typing_context: TypingContext, x: types.Type, *others: types.Type) -> Definition:
         return (x(x, *(x for _ in others)), generate) if isinstance(x, types.Float) else None
 
     # Numba would pack `*others` into a tuple.
@@ -70,8 +74,8 @@ def formula(function: Callable[..., Real]) -> Callable[..., float]:
     return cast("Callable[..., float]", intrinsic(define))
 
 
-def _binary(instruction: str, *, reflected: bool = False) -> Callable[[_Operand, Any], _Operand]:
-    def method(self: Any, other: Any) -> Any:
+def _binary(instruction: str, *, reflected: bool = False) -> Callable[[_Operand, object], _Operand]:
+    def method(self: Any, other: object) -> Any:
         a, b = (self.like(other), self) if reflected else (self, self.like(other))
         return type(self)(self.builder, getattr(self.builder, instruction)(a.value, b.value), self.width)
 
@@ -86,8 +90,8 @@ def _comparison(operator: str) -> Callable[[Real, Real | float], Condition]:
 class Real:
     """A float inside a `formula`. Its operators emit instructions, and a Python number takes on its precision."""
 
-    builder: Any
-    value: Any
+    builder: ir.IRBuilder
+    value: ir.Value
     width: int
 
     __add__, __sub__, __mul__, __truediv__ = _binary("fadd"), _binary("fsub"), _binary("fmul"), _binary("fdiv")
@@ -154,8 +158,8 @@ class Real:
 class Bits:
     """The bit pattern of a `Real`: an unsigned integer of the same width."""
 
-    builder: Any
-    value: Any
+    builder: ir.IRBuilder
+    value: ir.Value
     width: int
 
     __add__, __sub__, __lshift__, __rshift__ = _binary("add"), _binary("sub"), _binary("shl"), _binary("lshr")
@@ -181,7 +185,7 @@ class Bits:
 class Condition:
     """The outcome of a test on `subject`. A comparison with NaN is false."""
 
-    value: Any
+    value: ir.Value
     subject: Real
 
     def __bool__(self) -> bool:
@@ -194,7 +198,7 @@ class Condition:
 
 def horner(x: Real, coefficients: Sequence[Real | float]) -> Real:
     """The polynomial with these coefficients, constant term first."""
-    if len(coefficients) > _LONGEST_SINGLE_CHAIN:
+    if len(coefficients) > SINGLE_CHAIN_TERMS:
         # Even and odd halves run side by side. The first two terms stay out, as they set the rounding error.
         coefficients = [*coefficients[:2], horner(x * x, coefficients[2::2]), horner(x * x, coefficients[3::2])]
     total = x.like(coefficients[-1])
@@ -203,7 +207,7 @@ def horner(x: Real, coefficients: Sequence[Real | float]) -> Real:
     return total
 
 
-def _call(builder: Any, name: str, *args: Any) -> Any:
+def _call(builder: ir.IRBuilder, name: str, *args: ir.Value) -> ir.Value:
     float_type = args[0].type
     signature = ir.FunctionType(float_type, [float_type] * len(args))
     return builder.call(builder.module.declare_intrinsic(name, [float_type], signature), args)

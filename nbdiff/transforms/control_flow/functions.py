@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import optree
+from optree import PyTreeSpec
 
 from nbdiff.core.aliasing import freeze
 from nbdiff.core.errors import TracingError, name_of
@@ -14,24 +15,24 @@ from nbdiff.core.graph import Graph
 from nbdiff.core.op import ops
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import BOOL, Spec, make_spec
-from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.tensor import Tensor, TensorLike, operand, snapshot
 from nbdiff.core.tracer import trace
 from nbdiff.core.variable import Variable
 from nbdiff.kernels.toolkit.rule_helpers import cast, check_fits, common_dtype, reshape
 from nbdiff.ops.creation import asarray
 from nbdiff.ops.shapes import stack
-from nbdiff.transforms.control_flow import loops
+from nbdiff.transforms.control_flow import scan_op, while_op
 from nbdiff.transforms.staging import Flattened, Staged, stage
 from nbdiff.transforms.vmap import example_spec
 from nbdiff.transforms.wrappers import Function, transform
 
 
-def _tensors(tree: Any) -> tuple[list[Tensor], Any]:
+def _tensors(tree: object) -> tuple[list[Tensor], PyTreeSpec]:
     leaves, structure = optree.tree_flatten(tree)
     return [operand(leaf) for leaf in leaves], structure
 
 
-def _flag(value: Any, role: str) -> Tensor:
+def _flag(value: object, role: str) -> Tensor:
     flag = operand(value)
     if flag.size != 1:
         raise TypeError(f"{role} must be a scalar, not an array of shape {flag.shape}")
@@ -51,7 +52,7 @@ def _agreed(first: Sequence[Spec], second: Sequence[Spec], role: str) -> list[Sp
     return specs
 
 
-def _check_structure(first: Any, second: Any, role: str) -> None:
+def _check_structure(first: PyTreeSpec, second: PyTreeSpec, role: str) -> None:
     if first != second:
         raise TypeError(f"{role} must have the same structure, but one is {first} and the other {second}")
 
@@ -68,7 +69,7 @@ def _retyped(graph: Graph, specs: Sequence[Spec]) -> Graph:
     return trace(run, graph.input_specs)
 
 
-def cond(pred: Any, true_fun: Function, false_fun: Function, *operands: Any) -> Any:
+def cond(pred: TensorLike, true_fun: Function, false_fun: Function, *operands: Any) -> Any:
     """`true_fun(*operands) if pred else false_fun(*operands)`. Both must return the same shapes and dtypes."""
     flag = _flag(pred, "the predicate of cond")
 
@@ -88,43 +89,45 @@ def cond(pred: Any, true_fun: Function, false_fun: Function, *operands: Any) -> 
     return first.layout.unflatten(staged.finish(outs))
 
 
-def _operand_of_cond(leaf: Any) -> Tensor:
+def _operand_of_cond(leaf: object) -> Tensor:
     return leaf if isinstance(leaf, Variable) else _argument(operand(leaf), "cond")
 
 
 def _argument(x: Tensor, of: str) -> Tensor:
-    return freeze(x._snapshot(), f"it is an operand of {of}; write to a copy")
+    return freeze(snapshot(x), f"it is an operand of {of}; write to a copy")
 
 
 def _carried(values: Sequence[Tensor]) -> list[Tensor]:
     """Handles that a loop's body may write to."""
-    return [x._snapshot() if x._spec.weak else ops.alias(x) for x in values]
+    return [snapshot(x) if x.spec.weak else ops.alias(x) for x in values]
 
 
-def _next_carry(old: Sequence[Tensor], structure: Any, new: Any, of: str) -> list[Tensor]:
+def _next_carry(old: Sequence[Tensor], structure: PyTreeSpec, new: object, of: str) -> list[Tensor]:
     values, layout = _tensors(new)
     _check_structure(structure, layout, f"the carry that goes into and out of {of}")
-    specs = _agreed([x._spec for x in old], [x._spec for x in values], f"the carry that goes into and out of {of}")
+    specs = _agreed([x.spec for x in old], [x.spec for x in values], f"the carry that goes into and out of {of}")
     for x, spec in zip(old, specs):
         check_fits(x, spec.dtype)
-    return [x if x._spec.weak and y._spec.weak else cast(x, spec.dtype) for x, y, spec in zip(values, old, specs)]
+    return [x if x.spec.weak and y.spec.weak else cast(x, spec.dtype) for x, y, spec in zip(values, old, specs)]
 
 
 def _stage_loop(
     functions: Sequence[Function], carry: Sequence[Tensor], rows: Sequence[Spec]
 ) -> tuple[Staged, Graph, list[Tensor]]:
     """Trace a loop whose body is `functions[0]`. A Python scalar in the carry takes its dtype from the body."""
-    specs = [x._spec.traced for x in carry]
-    while True:
+    specs = [x.spec.traced for x in carry]
+    for _ in range(3 * len(specs) + 1):  # a carry widens at most from bool to int, to float, and to an array's dtype
         staged = stage(functions, [*specs, *rows])
         found = [var.spec for var in staged.graph.outputs[len(staged.written) :]][: len(specs)]
         if found == specs:
             break
         specs = found
+    else:
+        raise TracingError("the dtypes of a loop's carry change each time that its body is traced")
     initial = [cast(x, spec.dtype) for x, spec in zip(carry, specs)]
     if not any(spec.weak for spec in specs):
         return staged, staged.graph, initial
-    for i, graph in enumerate(staged.graphs):  # between rounds, a carry that stays weak is an ordinary array
+    for i, graph in enumerate(staged.graphs):  # between iterations, a carry that stays weak is an ordinary array
         staged.graphs[i] = _with_strong_inputs(graph, len(staged.written) + len(specs))
     carried = staged.graph.input_specs[: len(staged.written) + len(specs)]
     return staged, _retyped(staged.graph, carried), initial
@@ -133,7 +136,7 @@ def _stage_loop(
 def _with_strong_inputs(graph: Graph, count: int) -> Graph:
     def run(*inputs: Tensor) -> list[Tensor]:
         pairs = zip(inputs, graph.input_specs)
-        return graph.replay([ops.weaken(x) if spec.weak and not x._spec.weak else x for x, spec in pairs])
+        return graph.replay([ops.weaken(x) if spec.weak and not x.spec.weak else x for x, spec in pairs])
 
     return trace(run, [spec.dense if i < count else spec for i, spec in enumerate(graph.input_specs)])
 
@@ -156,10 +159,10 @@ def while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
     if staged.writes[1]:
         raise TracingError("the condition of a while_loop cannot assign Variables or draw random numbers")
     condition = Graph(staged.graphs[1].inputs, staged.graphs[1].outputs[-1:])
-    return structure.unflatten(staged.finish(loops.while_loop(*staged.operands(carry), test=condition, body=graph)))
+    return structure.unflatten(staged.finish(while_op.while_loop(*staged.operands(carry), test=condition, body=graph)))
 
 
-def _rounds(sequences: Sequence[Tensor], length: int | None) -> int:
+def _iterations(sequences: Sequence[Tensor], length: int | None) -> int:
     lengths = {x.shape[0] if x.ndim else -1 for x in sequences}
     if length is not None:
         lengths.add(operator.index(length))
@@ -173,8 +176,8 @@ def _rounds(sequences: Sequence[Tensor], length: int | None) -> int:
 def scan(f: Function, init: Any, xs: Any = None, length: int | None = None, reverse: bool = False) -> tuple[Any, Any]:
     """Fold `f(carry, x) -> (carry, y)` over the first axis of `xs`. Returns the last carry and the stacked `y`."""
     (carry, structure), (sequences, xs_structure) = _tensors(init), _tensors(xs)
-    count, carries = _rounds(sequences, length), len(carry)
-    ys_structure: Any = None
+    count, carries = _iterations(sequences, length), len(carry)
+    ys_structure: PyTreeSpec = None
 
     def body(*values: Tensor) -> list[Tensor]:
         nonlocal ys_structure
@@ -183,21 +186,21 @@ def scan(f: Function, init: Any, xs: Any = None, length: int | None = None, reve
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(f"the function that scan folds, {name_of(f)}, must return a pair (carry, y)")
         ys, ys_structure = _tensors(result[1])
-        return _next_carry(state, structure, result[0], "scan's function") + [y._snapshot() for y in ys]
+        return _next_carry(state, structure, result[0], "scan's function") + [snapshot(y) for y in ys]
 
     if current().tracer is None and count:
-        rounds = []
+        iterations = []
         for i in reversed(range(count)) if reverse else range(count):
             outs = body(*carry, *(x[i] for x in sequences))
             carry = outs[:carries]
-            rounds.append(outs[carries:])
-        # The last round has the dtypes that a Python scalar in the carry settles on.
-        stacked = [stack(ys[::-1] if reverse else ys, dtype=ys[-1].dtype) for ys in zip(*rounds)]
+            iterations.append(outs[carries:])
+        # The last iteration has the dtypes that a Python scalar in the carry settles on.
+        stacked = [stack(ys[::-1] if reverse else ys, dtype=ys[-1].dtype) for ys in zip(*iterations)]
         return structure.unflatten(_own(carry)), ys_structure.unflatten(stacked)
     staged, graph, carry = _stage_loop([body], carry, [example_spec(x) for x in sequences])
     counts = {"carries": len(staged.written) + carries, "scanned": len(sequences), "length": count}
     operands = staged.operands([*carry, *sequences])
-    results = staged.finish(loops.scan(*operands, body=graph, **counts, reverse=bool(reverse)))
+    results = staged.finish(scan_op.scan(*operands, body=graph, **counts, reverse=bool(reverse)))
     return structure.unflatten(results[:carries]), ys_structure.unflatten(results[carries:])
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
@@ -10,7 +10,8 @@ from nbdiff.autodiff.derived import backward_graph, or_zeros, pull_back, push_fo
 from nbdiff.compiler.simplify import replay_pruned
 from nbdiff.core.graph import Graph
 from nbdiff.core.masks import mask_of, present, spread
-from nbdiff.core.op import Gradients, Mask, Op, Params, Plan, ops
+from nbdiff.core.op import Gradients, Mask, Params, Plan, Plans, Runner, WithTangents, ops
+from nbdiff.core.protocols import CondOp, RegionOp
 from nbdiff.core.recorder import EAGER, under
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
@@ -19,18 +20,13 @@ from nbdiff.kernels.toolkit.rule_helpers import aligned, with_batch
 from nbdiff.transforms.vmap import batched_graph, replay_batched
 
 
-class RegionOp(Op):
+class Region(RegionOp):
     """Its rules build other graphs, so they run as they are, and may read every operand and result."""
 
-    multiple = specialised = True
-    severs = "is a traced function: run it without jit to see what cuts the path inside"
+    cut_reason = "is a traced function: run it without jit to see what cuts the path inside"
     graph_parameter = "graph"
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        self.lowering = name
-
-    def plan_cache(self, params: Params) -> dict[Any, Any]:
+    def plan_cache(self, params: Params) -> Plans:
         graph = params[self.graph_parameter]
         return (graph[0] if isinstance(graph, tuple) else graph).derived.setdefault(self, {})
 
@@ -55,7 +51,7 @@ def _without_unused_inputs(graph: Graph, operands: Sequence[Tensor]) -> tuple[Gr
     return smaller, list(compress(operands, used))
 
 
-class Call(RegionOp):
+class Call(Region):
     """A `jit` function, as the tapes and accumulators outside it see it."""
 
     def infer(self, *specs: Spec, graph: Graph) -> tuple[Spec, ...]:
@@ -65,31 +61,34 @@ class Call(RegionOp):
         graph = plan.params["graph"]
         return graph.memo(("flows", tracked), lambda: graph.flows(tracked))
 
+    def inner_graphs(self, plan: Plan, varies: Mask) -> list[tuple[Graph, Mask]]:
+        return [(plan.params["graph"], varies)]
+
     def recorded_as(self, plan: Plan, tracked: Mask) -> Plan:
         return Plan(self, plan.specs, {"graph": with_residuals(plan.params["graph"], tracked)})
 
-    def vjp(self, needed: Mask, g: Gradients, out: Any, *operands: Tensor, **params: Any) -> Gradients:
-        backward, found = backward_graph(params["graph"], needed, mask_of(g))
+    def vjp(self, needed: Mask, g: Gradients, out: Sequence[Tensor], *operands: Tensor, graph: Graph) -> Gradients:
+        backward, found = backward_graph(graph, needed, mask_of(g))
         backward, inputs = _without_unused_inputs(backward, [*operands, *out, *present(g)])
         return spread(found, self(*inputs, graph=backward) if any(found) else ())
 
-    def with_tangents(self, plan: Plan, operands: Sequence[Tensor], tangents: Gradients) -> Any:
+    def with_tangents(self, plan: Plan, operands: Sequence[Tensor], tangents: Gradients) -> WithTangents:
         given, count = mask_of(tangents), len(plan.results)
         flows = self.flows(plan, given)
         results = self(*operands, *present(tangents), graph=tangent_graph(plan.params["graph"], given, flows))
         return results[:count], spread(flows, results[count:])
 
-    def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Any:
-        return self(*operands, graph=batched_graph(params["graph"], size, batched))
+    def batch(self, size: int, batched: Mask, *operands: Tensor, graph: Graph) -> Sequence[Tensor]:
+        return self(*operands, graph=batched_graph(graph, size, batched))
 
-    def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Any:
-        return tuple(ops.alias(out) for out in replay_pruned(params["graph"], operands))
+    def simplify(self, specialised: bool, *operands: Tensor, graph: Graph) -> Sequence[Tensor]:
+        return tuple(ops.alias(out) for out in replay_pruned(graph, operands))
 
 
 class Recompute(Call):
     """A function whose backward pass runs it again, so that nothing but its inputs is saved."""
 
-    def runner(self, plan: Plan) -> Callable[..., Any]:
+    def runner(self, plan: Plan) -> Runner:
         def run(*operands: Tensor) -> tuple[Tensor, ...]:
             with under(EAGER):
                 return tuple(ops.alias(out) for out in plan.params["graph"].replay(operands))
@@ -102,13 +101,13 @@ class Recompute(Call):
     def reads(self, plan: Plan, tracked: Mask) -> Sequence[int]:
         return range(len(plan.specs))
 
-    def vjp(self, needed: Mask, g: Gradients, out: Any, *operands: Tensor, **params: Any) -> Gradients:
+    def vjp(self, needed: Mask, g: Gradients, out: Sequence[Tensor], *operands: Tensor, graph: Graph) -> Gradients:
         token = object()
         inputs = [ops.barrier(x, token=token) if x.ndim else x for x in operands]
-        return pull_back(params["graph"].replay, inputs, needed, g)[1]
+        return pull_back(graph.replay, inputs, needed, g)[1]
 
 
-class Cond(RegionOp):
+class Cond(Region, CondOp):
     """`branches[0](*inputs) if predicate else branches[1](*inputs)`. The backward pass runs the branch again."""
 
     graph_parameter = "branches"
@@ -119,7 +118,12 @@ class Cond(RegionOp):
     def flows(self, plan: Plan, tracked: Mask) -> Mask:
         return tuple(map(any, zip(*(graph.flows(tracked[1:]) for graph in plan.params["branches"]))))
 
-    def vjp(self, needed: Mask, g: Gradients, out: Any, *operands: Tensor, **params: Any) -> Gradients:
+    def inner_graphs(self, plan: Plan, varies: Mask) -> list[tuple[Graph, Mask]]:
+        return [(graph, varies[1:]) for graph in plan.params["branches"]]
+
+    def vjp(
+        self, needed: Mask, g: Gradients, out: Sequence[Tensor], *operands: Tensor, branches: Sequence[Graph]
+    ) -> Gradients:
         given, count = mask_of(g), len(operands) - 1
 
         def backward(graph: Graph) -> Graph:
@@ -130,20 +134,21 @@ class Cond(RegionOp):
             specs = [*graph.input_specs, *compress(graph.output_specs, given)]
             return graph.memo(("branch backward", needed, given), lambda: trace(run, specs))
 
-        return spread(needed, self(*operands, *present(g), branches=tuple(map(backward, params["branches"]))))
+        return spread(needed, self(*operands, *present(g), branches=tuple(map(backward, branches))))
 
-    def with_tangents(self, plan: Plan, operands: Sequence[Tensor], tangents: Gradients) -> Any:
+    def with_tangents(self, plan: Plan, operands: Sequence[Tensor], tangents: Gradients) -> WithTangents:
         given, count = mask_of(tangents), len(plan.results)
         flows = self.flows(plan, given)
         branches = tuple(tangent_graph(graph, given[1:], flows) for graph in plan.params["branches"])
         results = self(*operands, *present(tangents), branches=branches)
         return results[:count], spread(flows, results[count:])
 
-    def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Any:
-        (predicate, *inputs), branches = operands, params["branches"]
+    def batch(self, size: int, batched: Mask, *operands: Tensor, branches: Sequence[Graph]) -> Any:
+        predicate, *inputs = operands
         if not batched[0]:
             return self(*operands, branches=tuple(batched_graph(graph, size, batched[1:]) for graph in branches))
-        if not all(_is_harmless(node.op) for graph in branches for node in graph.nodes):
+        # Both branches may run for every example only if the wrong one can neither fail nor spread a NaN.
+        if not all(node.op.cannot_fail and node.op.confines_nan for graph in branches for node in graph.nodes):
             return NotImplemented
         sides = [
             [with_batch(x, varies, size) for x, varies in zip(*replay_batched(graph, size, batched[1:], inputs))]
@@ -151,18 +156,11 @@ class Cond(RegionOp):
         ]
         return tuple(ops.where(aligned(predicate, True, x.ndim - 1), x, y) for x, y in zip(*sides))
 
-    def without_unused(self, operands: Sequence[Tensor], used: Sequence[bool], **params: Any) -> Any:
+    def without_unused(self, operands: Sequence[Tensor], used: Sequence[bool], params: Params) -> Gradients | None:
         if all(used):
             return None
         branches = tuple(Graph(graph.inputs, compress(graph.outputs, used)) for graph in params["branches"])
         return spread(used, self(*operands, branches=branches))
-
-
-def _is_harmless(op: Op) -> bool:
-    """Whether an op can run for examples that take the other branch: it cannot fail, hang or spread a NaN."""
-    return not op.fallible and (
-        op.aliases or op.lowering in ("elementwise", "reduction", "iota", "concatenate", "window_update")
-    )
 
 
 call = Call("call")

@@ -14,9 +14,9 @@ from nbdiff.autodiff.derived import renamed
 from nbdiff.core.errors import GradientError, name_of
 from nbdiff.core.op import Gradients, ops
 from nbdiff.core.recorder import current
-from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.tensor import Tensor, operand, snapshot, value_of
 from nbdiff.kernels.toolkit.rule_helpers import cast
-from nbdiff.transforms.custom.op import CustomRule, Witness, attach
+from nbdiff.transforms.custom.op import Captures, CustomRule, attach
 from nbdiff.transforms.trees import is_array, own_handle
 from nbdiff.transforms.wrappers import Function
 
@@ -30,12 +30,12 @@ def _checked(name: str, tree: Any, structure: Any, values: Sequence[Tensor], rol
             f"the rule of {name} must return {len(values)} {role}s, in the structure {structure}, but it returned "
             f"{optree.tree_structure(tree)}"
         ) from None
-    found = [None if leaf is None or not x._spec.floating else operand(leaf) for leaf, x in zip(leaves, values)]
+    found = [None if leaf is None or not x.spec.has_derivative else operand(leaf) for leaf, x in zip(leaves, values)]
     for vector, x in zip(found, values):
         if vector is None:
             continue
-        if vector.shape != x.shape or not (vector.dtype == x.dtype or vector._spec.weak or x._spec.weak):
-            raise GradientError(f"the rule of {name} returned a {vector._spec} {role} for a {x._spec} tensor")
+        if vector.shape != x.shape or not (vector.dtype == x.dtype or vector.spec.weak or x.spec.weak):
+            raise GradientError(f"the rule of {name} returned a {vector.spec} {role} for a {x.spec} tensor")
     return [None if vector is None else cast(vector, x.dtype) for vector, x in zip(found, values)]
 
 
@@ -55,12 +55,12 @@ def _instance(args: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     return (args[:1], args[1:]) if is_method else ((), args)
 
 
-def _run_body(body: Function, args: Any, kwargs: Any) -> tuple[Any, list[Tensor], Any, Witness]:
+def _run_body(body: Function, args: Any, kwargs: Any) -> tuple[Any, list[Tensor], Any, Captures]:
     leaves, structure = optree.tree_flatten(args)
     inputs = [renamed(operand(leaf)) for leaf in leaves]
-    with Witness() as witness:
-        result = body(*structure.unflatten([x._snapshot() for x in inputs]), **kwargs)
-    return result, inputs, structure, witness
+    with Captures() as captures:
+        result = body(*structure.unflatten([snapshot(x) for x in inputs]), **kwargs)
+    return result, inputs, structure, captures
 
 
 def _results(tree: Any) -> tuple[list[Tensor], Any]:
@@ -80,14 +80,14 @@ def custom_gradient(f: Function) -> Function:
     @functools.wraps(f, updated=())
     def decorated(*args: Any, **kwargs: Any) -> Any:
         instance, args = _instance(args)
-        returned, inputs, structure, witness = _run_body(functools.partial(f, *instance), args, kwargs)
+        returned, inputs, structure, captures = _run_body(functools.partial(f, *instance), args, kwargs)
         if not (isinstance(returned, tuple | list) and len(returned) == 2 and callable(returned[1])):
             raise TypeError(f"{name} has a custom gradient, so it must return a pair (result, rule)")
         (results, layout), user_rule = _results(returned[0]), returned[1]
-        variables = [x for x in witness.variables.values() if x.trainable] if _takes_variables(user_rule) else []
-        if not variables and any(x.trainable and current().tracks(x._read()) for x in witness.variables.values()):
+        variables = [x for x in captures.variables.values() if x.trainable] if _takes_variables(user_rule) else []
+        if not variables and any(x.trainable and current().tracks(value_of(x)) for x in captures.variables.values()):
             raise _needs_variables(name)
-        values: Any = [witness.variables.pop(id(variable))._read() for variable in variables]
+        values: Any = [value_of(captures.variables.pop(id(variable))) for variable in variables]
 
         def linear(cotangents: Sequence[Tensor], extras: Any) -> Gradients:
             upstream = layout.unflatten([ops.alias(g) for g in cotangents])
@@ -108,7 +108,7 @@ def custom_gradient(f: Function) -> Function:
             return _checked(name, answer, structure, inputs, "gradient")
 
         rule = CustomRule(name, linear, forward=False, results=len(results), inputs=len(inputs) + len(values))
-        return layout.unflatten(attach(f, rule, results, [*inputs, *values], witness))
+        return layout.unflatten(attach(f, rule, results, [*inputs, *values], captures))
 
     return decorated
 
@@ -161,18 +161,18 @@ class custom_jvp:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         name = name_of(self._f)
         instance, args = _instance(args)
-        returned, inputs, structure, witness = _run_body(functools.partial(self._f, *instance), args, kwargs)
+        returned, inputs, structure, captures = _run_body(functools.partial(self._f, *instance), args, kwargs)
         results, layout = _results(returned)
 
         def linear(tangents: Sequence[Tensor], extras: Any) -> Gradients:
             if self._rule is None:
                 raise GradientError(f"{name} has no rule yet. Give it one with @{name}.defjvp.")
-            primals = structure.unflatten([x._snapshot() for x in inputs])
-            given = [ops.weaken(t) if x._spec.weak else ops.alias(t) for t, x in zip(tangents, inputs)]
+            primals = structure.unflatten([snapshot(x) for x in inputs])
+            given = [ops.weaken(t) if x.spec.weak else ops.alias(t) for t, x in zip(tangents, inputs)]
             answer = self._rule(*instance, primals, structure.unflatten(given), **kwargs)
             if not (isinstance(answer, tuple | list) and len(answer) == 2):
                 raise GradientError(f"the rule of {name} must return a pair (result, tangent)")
             return _checked(name, answer[1], layout, results, "tangent")
 
         rule = CustomRule(name, linear, forward=True, results=len(results), inputs=len(inputs))
-        return layout.unflatten(attach(self._f, rule, results, inputs, witness))
+        return layout.unflatten(attach(self._f, rule, results, inputs, captures))

@@ -12,14 +12,15 @@ from nbdiff.autodiff.derived import or_zeros
 from nbdiff.autodiff.linearity import Linearity
 from nbdiff.autodiff.tangents import transposed
 from nbdiff.core.errors import GradientError, user_line
+from nbdiff.core.graph import Graph
 from nbdiff.core.masks import mask_of, present, spread
-from nbdiff.core.op import Gradients, Mask, Op, Params, Plan, ops
+from nbdiff.core.op import Gradients, Mask, Op, Params, Plan, Plans, Runner, ops
 from nbdiff.core.recorder import EAGER, Recorder, current
 from nbdiff.core.spec import Spec
-from nbdiff.core.tensor import Tensor, serials
+from nbdiff.core.tensor import Tensor, serials, snapshot, value_of
 from nbdiff.core.variable import Variable
 from nbdiff.kernels.toolkit.rule_helpers import with_batch
-from nbdiff.transforms.staging import stage
+from nbdiff.transforms.staging import Staged, stage
 from nbdiff.transforms.vmap import batched_graph
 from nbdiff.transforms.wrappers import Function
 
@@ -27,7 +28,7 @@ MAX_SELF_REFERENCE = 4  # a traced rule that calls its own function gives deriva
 _tracing_rules: ContextVar[tuple[Function, ...]] = ContextVar("nbdiff_tracing_rules", default=())
 
 
-class Witness(Recorder):
+class Captures(Recorder):
     """Notes what a user's code reads from outside, and whether a tracked value leaves it."""
 
     def __init__(self) -> None:
@@ -43,15 +44,15 @@ class Witness(Recorder):
 
     def note(self, values: Sequence[Tensor]) -> None:
         for x in values:
-            if x._serial < self.start and x._serial not in self._values_of_variables and x._spec.floating:
-                self.captured[x._serial] = x._snapshot()
+            if x.serial < self.start and x.serial not in self._values_of_variables and x.spec.has_derivative:
+                self.captured[x.serial] = snapshot(x)
 
     def read(self, variable: Variable) -> Tensor:
         value = self.parent.read(variable)
-        self._values_of_variables.add(value._serial)
-        if value._spec.floating:
+        self._values_of_variables.add(value.serial)
+        if value.spec.has_derivative:
             self.variables[id(variable)] = variable
-            self.reads.append((variable, value._snapshot()))
+            self.reads.append((variable, snapshot(value)))
         return value
 
     def note_exit(self, tensor: Tensor) -> None:
@@ -66,7 +67,7 @@ class Substitution(Recorder):
         self.values = {id(variable): value for variable, value in pairs}
 
     def read(self, variable: Variable) -> Tensor:
-        return self.values[id(variable)]._snapshot() if id(variable) in self.values else self.parent.read(variable)
+        return snapshot(self.values[id(variable)]) if id(variable) in self.values else self.parent.read(variable)
 
     def write(self, variable: Variable, value: Tensor) -> Tensor:
         self.values.pop(id(variable), None)
@@ -88,10 +89,10 @@ class CustomRule:
     inputs: int
     closed: int = 0
     leaked: bool = False
-    traced: Any = None  # the graph behind `linear`, and which of its results are not None
+    traced: tuple[Graph, Mask] | None = None  # the graph behind `linear`, and which of its results are not None
 
 
-def _traced_linear(graph: Any, found: Mask) -> dict[str, Any]:
+def _traced_linear(graph: Graph, found: Mask) -> dict[str, Any]:
     return {
         "linear": lambda vectors, extras: spread(found, graph.replay([*vectors, *extras])),
         "traced": (graph, found),
@@ -101,25 +102,30 @@ def _traced_linear(graph: Any, found: Mask) -> dict[str, Any]:
 class Custom(Op):
     """Hands on a body's results, and replaces the path from them to its inputs with a rule."""
 
-    multiple = aliases = True
-    severs = "is given no gradient by its custom rule"
+    multiple = aliases = cheap = cannot_fail = confines_nan = True
+    cut_reason = "is given no gradient by its custom rule"
 
-    def plan_cache(self, params: Params) -> dict[Any, Any]:
+    def is_linear(self, plan: Plan, varies: Mask) -> bool:
+        return True  # it only hands on results, and the ops that made them are checked
+
+    def plan_cache(self, params: Params) -> Plans:
         return {}
 
     def infer(self, *specs: Spec, rule: CustomRule) -> tuple[Spec, ...]:
         return tuple(spec.dense for spec in specs[: rule.results])
 
     def differentiable(self, *specs: Spec, **params: Any) -> Mask:
-        rule = params["rule"]
-        return tuple(x.floating and 0 <= i < rule.inputs + rule.closed for i, x in enumerate(specs, -rule.results))
+        rule: CustomRule = params["rule"]
+        return tuple(
+            x.has_derivative and 0 <= i < rule.inputs + rule.closed for i, x in enumerate(specs, -rule.results)
+        )
 
-    def runner(self, plan: Plan) -> Callable[..., Any]:
+    def runner(self, plan: Plan) -> Runner:
         count = len(plan.results)
-        return lambda *operands: tuple(Tensor(x._data, x._spec) for x in operands[:count])
+        return lambda *operands: tuple(Tensor(x.payload, x.spec) for x in operands[:count])
 
-    def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Any:
-        return tuple(map(ops.alias, operands[: params["rule"].results]))
+    def simplify(self, specialised: bool, *operands: Tensor, rule: CustomRule) -> Gradients:
+        return tuple(map(ops.alias, operands[: rule.results]))
 
     def reads(self, plan: Plan, tracked: Mask) -> Sequence[int]:
         return range(len(plan.specs))
@@ -131,33 +137,30 @@ class Custom(Op):
         results, inputs, extras = operands[: rule.results], operands[rule.results : end], operands[end + rule.closed :]
         if any(asked[end : end + rule.closed]):
             raise _captured(rule.name)
-        domain = [x._spec.dense for x in (inputs if rule.forward else results)]
+        domain = [x.spec.dense for x in (inputs if rule.forward else results)]
 
         def linear(*points: Tensor) -> Gradients:
             with Linearity(f"the rule of {rule.name}", points):
                 return rule.linear(points, extras)
 
-        with Witness() as witness:
+        with Captures() as captures:
             if forward == rule.forward:
                 found = rule.linear(or_zeros(vectors, domain, [True] * len(domain)), extras)
             else:
                 found = _pruned(partial(transposed, linear, domain, vectors))
-        if current() is not EAGER and (rule.leaked or witness.leaked):
-            behind = [*inputs, *present(vectors)] if witness.leaked else inputs
+        if current() is not EAGER and (rule.leaked or captures.leaked):
+            behind = [*inputs, *present(vectors)] if captures.leaked else inputs
             found = [None if x is None else opaque_to_derivatives(x, *behind, name=rule.name) for x in found]
         return found
 
-    def vjp(self, needed: Mask, g: Gradients, out: Any, *operands: Tensor, **params: Any) -> Gradients:
-        rule = params["rule"]
+    def vjp(self, needed: Mask, g: Gradients, out: object, *operands: Tensor, rule: CustomRule) -> Gradients:
         found = [*[None] * rule.results, *self._apply(rule, operands, needed, g, forward=False)]
         return [found[i] if wanted else None for i, wanted in enumerate(needed)]
 
-    def jvp(self, tangents: Gradients, out: Any, *operands: Tensor, **params: Any) -> Any:
-        rule = params["rule"]
+    def jvp(self, tangents: Gradients, out: object, *operands: Tensor, rule: CustomRule) -> Gradients:
         return self._apply(rule, operands, mask_of(tangents), tangents[rule.results : rule.results + rule.inputs], True)
 
-    def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Any:
-        rule = params["rule"]
+    def batch(self, size: int, batched: Mask, *operands: Tensor, rule: CustomRule) -> Gradients:
         count = rule.results + rule.inputs
         if rule.traced:
             graph, found = rule.traced
@@ -169,13 +172,16 @@ class Custom(Op):
 class OpaqueToDerivatives(Op):
     """Hands on operand 0, which depends on the other operands in a way that no recorder saw."""
 
-    aliases = True
+    aliases = cheap = cannot_fail = confines_nan = True
+
+    def is_linear(self, plan: Plan, varies: Mask) -> bool:
+        return True
 
     def infer(self, value: Spec, *behind: Spec, name: str) -> Spec:
         return value.dense
 
-    def runner(self, plan: Plan) -> Callable[..., Any]:
-        return lambda value, *behind: Tensor(value._data, value._spec)
+    def runner(self, plan: Plan) -> Runner:
+        return lambda value, *behind: Tensor(value.payload, value.spec)
 
     def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> Any:
         return operands[0]
@@ -183,7 +189,7 @@ class OpaqueToDerivatives(Op):
     def reads(self, plan: Plan, tracked: Mask) -> Sequence[int]:
         return ()
 
-    def vjp(self, needed: Mask, g: Any, out: Any, *operands: Tensor, **params: Any) -> Gradients:
+    def vjp(self, needed: Mask, g: Any, out: object, *operands: Tensor, **params: Any) -> Gradients:
         if any(needed[1:]):
             raise GradientError(
                 f"{params['name']} has no higher derivative, because its rule uses values that left through "
@@ -191,7 +197,7 @@ class OpaqueToDerivatives(Op):
             )
         return [g, *[None] * len(needed[1:])]
 
-    def jvp(self, tangents: Gradients, out: Any, *operands: Tensor, **params: Any) -> Any:
+    def jvp(self, tangents: Gradients, out: object, *operands: Tensor, **params: Any) -> Any:
         return self.vjp(mask_of(tangents), tangents[0], out, *operands, **params)[0]
 
     def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Any:
@@ -208,7 +214,7 @@ def _captured(name: str) -> GradientError:
     )
 
 
-def _staged(function: Callable[..., Gradients], specs: Sequence[Spec]) -> tuple[Any, Mask]:
+def _staged(function: Callable[..., Gradients], specs: Sequence[Spec]) -> tuple[Staged, Mask]:
     found: list[Mask] = []
 
     def without_gaps(*vectors: Tensor) -> list[Tensor]:
@@ -231,27 +237,27 @@ def _pruned(function: Callable[[], Gradients]) -> Gradients:
 
 
 def attach(
-    owner: Function, rule: CustomRule, results: Sequence[Tensor], inputs: Sequence[Tensor], witness: Witness
-) -> Any:
+    owner: Function, rule: CustomRule, results: Sequence[Tensor], inputs: Sequence[Tensor], captures: Captures
+) -> Sequence[Tensor]:
     recorder = current()
     if recorder is EAGER:
         return [ops.alias(x) for x in results]
-    witness.note(results)
+    captures.note(results)
     for x in inputs:
-        witness.captured.pop(x._serial, None)
-    closed = [*witness.captured.values(), *(x._read() for x in witness.variables.values())]
-    if any(recorder.tracks(x) for x in witness.captured.values()):
+        captures.captured.pop(x.serial, None)
+    closed = [*captures.captured.values(), *(value_of(x) for x in captures.variables.values())]
+    if any(recorder.tracks(x) for x in captures.captured.values()):
         raise _captured(rule.name)
-    rule = replace(rule, closed=len(closed), leaked=witness.leaked)
+    rule = replace(rule, closed=len(closed), leaked=captures.leaked)
     extras: list[Tensor] = []
     if recorder.tracer:  # the graph may be differentiated after this trace ends, so the rule has to become part of it
-        rule, extras = _traced(owner, rule, [x._spec.dense for x in (inputs if rule.forward else results)])
-    elif witness.reads:
-        rule = replace(rule, linear=partial(_as_recorded, rule.linear, witness.reads))
+        rule, extras = _traced(owner, rule, [x.spec.dense for x in (inputs if rule.forward else results)])
+    elif captures.reads:
+        rule = replace(rule, linear=partial(_as_recorded, rule.linear, captures.reads))
     return custom(*results, *inputs, *closed, *extras, rule=rule)
 
 
-def _as_recorded(linear: Function, reads: Sequence[tuple[Variable, Tensor]], *arguments: Any) -> Gradients:
+def _as_recorded(linear: Function, reads: Sequence[tuple[Variable, Tensor]], *arguments: Sequence[Tensor]) -> Gradients:
     """Run a rule on the values of Variables that its body saw, whatever has been assigned since."""
     with Substitution(reads):
         return linear(*arguments)
@@ -269,7 +275,7 @@ def _traced(owner: Function, rule: CustomRule, specs: Sequence[Spec]) -> tuple[C
     except Exception as error:  # an error only if somebody asks for the derivative
         failure = error
 
-        def fail(*_: Any) -> Gradients:
+        def fail(*_: object) -> Gradients:
             raise failure
 
         return replace(rule, linear=fail), []

@@ -19,6 +19,7 @@ from nbdiff.core.op import ops
 from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.spec import array_spec
 from nbdiff.core.tensor import WEAK_FLOAT, Tensor, operand
+from nbdiff.core.variable import Variable
 from nbdiff.transforms.control_flow.regions import call
 from nbdiff.transforms.jit.guards import Guards
 from nbdiff.transforms.jit.signature import Signature, flatten, is_live
@@ -29,7 +30,7 @@ from nbdiff.transforms.wrappers import Wrapper, as_function
 MAX_TRACES, WARN_AFTER = 64, 32
 
 
-def _is_result(leaf: Any) -> bool:
+def _is_result(leaf: object) -> bool:
     return is_live(leaf) or isinstance(leaf, int)
 
 
@@ -44,7 +45,8 @@ class Trace(Locking):
     def __init__(self, f: Callable[..., Any], signature: Signature, created_are_local: bool) -> None:
         def run(*live: Tensor) -> list[Tensor]:
             leaves, self.structure = flatten(signature.call(f, live))
-            tracer: Any = current().tracer
+            tracer = current().tracer
+            assert tracer is not None
             by_value = [_is_result(x) or (created_are_local and id(x) in tracer.created) for x in leaves]
             self.leaves = [None if value else leaf for leaf, value in zip(leaves, by_value)]
             return [operand(leaf) for leaf, value in zip(leaves, by_value) if value]
@@ -53,13 +55,13 @@ class Trace(Locking):
         self.name, self.guards = name_of(f), Guards(f, signature.leaves)
         self.staged = staged = Staged([run], signature.specs, created_are_local)
         # A tensor that is being differentiated, and came through a dict or an attribute, is another one next time.
-        if tracked := [x for x in staged.hidden if not x._is_variable and current().tracks(x)]:
+        if tracked := [x for x in staged.hidden if not isinstance(x, Variable) and current().tracks(x)]:
             staged.dependencies.append(lambda: all(map(current().tracks, tracked)))
         self.guards.settle(staged.dependencies, is_kept=not staged.is_first_call)
         self.written, self.hidden = staged.written, staged.hidden
-        self.graph = Graph(staged.graph.inputs, [*staged.graph.outputs, *(var for _, var in staged.newborn)])
+        self.graph = Graph(staged.graph.inputs, [*staged.graph.outputs, *(var for _, var in staged.initialised)])
         self.count = sum(x is None for x in self.leaves)
-        self.is_plain = self.count == len(self.leaves) and not staged.newborn
+        self.is_plain = self.count == len(self.leaves) and not staged.initialised
         # One array, or a tuple of them, comes back from native code just as the function returned it.
         self.is_direct = self.is_plain and (
             self.structure.is_leaf() or self.structure == optree.tree_structure((0,) * self.count)
@@ -97,6 +99,12 @@ class Trace(Locking):
                 outs = run_updating(run or self.run, self.written, (*live, *self.hidden))
         return outs if self.is_direct else self._result(outs)
 
+    def call_timed(self, live: Sequence[Tensor]) -> tuple[object, list[tuple[str, int, float]]]:
+        run, labels = self.timed
+        counters = np.zeros((len(labels), 2), np.int64)
+        result = self.call(live, lambda *given: run(*given, counters))
+        return result, [(label, calls, ns / 1e9) for label, (calls, ns) in zip(labels, counters.tolist())]
+
     def record(self, live: Sequence[Tensor]) -> Any:
         """Run as one op, which tapes and accumulators can differentiate."""
         return self._result(self.staged.finish(call(*self.staged.operands(live), graph=self.graph)))
@@ -104,8 +112,8 @@ class Trace(Locking):
     def _result(self, outs: Sequence[Tensor]) -> Any:
         if self.is_plain:
             return self.structure.unflatten(outs)
-        for (variable, _), value in zip(self.staged.newborn, outs[self.count :]):
-            variable._store(value)
+        for (variable, _), value in zip(self.staged.initialised, outs[self.count :]):
+            EAGER.write(variable, value)
         remaining = iter(outs)
         return self.structure.unflatten([next(remaining) if leaf is None else leaf for leaf in self.leaves])
 
@@ -117,18 +125,19 @@ class Jitted(Wrapper, Locking):
         Wrapper.__init__(self, f, functools.partial(Jitted, f))  # a copy leaves the traces behind
         Locking.__init__(self)
         self._f = f
-        self._traces: dict[Any, list[Trace]] = {}
+        self._traces: dict[tuple[object, ...], list[Trace]] = {}
         self._count = 0
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs and current() is EAGER:  # the short way, for a known trace and the key that `Signature` gives
-            key: list[Any] = []
+        if not kwargs and current() is EAGER:
+            # This is `Signature.key` for plain arguments. A call to it would make a small function a tenth slower.
+            key: list[object] = []
             live, passed = [], []
             for x in args:
                 kind = type(x)
-                if kind is Tensor and x._serial not in passed:
-                    key.append(x._spec)
-                    passed.append(x._serial)
+                if kind is Tensor and x.serial not in passed:
+                    key.append(x.spec)
+                    passed.append(x.serial)
                 elif kind is np.ndarray:
                     key.append(array_spec(x.shape, x.dtype, x.strides))
                 elif kind is float:
@@ -163,7 +172,7 @@ class Jitted(Wrapper, Locking):
         """Run a trace that made Variables. Tracing again shows which of them every call makes anew."""
         if trace.assigns(signature.viewed):
             raise TracingError(f"{trace.name} makes Variables, and assigns one whose slice it is given. Pass a copy.")
-        if current() is not EAGER and any(variable.trainable for variable, _ in trace.staged.newborn):
+        if current() is not EAGER and any(variable.trainable for variable, _ in trace.staged.initialised):
             warn(f"{trace.name} made Variables that open tapes miss in this call. Call it once before.")
         result = current().run_compiled(trace, signature.live)
         self._keep(signature, Trace(self._f, signature, created_are_local=True))

@@ -6,18 +6,18 @@ import dis
 import functools
 import inspect
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
-from types import CodeType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import numpy as np
 
 from nbdiff.core.errors import name_of, warn
 from nbdiff.core.graph import Var
+from nbdiff.core.recorder import STALE, Observer
 from nbdiff.core.tensor import Tensor
 
-Observer = Callable[[], object]
 _UNBOUND = object()
 
 
@@ -38,14 +38,14 @@ def _global_names(code: CodeType) -> frozenset[str]:
     return own.union(*(_global_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
-def _content(cell: Any) -> object:
+def _content(cell: CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:
         return _UNBOUND
 
 
-def _observers(f: Any) -> Iterator[Observer]:
+def _observers(f: object) -> Iterator[Observer]:
     """One for each global and closure name that `f` itself reads."""
     for function in _functions(f):
         for name in _global_names(function.__code__):
@@ -64,7 +64,7 @@ def _same(a: Any, b: Any) -> bool:
 
 
 def _is_traced(value: object) -> bool:
-    return type(value) is Tensor and type(value._data) is Var
+    return type(value) is Tensor and type(value.payload) is Var
 
 
 def _is_known_array(value: object) -> bool:
@@ -74,7 +74,7 @@ def _is_known_array(value: object) -> bool:
 class Guards:
     """Made before `f` is traced, and settled afterwards."""
 
-    def __init__(self, f: Any, arguments: Sequence[Any]) -> None:
+    def __init__(self, f: object, arguments: Sequence[object]) -> None:
         self._function = name_of(f)
         self._names = [(observe, observe()) for observe in _observers(f)]
         reachable = [*arguments, *(value for _, value in self._names)]
@@ -91,8 +91,9 @@ class Guards:
             if (now := observe()) is before:
                 self._expected.append((observe, now))
             elif isinstance(before, bool | None) or (_is_traced(now) and _is_known_array(before)):
-                self._expected.append((object, None))  # `object()` is never None, so this never holds
-        self._expected += [(observe, observe()) for observe in dependencies]
+                self._expected.append((lambda: STALE, None))
+        for observe in dependencies:
+            self._expected.append((observe, None if (now := observe()) is STALE else now))
         if is_kept and pickle.dumps(self._generators) != self._random_states:
             warn(
                 f"{self._function} draws from a NumPy generator, so under jit every call gets the same numbers. "

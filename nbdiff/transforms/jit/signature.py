@@ -14,7 +14,8 @@ import optree
 from nbdiff.autodiff.slices import IndexedSlices
 from nbdiff.core.aliasing import freeze, lineage, viewed_variable
 from nbdiff.core.spec import Spec
-from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.tensor import Tensor, operand, snapshot
+from nbdiff.core.variable import Variable
 
 # In the trees that cross a jit boundary, sparse gradients stay sparse and the order of a dict's keys counts.
 _TREES = "nbdiff.jit"
@@ -47,7 +48,7 @@ class _Same:
 def is_live(leaf: Any) -> bool:
     """Whether a leaf's value is passed at each call, as opposed to selecting a trace."""
     if isinstance(leaf, Tensor):
-        return not leaf._is_variable
+        return not isinstance(leaf, Variable)
     return isinstance(leaf, np.ndarray | float) or (hasattr(leaf, "__array__") and not isinstance(leaf, type | str))
 
 
@@ -95,7 +96,7 @@ class Signature:
                     value = operand(leaf, borrow=True)
                     if (viewed := viewed_variable(leaf)) is not None:
                         self.viewed.append(viewed)
-                parts.append(spec := value._spec if value._spec.contiguous else value._spec.dense)
+                parts.append(spec := value.spec if value.spec.contiguous else value.spec.dense)
                 self.live.append(value)
                 self.specs.append(spec)
             self.places.append(place)
@@ -104,7 +105,7 @@ class Signature:
 
     def call(self, f: Callable[..., Any], live: Sequence[Tensor]) -> Any:
         """Call `f` with these values for the live arguments."""
-        given = [freeze(x._snapshot(), "it is an argument of a jit function; write to a copy") for x in live]
+        given = [freeze(snapshot(x), "it is an argument of a jit function; write to a copy") for x in live]
         leaves = [leaf if place is None else given[place] for leaf, place in zip(self.leaves, self.places)]
         args, kwargs = self.structure.unflatten(leaves)
         return f(*args, **kwargs)

@@ -1,0 +1,278 @@
+"""All that nbdiff assumes about the insides of CPython, NumPy, Numba and llvmlite.
+
+No other module imports a private name of theirs, or knows an offset, an API slot or a calling convention. A wrong
+offset would corrupt memory in silence, so `verify` holds each against a live object before any native code runs.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import pickle
+import platform
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import llvmlite
+import llvmlite.binding as llvm
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from nbdiff.core.aliasing import owns_buffer
+from nbdiff.core.tensor import Tensor, from_array
+from nbdiff.runtime.ir import Function, Int, Value
+
+
+def incompatible(what: str) -> RuntimeError:
+    found = ", ".join(f"{module.__name__} {module.__version__}" for module in (np, numba, llvmlite))
+    return RuntimeError(
+        f"nbdiff does not work with this combination of Python {platform.python_version()}, {found}: {what}. "
+        "Install versions that it was tested with, and please report this."
+    )
+
+
+try:
+    from numba.core import callconv, cgutils, compiler
+    from numba.core.base import BaseContext
+    from numba.core.bytecode import FunctionIdentity
+    from numba.core.codegen import get_host_cpu_features
+    from numba.core.compiler_lock import global_compiler_lock
+    from numba.core.dispatcher import Dispatcher
+    from numba.core.errors import NumbaError
+    from numba.core.registry import CPUDispatcher, cpu_target
+    from numba.core.targetconfig import ConfigStack
+    from numba.core.typed_passes import NopythonTypeInference
+    from numba.core.typing import Signature
+    from numba.core.typing.context import BaseContext as TypingContext
+    from numba.core.untyped_passes import ExtractByteCode
+    from numba.np.numpy_support import as_dtype
+    from numpy._core._multiarray_umath import _ARRAY_API  # type: ignore[import-not-found, unused-ignore]
+    from numpy.linalg._linalg import EighResult, QRResult, SlogdetResult, SVDResult
+
+    llvm_lock = llvm.ffi.lib._lock._lock
+except (ImportError, AttributeError) as error:
+    raise incompatible(str(error)) from error
+
+__all__ = [
+    "BaseContext",
+    "CPUDispatcher",
+    "Dispatcher",
+    "EighResult",
+    "NumbaError",
+    "QRResult",
+    "SVDResult",
+    "Signature",
+    "SlogdetResult",
+    "TypingContext",
+    "as_dtype",
+    "cgutils",
+    "cpu_target",
+    "get_host_cpu_features",
+    "global_compiler_lock",
+]
+
+# CPython's and NumPy's objects, in words of 8 bytes
+
+_HEADER = object.__basicsize__ // 8
+REFERENCE_COUNT, TYPE = 0, _HEADER - 1
+FLOAT_VALUE = ARRAY_DATA = _HEADER
+ARRAY_BASE, ARRAY_WEAK_REFERENCES = _HEADER + 4, np.ndarray.__weakrefoffset__ // 8
+TUPLE_ITEMS = tuple.__basicsize__ // 8
+TENSOR_SLOTS = {name: _HEADER + i for i, name in enumerate(sorted(set(Tensor.__slots__) - {"__weakref__"}))}
+
+FAST_CALL = 0x80  # METH_FASTCALL
+HANDLER_NAME, HANDLER_VERSION = b"mem_handler", 1
+_NUMPY_ABI = 0x02000000  # NumPy keeps its slots in place for as long as this stays the same
+_NUMPY_SLOTS = {"abi_version": 0, "ndarray": 2, "new_from_descr": 94, "set_handler": 304, "get_handler": 305}
+
+
+class MethodDefinition(ctypes.Structure):
+    """CPython's `PyMethodDef`."""
+
+    _fields_ = ("name", ctypes.c_char_p), ("call", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p)
+
+
+class MemoryHandler(ctypes.Structure):
+    """NumPy's `PyDataMem_Handler`."""
+
+    _fields_ = (
+        ("name", ctypes.c_char * 127),
+        ("version", ctypes.c_uint8),
+        *((name, ctypes.c_void_p) for name in ("context", "malloc", "calloc", "realloc", "free")),
+    )
+
+
+def python_api(name: str, result: type | None, *parameters: type) -> Callable[..., Any]:
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+_capsule_pointer = python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+
+
+def numpy_api(name: str) -> int:
+    """An address in NumPy's C API table."""
+    return _word(_capsule_pointer(_ARRAY_API, None), _NUMPY_SLOTS[name])
+
+
+def is_shared(f: Function, array: Value) -> Value:
+    """The opposite of `owns_buffer`, as native code: whether anything but one handle can see an ndarray."""
+    others = f.field(array, ARRAY_BASE) | f.field(array, ARRAY_WEAK_REFERENCES)
+    return (f.field(array, REFERENCE_COUNT, "i32") != 1) | (others != 0)
+
+
+# Numba's calling convention: `status = function(&result, &exception, *flattened arguments)`
+
+_RETURNED_VALUE, _RETURNED_NONE = 0, -2
+_ARRAY_FIELDS = "meminfo", "parent", "nitems", "itemsize", "data", "shape", "strides"
+
+
+class Outcome(NamedTuple):
+    has_raised: Value
+    result: Value  # a pointer to it
+    exception: Value  # a pointer to what `raised_exception` takes
+
+
+class _ExceptionInfo(ctypes.Structure):
+    _fields_ = ("pickle", ctypes.c_void_p), ("size", ctypes.c_int32)
+
+
+def array_arguments(f: Function, data: Value, shape: Sequence[Int], itemsize: int) -> list[Int]:
+    """A C-ordered array that Numba does not own, as arguments of a call."""
+    strides = [math.prod(shape[axis + 1 :], start=itemsize) for axis in range(len(shape))]
+    null = f.constant(0, "ptr")
+    return [null, null, math.prod(shape), itemsize, data, *shape, *strides]
+
+
+def call_numba(f: Function, function: str | Value, *arguments: Int) -> Outcome:
+    result, exception = f.allocate("i64"), f.allocate("ptr")
+    status = f.call(function, "i32", result, exception, *arguments)
+    return Outcome((status != _RETURNED_VALUE) & (status != _RETURNED_NONE), result, exception)
+
+
+def raised_exception(address: int | None) -> Exception:
+    """What a Numba function raised. Arguments that it computed at run time are left out."""
+    if not address:
+        return RuntimeError("a Numba kernel failed")
+    info = _ExceptionInfo.from_address(address)
+    kind, arguments, _ = pickle.loads(ctypes.string_at(info.pickle, info.size))
+    return kind(*(x for x in arguments or () if isinstance(x, str | int | float)))
+
+
+def reraise(context: BaseContext, builder: ir.IRBuilder, address: ir.Value) -> None:
+    """In code that Numba is generating, raise what another Numba function has raised."""
+    raised = builder.inttoptr(address, callconv.excinfo_ptr_t)
+    status = context.call_conv._get_return_status(builder, callconv.RETCODE_USEREXC, raised)
+    context.call_conv.return_status_propagate(builder, status)
+
+
+# Numba's compiler
+
+
+class Lowered(NamedTuple):
+    text: str  # LLVM IR
+    name: str  # of the function in it
+    holds_addresses: bool
+
+
+def lower(function: Callable[..., object], arguments: Sequence[types.Type], result: types.Type) -> Lowered:
+    """What Numba makes of a Python function, short of machine code."""
+    flags = compiler.Flags()
+    flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_compile = flags.nrt = flags.forceinline = True
+    flags.error_model = "numpy"
+    contexts = cpu_target.typing_context, cpu_target.target_context
+    compiled = compiler.compile_extra(*contexts, function, tuple(arguments), result, flags, {})
+    holds_addresses = compiled.library.has_dynamic_globals  # asking also links in the function's callees
+    return Lowered(compiled.library.get_llvm_str(), compiled.fndesc.llvm_func_name, holds_addresses)
+
+
+def result_type(function: Callable[..., object], arguments: Sequence[types.Type]) -> types.Type:
+    """What Numba would have a Python function return, from type inference alone. Raises NumbaError."""
+    flags, contexts = compiler.Flags(), (cpu_target.typing_context, cpu_target.target_context)
+    cpu_target.options.parse_as_flags(flags, {"nopython": True})
+    with global_compiler_lock, ConfigStack().enter(flags):
+        state = compiler.Compiler(*contexts, None, tuple(arguments), None, flags, {}).state
+        state.func_id, state.lifted, state.lifted_from = FunctionIdentity.from_function(function), (), None
+        passes = compiler.DefaultPassBuilder.define_untyped_pipeline(state)
+        passes.add_pass(NopythonTypeInference)
+        passes.finalize()
+        ExtractByteCode().run_pass(state)
+        passes.run(state)
+    return state.return_type
+
+
+def compiled_address(function: Dispatcher, arguments: tuple[types.Type, ...]) -> int:
+    """Of the code that a dispatcher compiles for these types. It has Numba's calling convention."""
+    function.compile(arguments)
+    compiled = function.overloads[arguments]
+    return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+
+
+def declared_signatures(function: Dispatcher) -> list[Signature]:
+    """The signatures given to `@njit`, if any. Numba compiles such a function for no others."""
+    return [] if function._can_compile else function.nopython_signatures
+
+
+# The checks
+
+
+def _word(address: int, index: int) -> int:
+    return ctypes.c_size_t.from_address(address + 8 * index).value
+
+
+def _facts_of_objects() -> Iterator[tuple[str, bool]]:
+    """Each assumption, and whether it holds. An earlier one makes it safe to test the later ones."""
+    yield "a pointer has 8 bytes", ctypes.sizeof(ctypes.c_void_p) == 8
+    yield "Python has its global interpreter lock", "t" not in getattr(sys, "abiflags", "")
+    tensor, number = from_array(np.zeros(3)), 1.5
+    pair, array = (tensor, number), id(tensor.payload)
+    yield "an object's header ends with its type", _word(array, TYPE) == id(np.ndarray)
+    yield "a float's value follows its header", ctypes.c_double.from_address(id(number) + 8 * FLOAT_VALUE).value == 1.5
+    yield "a tuple's items are in line", _word(id(pair), TUPLE_ITEMS + 1) == id(number)
+    slots = (_word(id(tensor), word) == id(getattr(tensor, name)) for name, word in TENSOR_SLOTS.items())
+    yield "slots are laid out in the order of their names", all(slots)
+    data, _ = tensor.payload.__array_interface__["data"]
+    yield "an array's data follows its header", _word(array, ARRAY_DATA) == data
+
+    def signs_of_sharing() -> tuple[int, ...]:
+        count = ctypes.c_int32.from_address(array + 8 * REFERENCE_COUNT).value
+        return count - 1, _word(array, ARRAY_BASE), _word(array, ARRAY_WEAK_REFERENCES)
+
+    yield "a new array has one reference", owns_buffer(tensor) and not any(signs_of_sharing())
+    view = tensor.payload[1:]
+    yield "a view refers to its base", _word(id(view), ARRAY_BASE) == array and signs_of_sharing()[0] == 1
+    del view
+    reference = weakref.ref(tensor.payload)
+    yield "an array lists its weak references", signs_of_sharing()[2] == id(reference) and not owns_buffer(tensor)
+    method = MethodDefinition.from_address(_word(id(divmod), _HEADER))
+    yield "a builtin points to its definition", method.name == b"divmod" and method.flags == FAST_CALL
+
+
+def _facts_of_numpy() -> Iterator[tuple[str, bool]]:
+    yield "NumPy's C API has version 2", ctypes.CFUNCTYPE(ctypes.c_uint)(numpy_api("abi_version"))() == _NUMPY_ABI
+    yield "NumPy's C API lists ndarray", numpy_api("ndarray") == id(np.ndarray)
+    capsule = ctypes.PYFUNCTYPE(ctypes.py_object)(numpy_api("get_handler"))()
+    handler = MemoryHandler.from_address(_capsule_pointer(capsule, HANDLER_NAME))
+    yield "NumPy's memory handlers have version 1", handler.version == HANDLER_VERSION
+
+
+def _facts_of_numba() -> Iterator[tuple[str, bool]]:
+    model = numba.core.datamodel.default_manager[types.float64[:, ::1]]
+    yield "Numba passes an array by its seven fields", tuple(model._fields) == _ARRAY_FIELDS
+    codes = callconv.RETCODE_OK.constant, callconv.RETCODE_NONE.constant
+    yield "Numba's status is 0 or -2 on success", codes == (_RETURNED_VALUE, _RETURNED_NONE)
+    pickled, size = callconv.excinfo_t.elements[:2]
+    yield "Numba's exceptions start with a pickle", isinstance(pickled, ir.PointerType) and size == ir.IntType(32)
+    yield "Numba can pass an exception on", hasattr(callconv.CPUCallConv, "_get_return_status")
+
+
+@cache
+def verify() -> None:
+    for facts in _facts_of_objects, _facts_of_numpy, _facts_of_numba:
+        for assumption, holds in facts():
+            if not holds:
+                raise incompatible(f"it assumes that {assumption}")

@@ -1,0 +1,85 @@
+"""Every threshold that trades one way of computing against another. None changes a result, beyond rounding.
+
+They were chosen on x86-64 cores with AVX2, 32 KiB of first cache and 512 KiB of second. Two units recur:
+
+- *Cost* is the vector instructions for one element. An addition costs 1.
+- *Work* is the instructions on 16 bytes for a whole step. A core does one or two in a cycle.
+"""
+
+# The costs of ops
+
+HEAVY = 16  # a transcendental function
+LIBM = 8 * HEAVY  # a function that is called lane by lane
+SLOW = 16 * HEAVY  # one of SciPy's special functions
+LOOKUP_COST = 8  # a load or store at a looked-up address
+INDEX_COST = 4  # checking an index, or a gather apart from its load
+WINDOW_COST = 3  # choosing between a window's value and the base's
+CHEAP = 2  # up to this, computing a value again beats saving it for the backward pass
+
+# Eager code
+
+IN_PLACE_BYTES = 128 << 10  # from here on, adding to a cotangent in place saves more than its checks cost
+LARGE_WINDOW = 1 << 16  # elements; from here on, a threaded copy of a slice repays the time that its plan takes
+LARGE_MATRIX = 1 << 16  # elements; from here on, a matrix times a vector gets a plain loop of its own
+GENERIC_RANK = 3  # generic loops are padded to this, so that most ranks share their code
+SHORT_ROW, MANY_ROWS = 16, 1024  # so many rows this short get generic code for their length, which needs no masks
+GIL_WORK = 20_000  # a shorter program is over before another thread could use the interpreter
+
+# Lowering: whether a value gets memory, or is computed where it is used
+
+SHALLOW_PRODUCT = 4  # with so few terms per element, a matrix product is a plain loop, which fuses with its neighbours
+MAX_INLINED_COST, MAX_INLINED_DEPTH, MAX_INLINED_INPUTS = 120, 40, 12  # beyond any of these, a value is stored
+REUSE = 8  # an operand whose elements are each read so often counts as small
+# A value with several uses is computed at each if it is within either pair: its cost, and elements read per result.
+RECOMPUTED = (CHEAP, 1.5), (8, 1 / REUSE)
+SMALL_PART = 0.5  # a window up to this share of its array is handled apart, and a larger one in a pass over the whole
+TINY_AXIS = 4  # a vector along an axis this short would be mostly empty, so it is unrolled or moved outwards
+LONG_AXIS = 16  # the least extent of the axis that takes its place
+LIGHT_TERM_COST, MAX_LIGHT_TERMS = 4, 16  # a reduction of terms this cheap, which read little, unrolls this far
+
+# Fusion and memory
+
+MAX_LOOP_COST, MAX_LOOP_BUFFERS = 260, 28  # beyond these, spills and compile time outweigh the gain from merging loops
+TINY_LOOP = 256  # elements; such loops run early, so that they do not stand between the steps of a band
+REUSED_SIZE = 8192  # elements; from here on, a temporary takes over the memory of one that dies as it is made
+REGISTER_BYTES = 128  # in a program with loops, a buffer this small is a local, which can stay in registers
+STACK_BYTES = 64 << 10  # a workspace up to this size is on the stack
+RECYCLED_BYTES = 32 << 10  # from here on, the system would hand out fresh pages, so we keep freed buffers
+MAX_FREE_BUFFERS, MAX_FREE_BYTES = 256, 256 << 20  # how much of them
+
+# Chunks, for threads and caches
+
+PARALLEL_WORK = 60_000  # less than this is over before a second thread pays
+CHUNK_WORK, MAX_CHUNKS = 30_000, 64  # the least work in a chunk, and the most chunks that sharing work needs
+CHUNK_BYTES = 192 << 10  # what a chunk of a band streams through, so that it stays in the second cache
+SCRATCH_BYTES = 384 << 10  # of buffers that exist one chunk at a time, on a thread's stack
+KERNEL_WORK = 200  # a guess at a call of an array kernel, and at each element of a user's
+OWN_KERNEL_WORK = 2  # the same for each element of one of ours
+NARROW_PRODUCT, PRODUCT_OVERHEAD = 8, 4  # fewer columns cost as much as this; a tile's stores count as so much depth
+MIN_UNITS = 8  # steps form a band only if their rows divide into so many common parts
+PRODUCT_ROWS, PRODUCT_COLUMNS = 48, 64  # fewer per chunk, and packing the other operand dominates
+VECTOR_SPAN = 64  # a chunk of a flat loop is a multiple of this, and so a whole number of vectors
+LINE_ELEMENTS = 16  # so many float32 fill a cache line, which two threads should not both write
+REDUCED_ROWS = 16  # per chunk, so that partial results stay small beside the input
+
+# Vector loops
+
+FEW_IN_FLIGHT, MANY_IN_FLIGHT = 2, 4  # vectors per iteration
+# Many are for a loop that latency bounds: a kernel of more instructions, a body and a count of elements at least these.
+LONG_KERNEL, LONG_CHAIN, LONG_LOOP = 12, 40, 512
+INLINE_SIZE = 64  # elements; inside a `scan` or `while_loop`, smaller loops are written in line
+SINGLE_CHAIN_TERMS = 8  # a longer polynomial is evaluated as two halves side by side
+
+# The matrix product
+
+TILE_ROWS = 6  # times two vectors, that fills 12 of AVX2's 16 registers
+PANEL_BYTES, MIN_PANEL_DEPTH = 16 << 10, 128  # of the right operand, which stays in the first cache
+BLOCK_BYTES = 160 << 10  # of the left operand, which stays in the second cache
+FAR_STRIDE_BYTES = 256  # from here on, an unpacked panel would crowd a few sets of the cache
+
+# Waiting
+
+YIELD_EVERY = 32  # spins of an idle worker. A pause takes 3 to 140 cycles, so the system call is what keeps time.
+SPINS = 400 * YIELD_EVERY  # about 0.3 ms: bridges the gap between two steps, and soon gives the core back
+POLL_NANOSECONDS = 100_000_000  # between two looks for Ctrl-C in a compiled loop
+WORK_PER_LOOK, ITERATION_WORK = 50_000, 20  # between two looks at the clock there, and what an empty iteration counts
