@@ -15,9 +15,10 @@ from nbdiff.core.tensor import Tensor
 from nbdiff.core.variable import Variable
 from nbdiff.debug.anomaly import detect_anomaly
 from nbdiff.debug.check import check_gradients
+from nbdiff.debug.explain import explain_jit
 from nbdiff.debug.profile import profile
-from nbdiff.njit import op_kernels as _op_kernels
 from nbdiff.njit.op import from_numba
+from nbdiff.njit.op_kernels import dispatchers as _op_kernels
 from nbdiff.njit.to_numba import to_numba
 from nbdiff.njit.user_ops import register_op
 from nbdiff.ops import namespace as _namespace
@@ -49,6 +50,7 @@ __all__ = [
     "custom_gradient",
     "custom_jvp",
     "detect_anomaly",
+    "explain_jit",
     "from_numba",
     "grad",
     "hessian",

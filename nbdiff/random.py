@@ -6,12 +6,13 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from nbdiff.core.errors import TracingError
 from nbdiff.core.op import ops
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import FLOAT32, FLOAT64, INT64, DType, Shape, broadcast_shapes, supported
-from nbdiff.core.tensor import Tensor, holds_tensor, operand
+from nbdiff.core.tensor import Tensor, TensorLike, holds_tensor, operand
 from nbdiff.core.variable import Variable
 from nbdiff.kernels.random import UINT64
 from nbdiff.kernels.toolkit.rule_helpers import cast, reshape
@@ -39,19 +40,23 @@ class Generator:
         self._key = Variable(sequence.generate_state(1, np.uint64)[0], trainable=False)
         self._counter = Variable(0, trainable=False)
 
-    def random(self, size: Any = None, dtype: Any = np.float64) -> Tensor:
+    def random(self, size: Any = None, dtype: DTypeLike = np.float64) -> Tensor:
         """Uniform on [0, 1)."""
         dtype = _floating(dtype)
         digits = np.finfo(dtype).nmant + 1
         whole = cast(self._words(_shape(size)) >> (64 - digits), np.dtype(f"i{dtype.itemsize}"))
         return cast(whole, dtype) * 2.0**-digits  # signed integers of the same width convert fastest
 
-    def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None, *, dtype: Any = np.float64) -> Tensor:
+    def uniform(
+        self, low: TensorLike = 0.0, high: TensorLike = 1.0, size: Any = None, *, dtype: DTypeLike = np.float64
+    ) -> Tensor:
         """Uniform between `low` and `high`, and differentiable in both."""
         low, high = (cast(operand(x), _floating(dtype)) for x in (low, high))
         return low + (high - low) * self.random(_shape(size, low, high), dtype)
 
-    def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None, *, dtype: Any = np.float64) -> Tensor:
+    def normal(
+        self, loc: TensorLike = 0.0, scale: TensorLike = 1.0, size: Any = None, *, dtype: DTypeLike = np.float64
+    ) -> Tensor:
         """Gaussian, and differentiable in `loc` and `scale`."""
         if isinstance(spread := _as_given(scale), np.ndarray) and np.any(spread < 0):
             raise ValueError("scale < 0")
@@ -61,7 +66,12 @@ class Generator:
         return loc + scale * (radius * ops.cos(math.tau * self.random(shape, dtype)))
 
     def integers(
-        self, low: Any, high: Any = None, size: Any = None, dtype: Any = np.int64, endpoint: bool = False
+        self,
+        low: TensorLike,
+        high: TensorLike | None = None,
+        size: Any = None,
+        dtype: DTypeLike = np.int64,
+        endpoint: bool = False,
     ) -> Tensor:
         """Uniform on [low, high), or on [0, low) if there is no `high`. With `endpoint`, `high` is included."""
         dtype = supported(dtype)
@@ -81,7 +91,7 @@ class Generator:
         shape = _shape(size, low, count)
         return cast(low + ops.scaled_below(valid, count, self._words(shape), self._words(shape)), dtype)
 
-    def permutation(self, x: Any, axis: int = 0) -> Tensor:
+    def permutation(self, x: TensorLike, axis: int = 0) -> Tensor:
         """A shuffled copy of an array along `axis`, or of `arange(x)` for an integer."""
         values = operand(x)
         if not values.ndim and values.dtype.kind in "iu":
@@ -108,7 +118,7 @@ def _entropy(seed: Any) -> Any:
     return seed.tolist() if hasattr(seed, "tolist") else seed
 
 
-def _floating(dtype: Any) -> DType:
+def _floating(dtype: DTypeLike) -> DType:
     dtype = supported(dtype)
     if dtype not in (FLOAT32, FLOAT64):
         raise TypeError(f"this distribution draws float32 or float64 values, not {dtype}")

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from nbdiff.compiler import lower_arrays, lower_indexing, lower_regions  # noqa: F401 (they register their rules)
 from nbdiff.compiler.cpu.bands import form_bands, keep_scratch, work
+from nbdiff.compiler.cpu.code import BlockCode
 from nbdiff.compiler.cpu.describe import Description
 from nbdiff.compiler.cpu.emit import write_program
 from nbdiff.compiler.cpu.gemm import gemm_address
@@ -33,11 +34,53 @@ class Refused(Exception):
     """An argument has another layout than the program was compiled for, or one to overwrite is shared or traced."""
 
 
-class Program:
-    """A compiled graph, for arguments of the given specs. Its first `updates` outputs overwrite as many arguments.
+class Schedule:
+    """A graph as steps on buffers, for arguments of the given specs. Its first `updates` outputs overwrite as many.
 
-    With `returns_inputs`, an output that is an input is not copied. With `timed`, an extra argument of
-    `2 * len(labels)` int64 counts each step's calls and nanoseconds. If `standalone`, it never calls into Python.
+    With `returns_inputs`, an output that is an input is not copied. With `timed`, there is one more argument.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        specs: Sequence[Spec],
+        updates: int = 0,
+        specialised: bool = True,
+        returns_inputs: bool = False,
+        timed: bool = False,
+    ) -> None:
+        self.graph = graph = simplify(graph, specialised)
+        buffers = [Buffer(spec.dtype, spec.size if spec.contiguous else _SPARSE, not spec.shape) for spec in specs]
+        views = [Strided(buffer, spec.shape, spec.strides) for buffer, spec in zip(buffers, specs)]
+        if timed:
+            buffers.append(Buffer(INT64, _SPARSE))
+        self.buffers = buffers  # the arguments, and then the results
+        self.results: list[Spec] = []
+        self.places, outputs = list(range(updates)), list(graph.outputs[:updates])  # of each output among the buffers
+        destinations = buffers[:updates]
+        for var in graph.outputs[updates:]:
+            if returns_inputs and var in graph.inputs and not var.spec.weak:
+                self.places.append(graph.inputs.index(var))
+                continue
+            self.places.append(len(buffers))
+            self.results.append(var.spec.dense)
+            buffers.append(Buffer(var.spec.dtype, var.spec.size, not var.spec.shape))
+            outputs.append(var)
+            destinations.append(buffers[-1])
+
+        exprs = Expressions()
+        steps = Block(Graph(graph.inputs, outputs), specialised, exprs).lower(views, destinations, protected=True)
+        self.steps = steps = form_bands(steps, specialised, exprs)
+        keep_scratch(steps, set(buffers), specialised and not GUARDED)
+        self.repeats = any(isinstance(step, Repeat) for step in all_steps(steps))
+        self.workspace = Workspace(steps, set(buffers), registers=self.repeats and not GUARDED, guarded=GUARDED)
+
+
+class Program:
+    """A `Schedule` as native code.
+
+    With `timed`, an extra argument of `2 * len(labels)` int64 counts each step's calls and nanoseconds. If
+    `standalone`, it never calls into Python.
     """
 
     def __init__(
@@ -52,33 +95,12 @@ class Program:
         standalone: bool = False,
     ) -> None:
         native.require_numba()
-        graph = simplify(graph, specialised)
-        buffers = [Buffer(spec.dtype, spec.size if spec.contiguous else _SPARSE, not spec.shape) for spec in specs]
-        views = [Strided(buffer, spec.shape, spec.strides) for buffer, spec in zip(buffers, specs)]
-        if timed:
-            buffers.append(Buffer(INT64, _SPARSE))
-        self.results: list[Spec] = []
-        self._places, outputs = list(range(updates)), list(graph.outputs[:updates])  # in the table of buffers
-        destinations = buffers[:updates]
-        for var in graph.outputs[updates:]:
-            if returns_inputs and var in graph.inputs and not var.spec.weak:
-                self._places.append(graph.inputs.index(var))
-                continue
-            self._places.append(len(buffers))
-            self.results.append(var.spec.dense)
-            buffers.append(Buffer(var.spec.dtype, var.spec.size, not var.spec.shape))
-            outputs.append(var)
-            destinations.append(buffers[-1])
-
-        exprs = Expressions()
-        steps = Block(Graph(graph.inputs, outputs), specialised, exprs).lower(views, destinations, protected=True)
-        steps = form_bands(steps, specialised, exprs)
-        keep_scratch(steps, set(buffers), specialised and not GUARDED)
-        has_iterations = any(isinstance(step, Repeat) for step in all_steps(steps))
-        workspace = Workspace(steps, set(buffers), registers=has_iterations and not GUARDED, guarded=GUARDED)
-        description = Description(steps, buffers, workspace, specialised, len(specs) if timed else None)
+        schedule = Schedule(graph, specs, updates, specialised, returns_inputs, timed)
+        steps, workspace = schedule.steps, schedule.workspace
+        self.results, self._places = schedule.results, schedule.places
+        description = Description(steps, schedule.buffers, workspace, specialised, len(specs) if timed else None)
         imports = description.imports | _runtime_imports(steps, standalone)
-        self.library = _load(description.code, has_iterations, tuple(sorted(imports.items())))
+        self.library = _load(description.code, schedule.repeats, tuple(sorted(imports.items())))
         self.labels, self.workspace, self.sites = description.labels, workspace.size, list(description.sites)
         self._bind = partial(
             partial(guard_bytes.bind, temporaries=workspace.extents()) if GUARDED else entry.bind,
@@ -102,7 +124,7 @@ class Program:
         return self._bind(returns=picks, variables=variables, on_failure=partial(_fail, self.sites, refusal))
 
 
-def _runtime_imports(steps: Sequence[Step], standalone: bool) -> dict[str, Any]:
+def _runtime_imports(steps: Sequence[Step], standalone: bool) -> dict[str, int]:
     parts = [part for step in all_steps(steps) if isinstance(step, Band) for part in step.steps]
     return {
         "poll": entry.address("do_nothing" if standalone else "poll"),
@@ -113,7 +135,7 @@ def _runtime_imports(steps: Sequence[Step], standalone: bool) -> dict[str, Any]:
 
 
 @lru_cache(512)
-def _load(code: tuple[Any, ...], has_iterations: bool, imports: tuple[tuple[str, int], ...]) -> Any:
+def _load(code: BlockCode, has_iterations: bool, imports: tuple[tuple[str, int], ...]) -> native.Library:
     return native.library(
         (code, has_iterations), lambda: write_program(code, has_iterations), ["program"], dict(imports)
     )

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Sequence
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
@@ -18,6 +19,7 @@ DType = np.dtype[Any]
 BOOL, INT64, FLOAT32, FLOAT64 = map(np.dtype, ("?", "i8", "f4", "f8"))
 _SUPPORTED = {dtype: dtype for dtype in map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split())}
 MAX_RANK = 64  # NumPy's own limit
+has_stand_ins = ContextVar("has_stand_ins", default=False)  # whether huge extents stand for unknown ones just now
 
 
 class Spec:
@@ -73,7 +75,7 @@ def make_spec(shape: Shape, dtype: DType, strides: Shape | None = None, weak: bo
     dtype = supported(dtype)
     if len(shape) > MAX_RANK:
         raise ValueError(f"an array has at most {MAX_RANK} dimensions, not {len(shape)}")
-    if math.prod(filter(None, shape)) * dtype.itemsize >= 2**62:
+    if math.prod(filter(None, shape)) * dtype.itemsize >= 2**62 and not has_stand_ins.get():
         raise MemoryError(f"an array of shape {shape} and dtype {dtype} is too big to allocate")
     if strides is None or 0 in shape:
         strides = dense_strides(shape)

@@ -62,7 +62,8 @@ class Window(NumPyView, ViewOp):
             return lambda data: data[key].copy()
         return itemgetter(key)
 
-    def positions(self, shape: Shape, /, *, index: WindowIndex) -> list[Position]:
+    @staticmethod
+    def positions(shape: object, /, *, index: WindowIndex) -> list[Position]:
         positions: list[Position] = []
         axis = 0
         for entry in index:

@@ -1,32 +1,30 @@
 """The reading of matrices."""
 
-from typing import Any
-
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.tensor import Tensor, TensorLike
 from nbdiff.kernels.toolkit.rule_helpers import cast
 from nbdiff.ops.arguments import inexact, numpy_function
 
 linalg_function = numpy_function(namespace="linalg")
 
 
-def matrices(a: Any) -> Tensor:
+def matrices(a: TensorLike) -> Tensor:
     a = inexact(a)
     if a.ndim < 2:
         raise LinAlgError(f"{a.ndim}-dimensional array given. Array must be at least two-dimensional")
     return a
 
 
-def squares(a: Any) -> Tensor:
+def squares(a: TensorLike) -> Tensor:
     a = matrices(a)
     if a.shape[-1] != a.shape[-2]:
         raise LinAlgError(f"Last 2 dimensions of the array must be square, not {a.shape[-2:]}")
     return a
 
 
-def system(a: Tensor, b: Any) -> tuple[Tensor, Tensor, bool]:
+def system(a: Tensor, b: TensorLike) -> tuple[Tensor, Tensor, bool]:
     """A matrix and its right sides as columns, in one dtype, and whether `b` was a vector."""
     b = inexact(b)
     if not b.ndim or b.shape[-min(2, b.ndim)] != a.shape[-2]:

@@ -3,13 +3,13 @@
 from typing import Any
 
 from nbdiff.core.op import ops
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.tensor import Tensor, TensorLike
 from nbdiff.linalg.arguments import linalg_function, matrices, squares
 from nbdiff.runtime.abi import EighResult, QRResult, SVDResult
 
 
 @linalg_function
-def cholesky(a: Any, /, *, upper: bool = False) -> Tensor:
+def cholesky(a: TensorLike, /, *, upper: bool = False) -> Tensor:
     """The lower factor `L` of `a = L @ L.mT`, or its transpose.
 
     It reads only the lower triangle of `a`, or only the upper one, and the gradient is 0 in the other.
@@ -19,7 +19,7 @@ def cholesky(a: Any, /, *, upper: bool = False) -> Tensor:
 
 
 @linalg_function
-def eigh(a: Any, UPLO: str = "L") -> EighResult:
+def eigh(a: TensorLike, UPLO: str = "L") -> EighResult:
     """The ascending eigenvalues and the eigenvectors of symmetric matrices.
 
     It reads only the triangle that `UPLO` names, and the gradient is 0 in the other. Where eigenvalues repeat, the
@@ -32,23 +32,23 @@ def eigh(a: Any, UPLO: str = "L") -> EighResult:
 
 
 @linalg_function
-def eigvalsh(a: Any, UPLO: str = "L") -> Any:
+def eigvalsh(a: TensorLike, UPLO: str = "L") -> Any:
     """The eigenvalues of `eigh`."""
     return eigh(a, UPLO).eigenvalues
 
 
-def eig(a: Any, /) -> Any:
+def eig(a: TensorLike, /) -> Any:
     """Refused, as its results are complex. For symmetric matrices, use `eigh`."""
     raise TypeError("eig gives complex numbers, which nbdiff does not support. For symmetric matrices, use eigh.")
 
 
-def eigvals(a: Any, /) -> Any:
+def eigvals(a: TensorLike, /) -> Any:
     """Refused, as its results are complex. For symmetric matrices, use `eigvalsh`."""
     raise TypeError("eigvals gives complex numbers, which nbdiff does not support. For symmetric ones, use eigvalsh.")
 
 
 @linalg_function
-def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
+def svd(a: TensorLike, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     """The singular value decomposition `a = (U * S) @ Vh`, with `S` descending.
 
     The vectors that `full_matrices` adds are arbitrary, and their derivatives are NaN. Those of the other vectors may
@@ -58,13 +58,13 @@ def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
 
 
 @linalg_function
-def svdvals(x: Any, /) -> Tensor:
+def svdvals(x: TensorLike, /) -> Tensor:
     """The singular values, descending."""
     return ops.svd(matrices(x), full=False)[1]
 
 
 @linalg_function
-def qr(a: Any, mode: str = "reduced") -> Any:
+def qr(a: TensorLike, mode: str = "reduced") -> Any:
     """The factorization `a = Q @ R`, in mode "reduced", "complete" or "r".
 
     Derivatives need the leading columns of `a` to be independent. Those of the columns that "complete" adds are NaN.

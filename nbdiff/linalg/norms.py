@@ -1,12 +1,11 @@
 """Norms. Each has slope 0 at the origin."""
 
 import math
-from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from nbdiff.core.op import ops
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.tensor import Tensor, TensorLike
 from nbdiff.kernels.toolkit.rule_helpers import cast, reshape
 from nbdiff.linalg.arguments import linalg_function, matrices
 from nbdiff.linalg.decompositions import svdvals
@@ -15,7 +14,7 @@ from nbdiff.ops.shapes import moveaxis
 
 
 @linalg_function
-def vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: float | str = 2) -> Tensor:
+def vector_norm(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False, ord: float | str = 2) -> Tensor:
     """The `ord`-norm over some axes. Its slope at the origin is 0."""
     if isinstance(ord, str):
         raise ValueError(f"Invalid norm order {ord!r} for vectors")
@@ -30,7 +29,7 @@ def vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: fl
 
 
 @linalg_function
-def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: float | str = "fro") -> Tensor:
+def matrix_norm(x: TensorLike, /, *, keepdims: bool = False, ord: float | str = "fro") -> Tensor:
     """A norm over the last two axes: "fro", "nuc", or plus or minus 1, 2 or inf. Its slope at the origin is 0."""
     x = matrices(x)
     if ord in ("fro", "f"):
@@ -46,7 +45,7 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: float | str = "fro") 
 
 
 @linalg_function
-def norm(x: Any, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
+def norm(x: TensorLike, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """A vector norm over one axis or a matrix norm over two. Its slope at the origin is 0."""
     x = inexact(x)
     axes = all_axes(None, x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from nbdiff.core.op import ops
-from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.tensor import Tensor, TensorLike, operand
 from nbdiff.kernels.solvers import identity_for
 from nbdiff.kernels.toolkit.rule_helpers import broadcast, reshape
 from nbdiff.linalg.arguments import linalg_function, matrices, squares, system
@@ -23,22 +23,22 @@ def _as_given(x: Tensor, was_vector: bool) -> Tensor:
 
 
 @linalg_function
-def solve(a: Any, b: Any) -> Tensor:
+def solve(a: TensorLike, b: TensorLike) -> Tensor:
     """The solution of `a @ x = b`. As in NumPy 2, `b` is a vector only if it has one axis."""
     a, b, is_vector = system(squares(a), b)
     return _as_given(ops.lu_solve(a, *ops.lu_factor(a), b, transposed=False), is_vector)
 
 
 @linalg_function
-def inv(a: Any) -> Tensor:
+def inv(a: TensorLike) -> Tensor:
     """The inverse."""
     a = squares(a)
     return solve(a, identity_for(a))
 
 
 def solve_triangular(
-    a: Any,
-    b: Any,
+    a: TensorLike,
+    b: TensorLike,
     trans: int | str = 0,
     lower: bool = False,
     unit_diagonal: bool = False,
@@ -56,7 +56,9 @@ def solve_triangular(
     return _as_given(x, is_vector)
 
 
-def cho_solve(c_and_lower: tuple[Any, bool], b: Any, overwrite_b: bool = False, check_finite: bool = True) -> Tensor:
+def cho_solve(
+    c_and_lower: tuple[Any, bool], b: TensorLike, overwrite_b: bool = False, check_finite: bool = True
+) -> Tensor:
     """The solution of `a @ x = b` from a Cholesky factor, as in SciPy: `cho_solve((cholesky(a), True), b)`.
 
     `overwrite_b` and `check_finite` have no effect.
@@ -71,13 +73,13 @@ def cho_solve(c_and_lower: tuple[Any, bool], b: Any, overwrite_b: bool = False, 
 
 
 @linalg_function
-def det(a: Any) -> Tensor:
+def det(a: TensorLike) -> Tensor:
     """The determinant. Its derivatives are right at singular matrices too, at a cost of n**4 for the second."""
     return ops.determinant(squares(a))
 
 
 @linalg_function
-def slogdet(a: Any) -> SlogdetResult:
+def slogdet(a: TensorLike) -> SlogdetResult:
     """The sign of the determinant and the logarithm of its size. At a singular matrix, the derivative raises."""
     a = squares(a)
     return SlogdetResult(*ops.log_determinant(a, *ops.lu_factor(a)))
@@ -120,7 +122,7 @@ class _PseudoInverse:
 
 
 @linalg_function
-def pinv(a: Any, rcond: Any = None, *, rtol: Any = None) -> Tensor:
+def pinv(a: TensorLike, rcond: Any = None, *, rtol: Any = None) -> Tensor:
     """The pseudo-inverse. Singular values up to `rtol`, or `rcond`, times the largest count as 0.
 
     The default is the array API's, `max(M, N) * eps`, and not NumPy's 1e-15. Derivatives hold the rank fixed. If `rtol`
@@ -132,7 +134,7 @@ def pinv(a: Any, rcond: Any = None, *, rtol: Any = None) -> Tensor:
 
 
 @linalg_function
-def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def lstsq(a: TensorLike, b: TensorLike, rcond: float | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The least-squares solution of least norm, the squared residuals, the rank and the singular values.
 
     Unlike NumPy's, the residuals of a tall matrix are given whatever its rank. Derivatives are those of `pinv`.
@@ -161,7 +163,7 @@ def matrix_rank(A: Any, tol: Any = None, *, rtol: Any = None) -> Tensor:
 
 
 @linalg_function
-def matrix_power(a: Any, n: int) -> Tensor:
+def matrix_power(a: TensorLike, n: int) -> Tensor:
     """An integer power, by repeated squaring."""
     a, n = operand(a), operator.index(n)
     squares(a)

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import numba
 import numpy as np
 
 from nbdiff.core.spec import DType
+
+internal = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)  # Python never calls it
 
 
 def define(parameters: Iterable[str], body: Iterable[str], /, **namespace: Any) -> Any:

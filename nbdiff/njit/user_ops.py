@@ -104,7 +104,7 @@ class UserOp(_UserKernel):
     ) -> None:
         super().__init__(forward, cache(self._result), name=name)
         self.forward = forward
-        self._backward, self._shape, self._backward_op = backward, shape, cache(self._make_backward)
+        self.backward_kernels, self._shape, self._backward_op = backward, shape, cache(self._make_backward)
         self._tangent_ops = [kernel and _Derivative(f"the jvp kernel of {name}", kernel, (True,)) for kernel in jvp]
 
     def _result(self, *specs: Spec) -> Spec:
@@ -131,11 +131,14 @@ class UserOp(_UserKernel):
         dtype = as_dtype(getattr(signature.return_type, "dtype", signature.return_type))
         return make_spec(tuple(map(int, shape(*(x.shape for x in specs)))), dtype)
 
+    def backward_kernel(self, position: int) -> Dispatcher:
+        if self.backward_kernels[position] is None:
+            raise self.no_derivative(f" by input {position}, for which it was given no backward kernel")
+        return self.backward_kernels[position]
+
     def _make_backward(self, needed: Mask) -> _Derivative:
-        joint = is_jitted(self._backward)
-        kernel = self._backward if joint else self._backward[needed.index(True)]
-        if kernel is None:
-            raise self.no_derivative(f" by input {needed.index(True)}, for which it was given no backward kernel")
+        joint = is_jitted(self.backward_kernels)
+        kernel = self.backward_kernels if joint else self.backward_kernel(needed.index(True))
         return _Derivative(f"the backward kernel of {self.name}", kernel, (False, *needed), joint)
 
     def jvp(self, tangents: Gradients, out: Any, *inputs: Tensor, **params: Any) -> Any:
@@ -145,7 +148,7 @@ class UserOp(_UserKernel):
         return total(self._tangent_ops[i](tangent, out, *inputs)[0] for i, tangent in given)
 
     def vjp(self, needed: Mask, g: Any, out: Any, *inputs: Tensor, **params: Any) -> Gradients:
-        if is_jitted(self._backward):
+        if is_jitted(self.backward_kernels):
             return spread(needed, self._backward_op(needed)(g, out, *inputs))
         alone = [tuple(i == j for j in range(len(needed))) for i in range(len(needed))]
         return [self._backward_op(mask)(g, out, *inputs)[0] if wanted else None for mask, wanted in zip(alone, needed)]

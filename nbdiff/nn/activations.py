@@ -1,10 +1,12 @@
 """Activation functions. Their values and slopes stay finite for inputs of any size."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 
 from nbdiff.core.op import ops
-from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.tensor import Tensor, TensorLike, operand
 from nbdiff.special import log_softmax as _log_softmax
 from nbdiff.special import softmax as _softmax
 
@@ -13,34 +15,34 @@ __all__ = ["gelu", "leaky_relu", "log_softmax", "relu", "sigmoid", "silu", "soft
 tanh = ops.tanh
 
 
-def relu(x: Any) -> Tensor:
+def relu(x: TensorLike) -> Tensor:
     """`max(x, 0)`, with slope 0 at 0."""
     return ops.relu(x)
 
 
-def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
+def leaky_relu(x: TensorLike, negative_slope: float = 0.01) -> Tensor:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
     x = operand(x, borrow=True)
     return ops.where(x > 0, x, ops.chain(x, negative_slope))
 
 
-def sigmoid(x: Any) -> Tensor:
+def sigmoid(x: TensorLike) -> Tensor:
     """`1 / (1 + exp(-x))`."""
     return ops.sigmoid(x)
 
 
-def silu(x: Any) -> Tensor:
+def silu(x: TensorLike) -> Tensor:
     """`x * sigmoid(x)`."""
     x = operand(x, borrow=True)
     return ops.chain(x, ops.sigmoid(x))
 
 
-def softplus(x: Any) -> Tensor:
+def softplus(x: TensorLike) -> Tensor:
     """`log(1 + exp(x))`."""
     return ops.logaddexp(x, 0.0)
 
 
-def gelu(x: Any, approximate: bool = False) -> Tensor:
+def gelu(x: TensorLike, approximate: bool = False) -> Tensor:
     """`x` times the normal distribution function at `x`, or its usual approximation by `tanh`."""
     x = operand(x, borrow=True)
     if approximate:  # (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its digits in the lower tail
@@ -48,7 +50,7 @@ def gelu(x: Any, approximate: bool = False) -> Tensor:
     return ops.chain(x, 0.5 * ops.erfc(x * -math.sqrt(0.5)))
 
 
-def _masked(x: Any, mask: Any) -> Any:
+def _masked(x: TensorLike, mask: Any) -> Any:
     if mask is None:
         return x
     if (mask := operand(mask)).dtype.kind == "f":
@@ -56,11 +58,11 @@ def _masked(x: Any, mask: Any) -> Any:
     return ops.where(mask, x, -math.inf)
 
 
-def softmax(x: Any, axis: int = -1, mask: Any = None) -> Tensor:
+def softmax(x: TensorLike, axis: int = -1, mask: TensorLike | None = None) -> Tensor:
     """Probabilities from logits. Where `mask` is false or a logit is -inf they are 0, even in a whole row."""
     return _softmax(_masked(x, mask), axis)
 
 
-def log_softmax(x: Any, axis: int = -1, mask: Any = None) -> Tensor:
+def log_softmax(x: TensorLike, axis: int = -1, mask: TensorLike | None = None) -> Tensor:
     """The logarithm of `softmax`."""
     return _log_softmax(_masked(x, mask), axis)

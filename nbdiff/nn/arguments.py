@@ -6,9 +6,10 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from nbdiff.core.spec import FLOAT32, DType, Shape, supported
-from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.tensor import Tensor, TensorLike, operand
 from nbdiff.core.variable import Variable
 from nbdiff.kernels.toolkit.rule_helpers import cast
 from nbdiff.nn import activations, initializers
@@ -54,13 +55,13 @@ def activation_function(activation: Activation) -> Callable[[Tensor], Tensor] | 
     return None if activation is None else _chosen("an activation", activation, activations)
 
 
-def layer_dtype(dtype: Any) -> DType:
+def layer_dtype(dtype: DTypeLike) -> DType:
     if (dtype := supported(dtype)).kind != "f":
         raise TypeError(f"a layer's dtype must be float32 or float64, not {dtype}")
     return dtype
 
 
-def weight(name: str, initializer: Initializer, rng: Generator, shape: Shape, dtype: Any) -> Variable:
+def weight(name: str, initializer: Initializer, rng: Generator, shape: Shape, dtype: DTypeLike) -> Variable:
     dtype = layer_dtype(dtype)
     value = asarray(_chosen("an initializer", initializer, initializers)(rng, shape, dtype), dtype)
     if value.shape != shape:
@@ -68,7 +69,7 @@ def weight(name: str, initializer: Initializer, rng: Generator, shape: Shape, dt
     return Variable(value, name=name)
 
 
-def features(layer: object, x: Any, size: int, dtype: DType, ndim: int = 1) -> Tensor:
+def features(layer: object, x: TensorLike, size: int, dtype: DType, ndim: int = 1) -> Tensor:
     """An input of at least `ndim` axes, the last of which has `size` elements, cast to the layer's dtype."""
     x = operand(x, borrow=True)
     if x.ndim < ndim or x.shape[-1] != size:
@@ -77,7 +78,7 @@ def features(layer: object, x: Any, size: int, dtype: DType, ndim: int = 1) -> T
     return cast(x, dtype)
 
 
-def float_input(x: Any) -> Tensor:
+def float_input(x: TensorLike) -> Tensor:
     """The input of a layer without weights. Floats keep their precision."""
     x = asarray(x)
     return x if x.spec.real_floating else cast(x, FLOAT32)

@@ -1,10 +1,12 @@
 """Attention."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from nbdiff.core.op import ops
 from nbdiff.core.spec import broadcast_shapes
-from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.tensor import Tensor, TensorLike, operand
 from nbdiff.kernels.toolkit.rule_helpers import move_axis, reshape, swapped
 from nbdiff.nn.activations import softmax
 from nbdiff.nn.arguments import generator, positive
@@ -41,11 +43,11 @@ class MultiHeadAttention(Module):
 
     def call(
         self,
-        query: Any,
-        value: Any = None,
-        key: Any = None,
+        query: TensorLike,
+        value: TensorLike | None = None,
+        key: TensorLike | None = None,
         *,
-        attention_mask: Any = None,
+        attention_mask: TensorLike | None = None,
         use_causal_mask: bool = False,
         return_attention_scores: bool = False,
     ) -> Any:

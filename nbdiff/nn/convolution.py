@@ -8,7 +8,7 @@ import numpy as np
 
 from nbdiff.core.op import ops
 from nbdiff.core.spec import Shape, make_spec
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.tensor import Tensor, TensorLike
 from nbdiff.kernels.patches import Slide, patches
 from nbdiff.kernels.toolkit.rule_helpers import filled, move_axis, reshape
 from nbdiff.nn.arguments import features, float_input, positive
@@ -100,7 +100,7 @@ class _Convolution(KernelLayer):
         window = _sizes("kernel_size", kernel_size, self.rank)
         super().__init__((*window, channels // self.groups, filters), rng, **options)
 
-    def call(self, x: Any) -> Tensor:
+    def call(self, x: TensorLike) -> Tensor:
         kernel, groups = self.kernel, self.groups
         *window, channels, filters = kernel.shape
         x = features(self, x, channels * groups, kernel.dtype, self.rank + 1)
@@ -140,7 +140,7 @@ class _Pooling(Module):
         if type(self.padding) is not str and any(max(pair) >= n for pair, n in zip(self.padding, self.pool_size)):
             raise ValueError(f"padding {padding} would leave a window of size {pool_size} with nothing to pool")
 
-    def call(self, x: Any) -> Tensor:
+    def call(self, x: TensorLike) -> Tensor:
         x = float_input(x)
         slides = _slides(x.shape, _sizes("pool_size", self.pool_size, self.rank), self.strides, 1, self.padding)
         leading, channels = x.shape[: -self.rank - 1], x.shape[-1]

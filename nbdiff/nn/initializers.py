@@ -4,9 +4,9 @@ The last two axes of a shape are a kernel's inputs and outputs. Any others are i
 """
 
 import math
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from nbdiff.core.spec import Shape
 from nbdiff.core.tensor import Tensor
@@ -29,22 +29,22 @@ __all__ = [
 __dir__ = __all__.copy
 
 
-def zeros(rng: Generator, shape: Shape, dtype: Any = np.float32) -> Tensor:
+def zeros(rng: Generator, shape: Shape, dtype: DTypeLike = np.float32) -> Tensor:
     """All zeros."""
     return creation.zeros(shape, dtype)
 
 
-def ones(rng: Generator, shape: Shape, dtype: Any = np.float32) -> Tensor:
+def ones(rng: Generator, shape: Shape, dtype: DTypeLike = np.float32) -> Tensor:
     """All ones."""
     return creation.ones(shape, dtype)
 
 
-def random_uniform(rng: Generator, shape: Shape, dtype: Any = np.float32, limit: float = 0.05) -> Tensor:
+def random_uniform(rng: Generator, shape: Shape, dtype: DTypeLike = np.float32, limit: float = 0.05) -> Tensor:
     """Uniform between `-limit` and `limit`."""
     return rng.uniform(-limit, limit, shape, dtype=dtype)
 
 
-def random_normal(rng: Generator, shape: Shape, dtype: Any = np.float32, stddev: float = 0.05) -> Tensor:
+def random_normal(rng: Generator, shape: Shape, dtype: DTypeLike = np.float32, stddev: float = 0.05) -> Tensor:
     """Gaussian with mean 0."""
     return rng.normal(0.0, stddev, shape, dtype=dtype)
 
@@ -55,37 +55,37 @@ def _fans(shape: Shape) -> tuple[int, int]:
     return max(1, math.prod(window) * inputs), max(1, math.prod(window) * outputs)
 
 
-def glorot_uniform(rng: Generator, shape: Shape, dtype: Any = np.float32) -> Tensor:
+def glorot_uniform(rng: Generator, shape: Shape, dtype: DTypeLike = np.float32) -> Tensor:
     """Uniform with variance 2 / (fan in + fan out)."""
     return random_uniform(rng, shape, dtype, math.sqrt(6 / sum(_fans(shape))))
 
 
-def glorot_normal(rng: Generator, shape: Shape, dtype: Any = np.float32) -> Tensor:
+def glorot_normal(rng: Generator, shape: Shape, dtype: DTypeLike = np.float32) -> Tensor:
     """Gaussian with variance 2 / (fan in + fan out)."""
     return random_normal(rng, shape, dtype, math.sqrt(2 / sum(_fans(shape))))
 
 
-def he_uniform(rng: Generator, shape: Shape, dtype: Any = np.float32) -> Tensor:
+def he_uniform(rng: Generator, shape: Shape, dtype: DTypeLike = np.float32) -> Tensor:
     """Uniform with variance 2 / fan in, which suits `relu`."""
     return random_uniform(rng, shape, dtype, math.sqrt(6 / _fans(shape)[0]))
 
 
-def he_normal(rng: Generator, shape: Shape, dtype: Any = np.float32) -> Tensor:
+def he_normal(rng: Generator, shape: Shape, dtype: DTypeLike = np.float32) -> Tensor:
     """Gaussian with variance 2 / fan in, which suits `relu`."""
     return random_normal(rng, shape, dtype, math.sqrt(2 / _fans(shape)[0]))
 
 
-def lecun_uniform(rng: Generator, shape: Shape, dtype: Any = np.float32) -> Tensor:
+def lecun_uniform(rng: Generator, shape: Shape, dtype: DTypeLike = np.float32) -> Tensor:
     """Uniform with variance 1 / fan in."""
     return random_uniform(rng, shape, dtype, math.sqrt(3 / _fans(shape)[0]))
 
 
-def lecun_normal(rng: Generator, shape: Shape, dtype: Any = np.float32) -> Tensor:
+def lecun_normal(rng: Generator, shape: Shape, dtype: DTypeLike = np.float32) -> Tensor:
     """Gaussian with variance 1 / fan in."""
     return random_normal(rng, shape, dtype, math.sqrt(1 / _fans(shape)[0]))
 
 
-def orthogonal(rng: Generator, shape: Shape, dtype: Any = np.float32) -> Tensor:
+def orthogonal(rng: Generator, shape: Shape, dtype: DTypeLike = np.float32) -> Tensor:
     """A matrix of inputs by outputs whose rows or columns, whichever are fewer, are orthonormal."""
     rows, columns = math.prod(shape[:-1]), shape[-1]
     q, r = np.linalg.qr(rng.normal(size=(max(rows, columns), min(rows, columns))).numpy())

@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from nbdiff.core.op import ops
 from nbdiff.core.spec import FLOAT32, Shape
-from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.tensor import Tensor, TensorLike, operand
 from nbdiff.kernels.toolkit.rule_helpers import reshape
 from nbdiff.nn.arguments import (
     Activation,
@@ -42,7 +43,7 @@ class KernelLayer(Module):
         use_bias: bool = True,
         kernel_initializer: Initializer = "glorot_uniform",
         bias_initializer: Initializer = "zeros",
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
     ) -> None:
         self.activation, rng = activation_function(activation), generator(rng)
         self.kernel = weight("kernel", kernel_initializer, rng, shape, dtype)
@@ -62,7 +63,7 @@ class Dense(KernelLayer):
     def __init__(self, input_size: int, units: int, rng: Generator, **options: Any) -> None:
         super().__init__((positive("input_size", input_size), positive("units", units)), rng, **options)
 
-    def call(self, x: Any) -> Tensor:
+    def call(self, x: TensorLike) -> Tensor:
         kernel = self.kernel
         return self._finish(project(features(self, x, kernel.shape[0], kernel.dtype), kernel))
 
@@ -78,13 +79,13 @@ class Embedding(Module):
         *,
         sparse: bool = False,
         embeddings_initializer: Initializer = "random_uniform",
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
     ) -> None:
         shape = positive("input_dim", input_dim), positive("output_dim", output_dim)
         self.embeddings = weight("embeddings", embeddings_initializer, generator(rng), shape, dtype)
         self.sparse = bool(sparse)
 
-    def call(self, indices: Any) -> Tensor:
+    def call(self, indices: TensorLike) -> Tensor:
         indices, table = operand(indices), self.embeddings
         if indices.dtype.kind not in "iu" and indices.size:
             raise TypeError(f"an Embedding takes integer indices, not {indices.dtype}")
@@ -98,7 +99,7 @@ class Dropout(Module):
     def __init__(self, rate: float, rng: Generator) -> None:
         self.rate, self.rng = between("rate", rate, 0, 1), generator(rng)
 
-    def call(self, x: Any) -> Tensor:
+    def call(self, x: TensorLike) -> Tensor:
         x, rate = float_input(x), self.rate
         if not self.training or not rate:
             return x
@@ -108,6 +109,6 @@ class Dropout(Module):
 class Flatten(Module):
     """Merges all axes but the first."""
 
-    def call(self, x: Any) -> Tensor:
+    def call(self, x: TensorLike) -> Tensor:
         x = float_input(x)
         return reshape(x, (len(x), math.prod(x.shape[1:])))

@@ -1,16 +1,14 @@
 """Losses."""
 
-from typing import Any
-
 from nbdiff.core.op import ops
-from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.tensor import Tensor, TensorLike, operand
 from nbdiff.nn.activations import softplus
 from nbdiff.ops import reductions
 from nbdiff.ops.indexing import take_along_axis
 from nbdiff.special.elementwise import ufunc_float
 
 
-def cross_entropy(logits: Any, labels: Any) -> Tensor:
+def cross_entropy(logits: TensorLike, labels: TensorLike) -> Tensor:
     """The mean softmax cross-entropy over the last axis, for integer labels or for a probability per class."""
     logits, labels = ufunc_float(operand(logits, borrow=True)), operand(labels)
     if labels.shape != (logits.shape if labels.spec.real_floating else logits.shape[:-1]) or not logits.ndim:
@@ -26,7 +24,7 @@ def cross_entropy(logits: Any, labels: Any) -> Tensor:
     return reductions.mean(normaliser - take_along_axis(shifted, classes[..., None], -1))
 
 
-def binary_cross_entropy_with_logits(logits: Any, labels: Any) -> Tensor:
+def binary_cross_entropy_with_logits(logits: TensorLike, labels: TensorLike) -> Tensor:
     """The mean cross-entropy between `sigmoid(logits)` and labels of the same shape, each 0, 1 or a probability."""
     logits, labels = operand(logits, borrow=True), operand(labels, borrow=True)
     if labels.shape != logits.shape:

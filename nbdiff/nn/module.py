@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self, SupportsIndex
 
 from nbdiff.core.graph import Scope
 from nbdiff.core.recorder import STALE, current
-from nbdiff.core.tensor import serials
+from nbdiff.core.tensor import TensorLike, serials
 from nbdiff.core.tracer import Tracer
 from nbdiff.core.variable import Variable, trainable_flags
 from nbdiff.random import Generator
@@ -208,7 +208,7 @@ class Sequential(Module):
             if not callable(layer) or isinstance(layer, type):
                 raise TypeError(f"layer {position} of a Sequential must be a module or a function, not {layer!r}")
 
-    def call(self, x: Any) -> Any:
+    def call(self, x: TensorLike) -> Any:
         for layer in self.layers:
             x = layer(x)
         return x

@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from nbdiff.core.op import ops
 from nbdiff.core.spec import Shape
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.tensor import Tensor, TensorLike
 from nbdiff.core.variable import Variable
 from nbdiff.nn.arguments import between, features, layer_dtype, positive
 from nbdiff.nn.module import Module
@@ -27,7 +28,7 @@ class _Normalization(Module):
         epsilon: float = 1e-3,
         center: bool = True,
         scale: bool = True,
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
     ) -> None:
         self.input_size, self.epsilon = positive("input_size", input_size), between("epsilon", epsilon, 0, math.inf)
         self.dtype = layer_dtype(dtype)
@@ -46,7 +47,7 @@ class LayerNorm(_Normalization):
     The options are `epsilon`, `center`, `scale` and `dtype`.
     """
 
-    def call(self, x: Any) -> Tensor:
+    def call(self, x: TensorLike) -> Tensor:
         x = features(self, x, self.input_size, self.dtype)
         return self._normalize(x, *_moments(x, (-1,), keepdims=True))
 
@@ -65,7 +66,7 @@ class BatchNorm(_Normalization):
         self.moving_mean = Variable(np.zeros(input_size, self.dtype), trainable=False, name="moving_mean")
         self.moving_variance = Variable(np.ones(input_size, self.dtype), trainable=False, name="moving_variance")
 
-    def call(self, x: Any) -> Tensor:
+    def call(self, x: TensorLike) -> Tensor:
         x = features(self, x, self.input_size, self.dtype, ndim=2)
         if not self.training or not x.size:  # an empty batch has no statistics
             return self._normalize(x, self.moving_mean, self.moving_variance)

@@ -1,12 +1,15 @@
 """Recurrent layers."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from nbdiff.core.op import ops
 from nbdiff.core.spec import make_spec
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.tensor import Tensor, TensorLike
 from nbdiff.kernels.toolkit.rule_helpers import broadcast, move_axis, zeros
 from nbdiff.nn.arguments import Initializer, features, generator, positive, weight
 from nbdiff.nn.layers import project
@@ -17,7 +20,7 @@ from nbdiff.transforms.control_flow.functions import scan
 State = tuple[Tensor, Tensor]
 
 
-def _open_forget_gate(rng: Generator, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def _open_forget_gate(rng: Generator, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     return np.repeat([0.0, 1.0, 0.0, 0.0], shape[0] // 4)
 
 
@@ -39,7 +42,7 @@ class LSTM(Module):
         unit_forget_bias: bool = True,
         kernel_initializer: Initializer = "glorot_uniform",
         recurrent_initializer: Initializer = "orthogonal",
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
     ) -> None:
         input_size, units, rng = positive("input_size", input_size), positive("units", units), generator(rng)
         self.kernel = weight("kernel", kernel_initializer, rng, (input_size, 4 * units), dtype)
@@ -47,7 +50,7 @@ class LSTM(Module):
         self.bias = weight("bias", _open_forget_gate if unit_forget_bias else "zeros", rng, (4 * units,), dtype)
         self.return_sequences, self.return_state = bool(return_sequences), bool(return_state)
 
-    def call(self, x: Any, initial_state: Any = None) -> Any:
+    def call(self, x: TensorLike, initial_state: TensorLike | None = None) -> Any:
         kernel, recurrent = self.kernel, self.recurrent_kernel.read_value()
         x, units = features(self, x, kernel.shape[0], kernel.dtype, ndim=2), recurrent.shape[0]
         blank = zeros(make_spec((*x.shape[:-2], units), x.dtype))

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import DTypeLike
 
 from nbdiff.core.op import ops
 from nbdiff.core.spec import broadcast_shapes
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.tensor import Tensor, TensorLike
 from nbdiff.kernels.toolkit.rule_helpers import broadcast
 from nbdiff.ops.arguments import Axes, as_shape, numpy_function, one_axis, shaping, tensor
 from nbdiff.ops.creation import asarray
@@ -27,7 +28,7 @@ def with_extent(a: Tensor, axis: int, extent: int) -> tuple[int, ...]:
     return *a.shape[:axis], extent, *a.shape[axis + 1 :]
 
 
-def _at_least(ndim: int, a: Any) -> Tensor:
+def _at_least(ndim: int, a: TensorLike) -> Tensor:
     a = tensor(a)
     while a.ndim < ndim:
         a = a[..., None] if a.ndim == 2 else a[None]
@@ -39,32 +40,32 @@ def _each_at_least(ndim: int, arrays: tuple[Any, ...]) -> Any:
 
 
 @numpy_function()
-def atleast_1d(*arys: Any) -> Any:
+def atleast_1d(*arys: TensorLike) -> Any:
     """Each array with at least one axis."""
     return _each_at_least(1, arys)
 
 
 @numpy_function()
-def atleast_2d(*arys: Any) -> Any:
+def atleast_2d(*arys: TensorLike) -> Any:
     """Each array with at least two axes. A vector becomes a row."""
     return _each_at_least(2, arys)
 
 
 @numpy_function()
-def atleast_3d(*arys: Any) -> Any:
+def atleast_3d(*arys: TensorLike) -> Any:
     """Each array with at least three axes. A matrix gets a last one."""
     return _each_at_least(3, arys)
 
 
 @numpy_function()
-def hstack(tup: Iterable[Any], *, dtype: Any = None) -> Tensor:
+def hstack(tup: Iterable[Any], *, dtype: DTypeLike | None = None) -> Tensor:
     """Join along the second axis, or vectors end to end."""
     parts = [_at_least(1, a) for a in tup]
     return concatenate(parts, int(any(a.ndim > 1 for a in parts)), dtype=dtype)
 
 
 @numpy_function()
-def vstack(tup: Iterable[Any], *, dtype: Any = None) -> Tensor:
+def vstack(tup: Iterable[Any], *, dtype: DTypeLike | None = None) -> Tensor:
     """Join along the first axis, with vectors as rows."""
     return concatenate([_at_least(2, a) for a in tup], 0, dtype=dtype)
 
@@ -99,13 +100,13 @@ def block(arrays: Any) -> Tensor:
 
 
 @numpy_function()
-def append(arr: Any, values: Any, axis: int | None = None) -> Tensor:
+def append(arr: TensorLike, values: TensorLike, axis: int | None = None) -> Tensor:
     """Join two arrays along an axis, or flattened."""
     return concatenate([tensor(arr), tensor(values)], axis)
 
 
 @numpy_function()
-def delete(arr: Any, obj: Any, axis: int | None = None) -> Tensor:
+def delete(arr: TensorLike, obj: Any, axis: int | None = None) -> Tensor:
     """A copy without some positions along an axis."""
     arr, axis = along(arr, axis)
     positions = shaping(obj, "`obj`") if isinstance(obj, Tensor) else obj
@@ -113,7 +114,7 @@ def delete(arr: Any, obj: Any, axis: int | None = None) -> Tensor:
 
 
 @numpy_function()
-def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+def array_split(ary: TensorLike, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     """Views between the given positions, or that many views of nearly equal length."""
     ary, cuts = tensor(ary), shaping(indices_or_sections, "`indices_or_sections`").tolist()
     axis = one_axis(axis, ary.ndim)
@@ -126,7 +127,7 @@ def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tenso
 
 
 @numpy_function()
-def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+def split(ary: TensorLike, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     """Views between the given positions, or that many views of equal length."""
     parts = array_split(ary, indices_or_sections, axis)
     if not np.ndim(indices_or_sections) and parts[0].shape != parts[-1].shape:
@@ -135,37 +136,37 @@ def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
 
 
 @numpy_function()
-def hsplit(ary: Any, indices_or_sections: Any) -> list[Tensor]:
+def hsplit(ary: TensorLike, indices_or_sections: Any) -> list[Tensor]:
     """`split` along the second axis, or the only one."""
     return split(ary, indices_or_sections, int(tensor(ary).ndim > 1))
 
 
 @numpy_function()
-def vsplit(ary: Any, indices_or_sections: Any) -> list[Tensor]:
+def vsplit(ary: TensorLike, indices_or_sections: Any) -> list[Tensor]:
     """`split` along the first axis."""
     return split(ary, indices_or_sections)
 
 
 @numpy_function()
-def unstack(x: Any, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+def unstack(x: TensorLike, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     """The views at each position along an axis."""
     return tuple(moveaxis(x, axis, 0))
 
 
 @numpy_function()
-def fliplr(m: Any) -> Tensor:
+def fliplr(m: TensorLike) -> Tensor:
     """Reverse the second axis."""
     return flip(m, 1)
 
 
 @numpy_function()
-def flipud(m: Any) -> Tensor:
+def flipud(m: TensorLike) -> Tensor:
     """Reverse the first axis."""
     return flip(m, 0)
 
 
 @numpy_function()
-def roll(a: Any, shift: Any, axis: Axes = None) -> Tensor:
+def roll(a: TensorLike, shift: Any, axis: Axes = None) -> Tensor:
     """Shift elements along axes. Those that leave at one end come back at the other."""
     a = asarray(a)
     if axis is None:
@@ -191,7 +192,7 @@ def tile(A: Any, reps: Any) -> Tensor:
 
 
 @numpy_function()
-def repeat(a: Any, repeats: Any, axis: int | None = None) -> Tensor:
+def repeat(a: TensorLike, repeats: Any, axis: int | None = None) -> Tensor:
     """Each element several times in a row. The counts set the shape, so they must be known while tracing."""
     (a, axis), counts = along(a, axis), shaping(repeats, "`repeats`")
     if counts.size != 1 or counts.dtype.kind == "f" or counts.item() < 0:
@@ -235,7 +236,7 @@ def broadcast_arrays(*args: Any) -> tuple[Tensor, ...]:
 
 
 @numpy_function()
-def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> tuple[Tensor, ...]:
+def meshgrid(*xi: TensorLike, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> tuple[Tensor, ...]:
     """Coordinate arrays for the grid that some vectors span."""
     if indexing not in ("xy", "ij"):
         raise ValueError(f'`indexing` must be "xy" or "ij", not {indexing!r}')

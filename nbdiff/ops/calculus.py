@@ -1,15 +1,18 @@
 """Running totals, differences, integrals, interpolation and convolution of sampled values."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import DTypeLike
 
 from nbdiff.core.op import ops
 from nbdiff.core.spec import FLOAT64, INT64
-from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.tensor import Tensor, TensorLike, operand
 from nbdiff.kernels.toolkit.rule_helpers import broadcast, cast, move_axis
 from nbdiff.ops.arguments import Axes, inexact, numpy_function, one_axis, tensor
 from nbdiff.ops.assembly import atleast_1d, pad, part, with_extent
@@ -19,7 +22,7 @@ from nbdiff.ops.searching import along, argsort, searchsorted
 from nbdiff.ops.shapes import concatenate
 
 
-def _running(op: Callable[[Tensor], Tensor], a: Any, axis: int | None, dtype: Any) -> Tensor:
+def _running(op: Callable[[Tensor], Tensor], a: TensorLike, axis: int | None, dtype: DTypeLike | None) -> Tensor:
     a, axis = along(a, axis)
     a = widened(a, dtype)
     if not a.size:
@@ -28,18 +31,20 @@ def _running(op: Callable[[Tensor], Tensor], a: Any, axis: int | None, dtype: An
 
 
 @numpy_function()
-def cumsum(a: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
+def cumsum(a: TensorLike, axis: int | None = None, dtype: DTypeLike | None = None) -> Tensor:
     """Running sums along an axis, or of the flattened array. float32 is added up in float64."""
     return _running(lambda rows: ops.cumsum(rows, reverse=False), a, axis, dtype)
 
 
 @numpy_function()
-def cumprod(a: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
+def cumprod(a: TensorLike, axis: int | None = None, dtype: DTypeLike | None = None) -> Tensor:
     """Running products along an axis, or of the flattened array. Its derivatives are right where elements are zero."""
     return _running(ops.cumprod, a, axis, dtype)
 
 
-def _cumulative(running: Callable[..., Tensor], x: Any, axis: int | None, dtype: Any, initial: int | None) -> Tensor:
+def _cumulative(
+    running: Callable[..., Tensor], x: TensorLike, axis: int | None, dtype: DTypeLike | None, initial: int | None
+) -> Tensor:
     if axis is None and tensor(x).ndim > 1:
         raise ValueError("`axis` is required for an array of more than one dimension")
     result, axis = along(running(x, axis, dtype), axis)
@@ -49,19 +54,25 @@ def _cumulative(running: Callable[..., Tensor], x: Any, axis: int | None, dtype:
 
 
 @numpy_function()
-def cumulative_sum(x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False) -> Tensor:
+def cumulative_sum(
+    x: TensorLike, /, *, axis: int | None = None, dtype: DTypeLike | None = None, include_initial: bool = False
+) -> Tensor:
     """`cumsum`, optionally starting with 0."""
     return _cumulative(cumsum, x, axis, dtype, 0 if include_initial else None)
 
 
 @numpy_function()
-def cumulative_prod(x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False) -> Tensor:
+def cumulative_prod(
+    x: TensorLike, /, *, axis: int | None = None, dtype: DTypeLike | None = None, include_initial: bool = False
+) -> Tensor:
     """`cumprod`, optionally starting with 1."""
     return _cumulative(cumprod, x, axis, dtype, 1 if include_initial else None)
 
 
 @numpy_function()
-def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
+def diff(
+    a: TensorLike, n: int = 1, axis: int = -1, prepend: TensorLike | None = None, append: TensorLike | None = None
+) -> Tensor:
     """Differences between neighbours, taken `n` times."""
     a = tensor(a)
     if n < 0:
@@ -114,7 +125,7 @@ def gradient(f: Any, *varargs: Any, axis: Axes = None, edge_order: int = 1) -> A
 
 
 @numpy_function()
-def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
+def trapezoid(y: TensorLike, x: TensorLike | None = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
     """The integral of samples by the trapezoidal rule."""
     y = tensor(y)
     axis = one_axis(axis, y.ndim) - y.ndim
@@ -125,7 +136,14 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
 
 
 @numpy_function()
-def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Tensor:
+def interp(
+    x: TensorLike,
+    xp: TensorLike,
+    fp: TensorLike,
+    left: TensorLike | None = None,
+    right: TensorLike | None = None,
+    period: float | None = None,
+) -> Tensor:
     """Linear interpolation, differentiable in all its arrays.
 
     At a knot the slope is that of the segment to its right, and at the last knot that of the last segment.
@@ -149,7 +167,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
 
 
 @numpy_function()
-def polyval(p: Any, x: Any) -> Tensor:
+def polyval(p: TensorLike, x: TensorLike) -> Tensor:
     """The polynomial with coefficients `p`, highest power first."""
     x = operand(x)
     result = zeros_like(x)
@@ -158,7 +176,7 @@ def polyval(p: Any, x: Any) -> Tensor:
     return result
 
 
-def _vectors(*arrays: Any) -> list[Tensor]:
+def _vectors(*arrays: TensorLike) -> list[Tensor]:
     vectors = [atleast_1d(a) for a in arrays]
     if any(a.ndim != 1 or not a.size for a in vectors):
         raise ValueError(f"expected vectors that are not empty, not shapes {[a.shape for a in vectors]}")
@@ -166,7 +184,7 @@ def _vectors(*arrays: Any) -> list[Tensor]:
 
 
 @numpy_function()
-def correlate(a: Any, v: Any, mode: str = "valid") -> Tensor:
+def correlate(a: TensorLike, v: TensorLike, mode: str = "valid") -> Tensor:
     """The dot products of one vector as it slides along another. `mode` is "valid", "same" or "full".
 
     The longer vector is padded with zeros, so NaN or infinity in the shorter one reaches the ends too.
@@ -183,7 +201,7 @@ def correlate(a: Any, v: Any, mode: str = "valid") -> Tensor:
 
 
 @numpy_function()
-def convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
+def convolve(a: TensorLike, v: TensorLike, mode: str = "full") -> Tensor:
     """The discrete convolution of two vectors. `mode` is "full", "same" or "valid". NaN spreads as in `correlate`."""
     longer, shorter = sorted(_vectors(a, v), key=operator.attrgetter("size"), reverse=True)
     return correlate(longer, shorter[::-1], mode)

@@ -3,16 +3,17 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from nbdiff.core.op import ops
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import supported
-from nbdiff.core.tensor import Tensor, from_array, holds_tensor, operand, to_array
+from nbdiff.core.tensor import Tensor, TensorLike, from_array, holds_tensor, operand, to_array
 from nbdiff.ops.arguments import as_shape, check_device, numpy_function, tensor
 
 
 @numpy_function()
-def asarray(obj: Any, dtype: Any = None, *, device: Any = None, copy: bool | None = None) -> Tensor:
+def asarray(obj: Any, dtype: DTypeLike | None = None, *, device: str | None = None, copy: bool | None = None) -> Tensor:
     """A Tensor of anything array-like, keeping the gradients of any tensors inside.
 
     Unlike NumPy's, it copies unless `copy=False`. With that, the caller must leave the array unchanged.
@@ -32,27 +33,27 @@ def asarray(obj: Any, dtype: Any = None, *, device: Any = None, copy: bool | Non
 
 
 @numpy_function()
-def array(obj: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: int = 0) -> Tensor:
+def array(obj: Any, dtype: DTypeLike | None = None, *, copy: bool | None = True, ndmin: int = 0) -> Tensor:
     """A Tensor of anything array-like, keeping the gradients of any tensors inside."""
     x = asarray(obj, dtype, copy=copy)
     return x if x.ndim >= ndmin else x[(None,) * (ndmin - x.ndim)]
 
 
 @numpy_function()
-def copy(a: Any) -> Tensor:
+def copy(a: TensorLike) -> Tensor:
     """A tensor that later writes to `a` leave alone. Memory is shared until one of them is written."""
     return asarray(a)
 
 
 @numpy_function()
-def astype(x: Any, dtype: Any, *, copy: bool = True, device: Any = None) -> Tensor:
+def astype(x: TensorLike, dtype: DTypeLike, *, copy: bool = True, device: str | None = None) -> Tensor:
     """Cast to a dtype. A cast to integers has no gradient."""
     x, dtype = tensor(x), supported(dtype)
     return asarray(x, dtype, device=device, copy=None if copy or dtype != x.dtype else False)
 
 
 @numpy_function()
-def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
+def full(shape: Any, fill_value: TensorLike, dtype: DTypeLike | None = None, *, device: str | None = None) -> Tensor:
     """An array filled with a value, which may be a tensor."""
     check_device(device)
     if current().tracer or isinstance(fill_value, Tensor | list | tuple):
@@ -61,38 +62,49 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) 
 
 
 @numpy_function("empty")
-def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
+def zeros(shape: Any, dtype: DTypeLike | None = None, *, device: str | None = None) -> Tensor:
     """An array of zeros. `empty` is the same."""
     return full(shape, 0, np.dtype(dtype), device=device)
 
 
 @numpy_function()
-def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
+def ones(shape: Any, dtype: DTypeLike | None = None, *, device: str | None = None) -> Tensor:
     """An array of ones."""
     return full(shape, 1, np.dtype(dtype), device=device)
 
 
 @numpy_function()
-def full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None, device: Any = None) -> Tensor:
+def full_like(
+    a: TensorLike,
+    fill_value: TensorLike,
+    dtype: DTypeLike | None = None,
+    *,
+    shape: Any = None,
+    device: str | None = None,
+) -> Tensor:
     """`full`, with the shape and dtype of another array."""
     a = tensor(a)
     return full(a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype, device=device)
 
 
 @numpy_function("empty_like")
-def zeros_like(a: Any, dtype: Any = None, *, shape: Any = None, device: Any = None) -> Tensor:
+def zeros_like(
+    a: TensorLike, dtype: DTypeLike | None = None, *, shape: Any = None, device: str | None = None
+) -> Tensor:
     """Zeros, with the shape and dtype of another array."""
     return full_like(a, 0, dtype, shape=shape, device=device)
 
 
 @numpy_function()
-def ones_like(a: Any, dtype: Any = None, *, shape: Any = None, device: Any = None) -> Tensor:
+def ones_like(a: TensorLike, dtype: DTypeLike | None = None, *, shape: Any = None, device: str | None = None) -> Tensor:
     """Ones, with the shape and dtype of another array."""
     return full_like(a, 1, dtype, shape=shape, device=device)
 
 
 @numpy_function()
-def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None) -> Tensor:
+def arange(
+    start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None = None, *, device: str | None = None
+) -> Tensor:
     """Evenly spaced values. The bounds set the shape, so they must be known while tracing."""
     check_device(device)
     if stop is None and type(start) is int and step == 1 and dtype is None:
@@ -108,9 +120,9 @@ def linspace(
     num: int = 50,
     endpoint: bool = True,
     retstep: bool = False,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     *,
-    device: Any = None,
+    device: str | None = None,
 ) -> Any:
     """`num` evenly spaced values, and with `retstep` their spacing. It is differentiable in the end points."""
     check_device(device)
@@ -126,14 +138,16 @@ def linspace(
 
 
 @numpy_function()
-def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None, *, device: Any = None) -> Tensor:
+def eye(
+    N: int, M: int | None = None, k: int = 0, dtype: DTypeLike | None = None, *, device: str | None = None
+) -> Tensor:
     """Ones on a diagonal."""
     rows = ops.reshape(arange(N), shape=(N, 1))
     return asarray(rows + k == arange(N if M is None else M), np.dtype(dtype), device=device)
 
 
 @numpy_function()
-def identity(n: int, dtype: Any = None) -> Tensor:
+def identity(n: int, dtype: DTypeLike | None = None) -> Tensor:
     """The identity matrix."""
     return eye(n, dtype=dtype)
 
@@ -145,6 +159,6 @@ def logspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, base: 
 
 
 @numpy_function()
-def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Tensor:
+def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
     """A Tensor of another library's array. Like `asarray`, it copies unless `copy=False`."""
     return asarray(x if isinstance(x, Tensor) else np.from_dlpack(x), device=device, copy=copy)

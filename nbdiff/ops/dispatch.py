@@ -11,7 +11,7 @@ import optree
 
 from nbdiff.core.op import Op, ops
 from nbdiff.core.recorder import EAGER, current
-from nbdiff.core.tensor import Tensor, operand, untracked
+from nbdiff.core.tensor import Tensor, TensorLike, operand, untracked
 from nbdiff.kernels.toolkit.rule_helpers import cast
 from nbdiff.ops.arguments import functions, tensor
 from nbdiff.ops.indexing import add_at, set_item
@@ -62,7 +62,7 @@ _IDLE: dict[str, tuple[Any, ...]] = {
 def _in_numpy(name: str, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
     """Call NumPy's own function on plain arrays, unless that would lose a gradient."""
 
-    def plain(x: Any) -> Any:
+    def plain(x: TensorLike) -> Any:
         return untracked(x, name).copy() if isinstance(x, Tensor) else x
 
     if any(isinstance(out, Tensor) for out in optree.tree_leaves(kwargs.get("out"))):
@@ -126,7 +126,7 @@ def _bound(ours: Callable[..., Any], theirs: Any, args: Arguments, kwargs: Keywo
     return partial(ours, *args, **given)
 
 
-def _stored(result: Any, out: Tensor | None, where: Any = True) -> Any:
+def _stored(result: Any, out: Tensor | None, where: TensorLike = True) -> Any:
     """The result, written through `out` if there is one. That keeps its gradient."""
     if out is None:
         return result
@@ -186,7 +186,7 @@ def array_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwar
     return _in_numpy(_lacking(name, ours, kwargs), getattr(ufunc, method), inputs, kwargs)
 
 
-def _blank(x: Any) -> Any:
+def _blank(x: TensorLike) -> Any:
     """For a tensor, an array of its shape and dtype that takes no memory."""
     return np.broadcast_to(np.zeros((), x.dtype), x.shape) if isinstance(x, Tensor) else x
 

@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from nbdiff.core.op import ops
 from nbdiff.core.spec import Shape, supported
@@ -89,7 +90,7 @@ def _product(first: Term, second: Term, needed: str) -> Term:
 
 
 @numpy_function()
-def einsum(subscripts: Any, /, *operands: Any, dtype: Any = None, optimize: Any = True) -> Tensor:
+def einsum(subscripts: Any, /, *operands: Any, dtype: DTypeLike | None = None, optimize: Any = True) -> Tensor:
     """Einstein summation. Whatever `optimize` says, it multiplies pairs in the order of NumPy's greedy search."""
     if not isinstance(subscripts, str):
         subscripts, operands = _from_sublists((subscripts, *operands))

@@ -1,5 +1,7 @@
 """Elementwise functions. An op that follows the NumPy ufunc of its name is public as it is."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +10,7 @@ import numpy as np
 
 from nbdiff.core.op import ops, registry
 from nbdiff.core.spec import FLOAT64
-from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.tensor import Tensor, TensorLike, operand
 from nbdiff.kernels.powers import small_power
 from nbdiff.kernels.toolkit.rule_helpers import cast, common_dtype
 from nbdiff.ops.arguments import functions, inexact, numpy_function, tensor, ufunc_float
@@ -22,7 +24,7 @@ for _name in *_OTHER_NAMES.split(), "bitwise_left_shift", "bitwise_right_shift":
 
 
 @numpy_function("pow")
-def power(x: Any, y: Any, /) -> Tensor:
+def power(x: TensorLike, y: Any, /) -> Tensor:
     """`x` to the power `y`.
 
     A Python exponent that is a multiple of 0.5 between -16 and 16 becomes a few multiplications.
@@ -35,7 +37,7 @@ def power(x: Any, y: Any, /) -> Tensor:
 
 
 @numpy_function()
-def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:
+def where(condition: TensorLike, x: TensorLike | None = None, y: TensorLike | None = None, /) -> Any:
     """`x` where the condition holds and `y` elsewhere. A NaN in the other branch does not reach the gradient.
 
     With the condition alone, it is `nonzero`.
@@ -48,7 +50,14 @@ def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:
 
 
 @numpy_function()
-def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tensor:
+def clip(
+    a: TensorLike,
+    a_min: TensorLike | None = None,
+    a_max: TensorLike | None = None,
+    *,
+    min: TensorLike | None = None,
+    max: TensorLike | None = None,
+) -> Tensor:
     """Limit values to a range. At a limit, the value and the limit share the gradient equally."""
     if (min is not None and a_min is not None) or (max is not None and a_max is not None):
         raise ValueError("`min` and `max` are other names for `a_min` and `a_max`: give each limit once")
@@ -75,7 +84,7 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
 
 
 @numpy_function("around")
-def round(a: Any, decimals: int = 0) -> Tensor:
+def round(a: TensorLike, decimals: int = 0) -> Tensor:
     """Round to some decimals, with halves going to the even neighbour."""
     a, scale = tensor(a), 10.0 ** abs(decimals)
     if decimals < 0:
@@ -86,55 +95,55 @@ def round(a: Any, decimals: int = 0) -> Tensor:
 
 
 @numpy_function()
-def divmod(x: Any, y: Any, /) -> tuple[Tensor, Tensor]:
+def divmod(x: TensorLike, y: TensorLike, /) -> tuple[Tensor, Tensor]:
     """`floor_divide` and `remainder`."""
     return ops.floor_divide(x, y), ops.remainder(x, y)
 
 
 @numpy_function()
-def float_power(x: Any, y: Any, /) -> Tensor:
+def float_power(x: TensorLike, y: TensorLike, /) -> Tensor:
     """`power`, in float64."""
     return power(cast(tensor(x), FLOAT64), y)
 
 
 @numpy_function()
-def fabs(x: Any, /) -> Tensor:
+def fabs(x: TensorLike, /) -> Tensor:
     """The absolute value, as a float. Its slope at 0 is 0."""
     return ops.absolute(ufunc_float(x))
 
 
 @numpy_function()
-def fmax(x: Any, y: Any, /) -> Tensor:
+def fmax(x: TensorLike, y: TensorLike, /) -> Tensor:
     """`maximum`, except that a NaN gives way to the other value."""
     return ops.where(ops.isnan(y), x, ops.where(ops.isnan(x), y, ops.maximum(x, y)))
 
 
 @numpy_function()
-def fmin(x: Any, y: Any, /) -> Tensor:
+def fmin(x: TensorLike, y: TensorLike, /) -> Tensor:
     """`minimum`, except that a NaN gives way to the other value."""
     return ops.where(ops.isnan(y), x, ops.where(ops.isnan(x), y, ops.minimum(x, y)))
 
 
 @numpy_function()
-def heaviside(x: Any, at_zero: Any, /) -> Tensor:
+def heaviside(x: TensorLike, at_zero: Any, /) -> Tensor:
     """0 below zero, 1 above it, and `at_zero` there."""
     return ufunc_float(ops.where(ops.equal(x, 0), at_zero, ops.maximum(ops.sign(x), 0)))
 
 
 @numpy_function("radians")
-def deg2rad(x: Any, /) -> Tensor:
+def deg2rad(x: TensorLike, /) -> Tensor:
     """Degrees to radians."""
     return ufunc_float(x) * (math.pi / 180)
 
 
 @numpy_function("degrees")
-def rad2deg(x: Any, /) -> Tensor:
+def rad2deg(x: TensorLike, /) -> Tensor:
     """Radians to degrees."""
     return ufunc_float(x) * (180 / math.pi)
 
 
 @numpy_function()
-def sinc(x: Any) -> Tensor:
+def sinc(x: TensorLike) -> Tensor:
     """`sin(pi x) / (pi x)`. Near 0 it is a series, so that its derivatives are accurate there too."""
     angle = inexact(x) * math.pi
     near = ops.absolute(angle) < 0.5
@@ -146,7 +155,7 @@ def sinc(x: Any) -> Tensor:
 
 
 @numpy_function()
-def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
+def nan_to_num(x: TensorLike, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
     """Replace NaN and the infinities by finite numbers. What is replaced gets no gradient."""
     x = tensor(x)
     result = asarray(x)
@@ -162,19 +171,19 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
 
 
 @numpy_function()
-def isposinf(x: Any) -> Tensor:
+def isposinf(x: TensorLike) -> Tensor:
     """Which elements are positive infinity."""
     return ops.equal(x, math.inf)
 
 
 @numpy_function()
-def isneginf(x: Any) -> Tensor:
+def isneginf(x: TensorLike) -> Tensor:
     """Which elements are negative infinity."""
     return ops.equal(x, -math.inf)
 
 
 @numpy_function()
-def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
+def isclose(a: TensorLike, b: TensorLike, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
     """Which elements of `a` are within `atol + rtol * abs(b)` of `b`."""
     a, b = operand(a), operand(b) * 1.0
     close = ((abs(a - b) <= atol + rtol * abs(b)) & ops.isfinite(b)) | ops.equal(a, b)
@@ -182,13 +191,13 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
 
 
 @numpy_function()
-def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
+def allclose(a: TensorLike, b: TensorLike, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
     """Whether `isclose` holds everywhere. Unlike NumPy's, the answer is a 0-d tensor, so that it can be traced."""
     return isclose(a, b, rtol, atol, equal_nan).all()
 
 
 @numpy_function()
-def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Tensor:
+def array_equal(a1: TensorLike, a2: TensorLike, equal_nan: bool = False) -> Tensor:
     """Whether shapes and elements are the same. Unlike NumPy's, the answer is a 0-d tensor."""
     a1, a2 = tensor(a1), tensor(a2)
     if a1.shape != a2.shape:
@@ -197,18 +206,18 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Tensor:
 
 
 @numpy_function()
-def real(val: Any) -> Tensor:
+def real(val: TensorLike) -> Tensor:
     """The array itself, as all tensors are real."""
     return tensor(val)
 
 
 @numpy_function()
-def imag(val: Any) -> Tensor:
+def imag(val: TensorLike) -> Tensor:
     """Zeros, as all tensors are real."""
     return zeros_like(val)
 
 
 @numpy_function("conj")
-def conjugate(x: Any, /) -> Tensor:
+def conjugate(x: TensorLike, /) -> Tensor:
     """A copy, as all tensors are real."""
     return asarray(x)

@@ -11,7 +11,7 @@ from nbdiff.core.aliasing import consume, view, view_links, write
 from nbdiff.core.op import Op, ops
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import INT64, Shape
-from nbdiff.core.tensor import Tensor, from_array, literal, operand, snapshot, to_array
+from nbdiff.core.tensor import Tensor, TensorLike, from_array, literal, operand, snapshot, to_array
 from nbdiff.core.variable import Variable
 from nbdiff.kernels.slicing import WindowIndex
 from nbdiff.kernels.toolkit.rule_helpers import cast, reshape
@@ -225,7 +225,7 @@ def set_item(x: Tensor, key: Any, value: Any) -> None:
 
 
 @numpy_function()
-def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Tensor:
+def take(a: TensorLike, indices: TensorLike, axis: int | None = None, *, mode: str = "raise") -> Tensor:
     """Elements along an axis, or of the flattened array. Repeated indices add their gradients."""
     a = a if type(a) is Tensor else operand(a, borrow=True)
     if axis is None:
@@ -243,7 +243,7 @@ def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
 
 
 @numpy_function()
-def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:
+def take_along_axis(arr: TensorLike, indices: TensorLike, axis: int | None = -1) -> Tensor:
     """For each position in the other axes, the elements at that position's own indices."""
     arr, indices = tensor(arr), index_array(indices)
     if axis is None:

@@ -1,24 +1,25 @@
 """Diagonals and triangles."""
 
 import operator
-from typing import Any
+
+from numpy.typing import DTypeLike
 
 from nbdiff.core.aliasing import freeze, view
 from nbdiff.core.op import ops
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.tensor import Tensor, TensorLike
 from nbdiff.ops.arguments import numpy_function, tensor
 from nbdiff.ops.creation import arange, eye, zeros
 from nbdiff.ops.shapes import moveaxis, swapaxes
 
 
 @numpy_function()
-def matrix_transpose(x: Any, /) -> Tensor:
+def matrix_transpose(x: TensorLike, /) -> Tensor:
     """Exchange the last two axes."""
     return swapaxes(x, -1, -2)
 
 
 @numpy_function()
-def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+def diagonal(a: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     """A read-only view of a diagonal, which becomes the last axis."""
     a, offset = moveaxis(a, (axis1, axis2), (-2, -1)), operator.index(offset)
     *batch, rows, columns = a.shape
@@ -29,13 +30,13 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
 
 
 @numpy_function()
-def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Tensor:
+def trace(a: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike | None = None) -> Tensor:
     """The sum along a diagonal."""
     return diagonal(a, offset, axis1, axis2).sum(-1, dtype)
 
 
 @numpy_function()
-def diag(v: Any, k: int = 0) -> Tensor:
+def diag(v: TensorLike, k: int = 0) -> Tensor:
     """The matrix with a vector on diagonal `k`, or that diagonal of a matrix."""
     v = tensor(v)
     if v.ndim == 2:
@@ -56,21 +57,21 @@ def _below(m: Tensor, k: int) -> Tensor:
 
 
 @numpy_function()
-def tril(m: Any, k: int = 0) -> Tensor:
+def tril(m: TensorLike, k: int = 0) -> Tensor:
     """The matrices with zeros above diagonal `k`."""
     m = tensor(m)
     return ops.where(_below(m, k), m, False)
 
 
 @numpy_function()
-def triu(m: Any, k: int = 0) -> Tensor:
+def triu(m: TensorLike, k: int = 0) -> Tensor:
     """The matrices with zeros below diagonal `k`."""
     m = tensor(m)
     return ops.where(_below(m, k - 1), False, m)
 
 
 @numpy_function()
-def fill_diagonal(a: Any, val: Any) -> None:
+def fill_diagonal(a: Tensor, val: TensorLike) -> None:
     """Write to the elements whose indices are all equal. Values that are too few repeat."""
     if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
         raise ValueError(f"fill_diagonal needs a matrix, or axes of equal length, not shape {a.shape}")

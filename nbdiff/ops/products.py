@@ -6,14 +6,14 @@ from typing import Any
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from nbdiff.core.op import ops
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.tensor import Tensor, TensorLike
 from nbdiff.ops import sparse
 from nbdiff.ops.arguments import numpy_function, tensor
 from nbdiff.ops.shapes import moveaxis, ravel, stack, transpose
 
 
 @numpy_function()
-def matmul(x1: Any, x2: Any, /) -> Tensor:
+def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """The matrix product, over broadcast batches. One operand may be a constant `scipy.sparse` matrix."""
     if sparse.is_sparse(x1) or sparse.is_sparse(x2):
         return sparse.product(x1, x2)
@@ -21,7 +21,7 @@ def matmul(x1: Any, x2: Any, /) -> Tensor:
 
 
 @numpy_function()
-def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
+def tensordot(a: TensorLike, b: TensorLike, axes: Any = 2) -> Tensor:
     """Sum products over pairs of axes: the last `axes` of `a` and the first of `b`, or those in two lists."""
     a, b = tensor(a), tensor(b)
     of_a, of_b = axes if hasattr(axes, "__len__") else (range(-axes, 0), range(axes))
@@ -36,7 +36,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
 
 
 @numpy_function()
-def dot(a: Any, b: Any) -> Tensor:
+def dot(a: TensorLike, b: TensorLike) -> Tensor:
     """Sum products over the last axis of `a` and the last but one of `b`, or its only one.
 
     One operand may be a constant `scipy.sparse` matrix, and then it is `matmul`.
@@ -50,26 +50,26 @@ def dot(a: Any, b: Any) -> Tensor:
 
 
 @numpy_function()
-def inner(a: Any, b: Any, /) -> Tensor:
+def inner(a: TensorLike, b: TensorLike, /) -> Tensor:
     """Sum products over the last axis of both."""
     a, b = tensor(a), tensor(b)
     return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
 
 
 @numpy_function()
-def vdot(a: Any, b: Any, /) -> Tensor:
+def vdot(a: TensorLike, b: TensorLike, /) -> Tensor:
     """The dot product of the flattened arrays."""
     return ops.matmul(ravel(a), ravel(b))
 
 
 @numpy_function()
-def outer(a: Any, b: Any) -> Tensor:
+def outer(a: TensorLike, b: TensorLike) -> Tensor:
     """The matrix of all products of the flattened arrays."""
     return ravel(a)[:, None] * ravel(b)
 
 
 @numpy_function()
-def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
+def vecdot(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
     """Dot products along one axis. The other axes broadcast."""
     x1, x2 = moveaxis(x1, axis, -1), moveaxis(x2, axis, -1)
     if x1.shape[-1] != x2.shape[-1]:
@@ -79,19 +79,19 @@ def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
 
 
 @numpy_function()
-def matvec(x1: Any, x2: Any, /) -> Tensor:
+def matvec(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """Matrices times vectors, over broadcast batches."""
     return ops.matmul(x1, tensor(x2)[..., None]).squeeze(-1)
 
 
 @numpy_function()
-def vecmat(x1: Any, x2: Any, /) -> Tensor:
+def vecmat(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """Vectors times matrices, over broadcast batches."""
     return ops.matmul(tensor(x1)[..., None, :], x2).squeeze(-2)
 
 
 @numpy_function()
-def kron(a: Any, b: Any) -> Tensor:
+def kron(a: TensorLike, b: TensorLike) -> Tensor:
     """The Kronecker product."""
     a, b = tensor(a), tensor(b)
     pairs = list(zip((1,) * (b.ndim - a.ndim) + a.shape, (1,) * (a.ndim - b.ndim) + b.shape))
@@ -100,7 +100,9 @@ def kron(a: Any, b: Any) -> Tensor:
 
 
 @numpy_function()
-def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None) -> Tensor:
+def cross(
+    a: TensorLike, b: TensorLike, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+) -> Tensor:
     """The cross product. Unlike NumPy's, it takes only vectors of three elements."""
     if axis is not None:
         axisa = axisb = axisc = axis

@@ -1,18 +1,21 @@
 """Reductions."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from nbdiff.core.op import Op, ops
 from nbdiff.core.spec import BOOL, FLOAT64, INT64, supported
-from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.tensor import Tensor, TensorLike, operand
 from nbdiff.kernels.toolkit.rule_helpers import broadcast, cast, reshape
 from nbdiff.ops.arguments import Axes, all_axes, inexact, numpy_function, one_axis, tensor
 
 
-def widened(a: Tensor, dtype: Any) -> Tensor:
+def widened(a: Tensor, dtype: DTypeLike | None) -> Tensor:
     """An array in the dtype that NumPy gives its sum or product."""
     if dtype is not None:
         return cast(a, supported(dtype))
@@ -24,7 +27,9 @@ def _selected(op: Any, a: Tensor, where: Any) -> Tensor:
     return ops.where(broadcast(tensor(where), a.shape), a, op.identity(a.dtype))
 
 
-def _accumulate(op: Op, a: Any, axis: Axes, dtype: Any, keepdims: bool, where: Any = True) -> Tensor:
+def _accumulate(
+    op: Op, a: TensorLike, axis: Axes, dtype: DTypeLike | None, keepdims: bool, where: TensorLike = True
+) -> Tensor:
     a = a if type(a) is Tensor else operand(a, borrow=True)
     if dtype is not None or not a.spec.real_floating:
         if dtype is None and where is True and a.dtype.kind in "bi":  # widened on the way, with no copy
@@ -35,7 +40,9 @@ def _accumulate(op: Op, a: Any, axis: Axes, dtype: Any, keepdims: bool, where: A
     return op(a, axes=all_axes(axis, a.spec.ndim), keepdims=bool(keepdims))
 
 
-def _extreme(op: Op, a: Any, axis: Axes, keepdims: bool, initial: Any = None, where: Any = True) -> Tensor:
+def _extreme(
+    op: Op, a: TensorLike, axis: Axes, keepdims: bool, initial: TensorLike | None = None, where: TensorLike = True
+) -> Tensor:
     a = a if type(a) is Tensor else operand(a, borrow=True)
     axes = all_axes(axis, a.spec.ndim)
     if initial is not None:
@@ -53,43 +60,78 @@ def _count(a: Tensor, axis: Axes) -> int:
 
 
 @numpy_function()
-def sum(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
+def sum(
+    a: TensorLike,
+    axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    where: TensorLike = True,
+) -> Tensor:
     """The sum over some axes. float32 is added up in float64."""
     return _accumulate(ops.sum, a, axis, dtype, keepdims, where)
 
 
 @numpy_function()
-def prod(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
+def prod(
+    a: TensorLike,
+    axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    where: TensorLike = True,
+) -> Tensor:
     """The product over some axes. Its derivatives are right where elements are zero."""
     return _accumulate(ops.prod, a, axis, dtype, keepdims, where)
 
 
 @numpy_function("amax")
-def max(a: Any, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, where: Any = True) -> Tensor:
+def max(
+    a: TensorLike,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    initial: TensorLike | None = None,
+    where: TensorLike = True,
+) -> Tensor:
     """The largest element over some axes. Ties share the gradient equally."""
     return _extreme(ops.max, a, axis, keepdims, initial, where)
 
 
 @numpy_function("amin")
-def min(a: Any, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, where: Any = True) -> Tensor:
+def min(
+    a: TensorLike,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    initial: TensorLike | None = None,
+    where: TensorLike = True,
+) -> Tensor:
     """The smallest element over some axes. Ties share the gradient equally."""
     return _extreme(ops.min, a, axis, keepdims, initial, where)
 
 
 @numpy_function()
-def any(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def any(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether any element is nonzero."""
     return _accumulate(ops.max, a, axis, BOOL, keepdims)
 
 
 @numpy_function()
-def all(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def all(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether all elements are nonzero."""
     return _accumulate(ops.min, a, axis, BOOL, keepdims)
 
 
 @numpy_function()
-def mean(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
+def mean(
+    a: TensorLike,
+    axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    where: TensorLike = True,
+) -> Tensor:
     """The arithmetic mean over some axes."""
     a = operand(a, borrow=True)
     total = sum(
@@ -102,7 +144,13 @@ def mean(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False
 
 @numpy_function()
 def var(
-    a: Any, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, correction: float = 0
+    a: TensorLike,
+    axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    correction: float = 0,
 ) -> Tensor:
     """The variance over some axes. The first element is subtracted first, so that a constant gives exactly 0."""
     if ddof and correction:
@@ -120,13 +168,19 @@ def var(
 
 @numpy_function()
 def std(
-    a: Any, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, correction: float = 0
+    a: TensorLike,
+    axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    correction: float = 0,
 ) -> Tensor:
     """The standard deviation over some axes. Its gradient at a constant is 0."""
     return ops.sqrt(var(a, axis, dtype, ddof=ddof, keepdims=keepdims, correction=correction))
 
 
-def _position_of(extreme: Op, a: Any, axis: int | None, keepdims: bool) -> Tensor:
+def _position_of(extreme: Op, a: TensorLike, axis: int | None, keepdims: bool) -> Tensor:
     a = operand(a, borrow=True)
     if axis is None or not all_axes(axis, a.ndim):
         return reshape(_position_of(extreme, reshape(a, (a.size,)), 0, False), (1,) * a.ndim * keepdims)
@@ -137,18 +191,18 @@ def _position_of(extreme: Op, a: Any, axis: int | None, keepdims: bool) -> Tenso
 
 
 @numpy_function()
-def argmax(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+def argmax(a: TensorLike, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The position of the first largest element."""
     return _position_of(ops.max, a, axis, keepdims)
 
 
 @numpy_function()
-def argmin(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+def argmin(a: TensorLike, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The position of the first smallest element."""
     return _position_of(ops.min, a, axis, keepdims)
 
 
 @numpy_function()
-def count_nonzero(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def count_nonzero(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """How many elements are nonzero."""
     return sum(cast(tensor(a), BOOL), axis, keepdims=keepdims)

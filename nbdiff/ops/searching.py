@@ -1,11 +1,13 @@
 """Sorting, searching and sets."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbdiff.core.op import ops
-from nbdiff.core.tensor import Tensor, from_array, operand
+from nbdiff.core.tensor import Tensor, TensorLike, from_array, operand
 from nbdiff.kernels.toolkit.rule_helpers import cast, common_dtype, move_axis
 from nbdiff.ops.arguments import numpy_function, one_axis, shaping, tensor
 from nbdiff.ops.creation import full_like
@@ -13,7 +15,7 @@ from nbdiff.ops.indexing import take_along_axis, true_positions
 from nbdiff.ops.shapes import ravel
 
 
-def along(a: Any, axis: int | None) -> tuple[Tensor, int]:
+def along(a: TensorLike, axis: int | None) -> tuple[Tensor, int]:
     """An array and one of its axes. None stands for the only axis of the flattened array."""
     a = tensor(a)
     if axis is None or not a.ndim:
@@ -23,7 +25,12 @@ def along(a: Any, axis: int | None) -> tuple[Tensor, int]:
 
 @numpy_function()
 def argsort(
-    a: Any, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None, descending: bool = False
+    a: TensorLike,
+    axis: int | None = -1,
+    kind: str | None = None,
+    *,
+    stable: bool | None = None,
+    descending: bool = False,
 ) -> Tensor:
     """The positions that sort an array. The sort is always stable, and NaN counts as largest."""
     a, axis = along(a, axis)
@@ -36,7 +43,12 @@ def argsort(
 
 @numpy_function()
 def sort(
-    a: Any, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None, descending: bool = False
+    a: TensorLike,
+    axis: int | None = -1,
+    kind: str | None = None,
+    *,
+    stable: bool | None = None,
+    descending: bool = False,
 ) -> Tensor:
     """A sorted copy. Equal elements keep their order, and each gets the gradient of the place where it lands."""
     a, axis = along(a, axis)
@@ -44,7 +56,7 @@ def sort(
 
 
 @numpy_function()
-def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Tensor:
+def searchsorted(a: TensorLike, v: TensorLike, side: str = "left", sorter: TensorLike | None = None) -> Tensor:
     """Where each of `v` would go in the sorted vector `a`."""
     a, v = tensor(a), tensor(v)
     if a.ndim != 1:
@@ -57,7 +69,7 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Tens
 
 
 @numpy_function()
-def isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False) -> Tensor:
+def isin(element: TensorLike, test_elements: TensorLike, assume_unique: bool = False, invert: bool = False) -> Tensor:
     """Which elements are among `test_elements`."""
     element, tests = tensor(element), tensor(test_elements)
     if not tests.size:
@@ -68,7 +80,7 @@ def isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: 
 
 
 @numpy_function()
-def nonzero(a: Any) -> tuple[Tensor, ...]:
+def nonzero(a: TensorLike) -> tuple[Tensor, ...]:
     """The positions of the nonzero elements, one array per axis. It cannot be traced."""
     a = tensor(a)
     if not a.ndim:
@@ -77,13 +89,13 @@ def nonzero(a: Any) -> tuple[Tensor, ...]:
 
 
 @numpy_function()
-def flatnonzero(a: Any) -> Tensor:
+def flatnonzero(a: TensorLike) -> Tensor:
     """The positions of the nonzero elements in the flattened array. It cannot be traced."""
     return from_array(np.flatnonzero(shaping(a, "a mask")))
 
 
 @numpy_function()
-def argwhere(a: Any) -> Tensor:
+def argwhere(a: TensorLike) -> Tensor:
     """The positions of the nonzero elements, one row each. It cannot be traced."""
     return from_array(np.argwhere(shaping(a, "a mask")))
 
@@ -105,7 +117,7 @@ class UniqueInverse(NamedTuple):
     inverse_indices: Tensor
 
 
-def _distinct(x: Any, axis: int | None = None, equal_nan: bool = False) -> UniqueAll:
+def _distinct(x: TensorLike, axis: int | None = None, equal_nan: bool = False) -> UniqueAll:
     _, *positions = np.unique(shaping(x, "the array"), True, True, True, axis, equal_nan=equal_nan)
     first, inverse, counts = map(from_array, positions)
     return UniqueAll(operand(x).take(first, axis), first, inverse, counts)
@@ -113,7 +125,7 @@ def _distinct(x: Any, axis: int | None = None, equal_nan: bool = False) -> Uniqu
 
 @numpy_function()
 def unique(
-    ar: Any,
+    ar: TensorLike,
     return_index: bool = False,
     return_inverse: bool = False,
     return_counts: bool = False,
@@ -128,26 +140,26 @@ def unique(
 
 
 @numpy_function()
-def unique_all(x: Any, /) -> UniqueAll:
+def unique_all(x: TensorLike, /) -> UniqueAll:
     """`unique` with all its results. Each NaN is distinct."""
     return _distinct(x)
 
 
 @numpy_function()
-def unique_counts(x: Any, /) -> UniqueCounts:
+def unique_counts(x: TensorLike, /) -> UniqueCounts:
     """The `values` and `counts` of `unique_all`."""
     found = _distinct(x)
     return UniqueCounts(found.values, found.counts)
 
 
 @numpy_function()
-def unique_inverse(x: Any, /) -> UniqueInverse:
+def unique_inverse(x: TensorLike, /) -> UniqueInverse:
     """The `values` and `inverse_indices` of `unique_all`."""
     found = _distinct(x)
     return UniqueInverse(found.values, found.inverse_indices)
 
 
 @numpy_function()
-def unique_values(x: Any, /) -> Tensor:
+def unique_values(x: TensorLike, /) -> Tensor:
     """The `values` of `unique_all`."""
     return _distinct(x).values

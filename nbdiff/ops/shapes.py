@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import DTypeLike
 
 from nbdiff.core.aliasing import freeze, view, view_links
 from nbdiff.core.op import ops
 from nbdiff.core.spec import Shape, dense_strides, supported
-from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.tensor import Tensor, TensorLike, operand
 from nbdiff.kernels.toolkit.rule_helpers import cast, check_fits, common_dtype
 from nbdiff.kernels.views import strides_after
 from nbdiff.ops.arguments import Axes, all_axes, as_shape, numpy_function, one_axis, tensor
@@ -34,7 +36,7 @@ def _in_c_order(a: Tensor, order: str) -> Tensor:
 
 
 @numpy_function()
-def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Tensor:
+def reshape(a: TensorLike, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Tensor:
     """The same elements in a new shape, read in order "C" or "F". One extent may be -1."""
     a, shape = tensor(a), as_shape(shape)
     if order != "C":
@@ -49,7 +51,7 @@ def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None
 
 
 @numpy_function()
-def ravel(a: Any, order: str = "C") -> Tensor:
+def ravel(a: TensorLike, order: str = "C") -> Tensor:
     """The elements in one dimension: a view if they are contiguous."""
     a = _in_c_order(tensor(a), order)
     contiguous = all(n == 1 or s == d for n, s, d in zip(a.shape, _strides(a), dense_strides(a.shape)))
@@ -57,7 +59,7 @@ def ravel(a: Any, order: str = "C") -> Tensor:
 
 
 @numpy_function("permute_dims")
-def transpose(a: Any, axes: Any = None) -> Tensor:
+def transpose(a: TensorLike, axes: Any = None) -> Tensor:
     """Permute the axes, or reverse them."""
     a = tensor(a)
     axes = tuple(range(a.ndim))[::-1] if axes is None else normalize_axis_tuple(axes, a.ndim)
@@ -65,7 +67,7 @@ def transpose(a: Any, axes: Any = None) -> Tensor:
 
 
 @numpy_function()
-def swapaxes(a: Any, axis1: int, axis2: int) -> Tensor:
+def swapaxes(a: TensorLike, axis1: int, axis2: int) -> Tensor:
     """Exchange two axes."""
     a = tensor(a)
     axes, first, second = list(range(a.ndim)), one_axis(axis1, a.ndim), one_axis(axis2, a.ndim)
@@ -74,7 +76,7 @@ def swapaxes(a: Any, axis1: int, axis2: int) -> Tensor:
 
 
 @numpy_function()
-def moveaxis(a: Any, source: Any, destination: Any) -> Tensor:
+def moveaxis(a: TensorLike, source: Any, destination: Any) -> Tensor:
     """Move axes to new positions. The others keep their order."""
     a = tensor(a)
     source, destination = normalize_axis_tuple(source, a.ndim), normalize_axis_tuple(destination, a.ndim)
@@ -85,7 +87,7 @@ def moveaxis(a: Any, source: Any, destination: Any) -> Tensor:
 
 
 @numpy_function()
-def expand_dims(a: Any, axis: int | tuple[int, ...] = 0) -> Tensor:
+def expand_dims(a: TensorLike, axis: int | tuple[int, ...] = 0) -> Tensor:
     """Insert axes of extent 1."""
     a = tensor(a)
     ndim, extents = a.ndim + len(as_shape(axis)), iter(a.shape)
@@ -94,7 +96,7 @@ def expand_dims(a: Any, axis: int | tuple[int, ...] = 0) -> Tensor:
 
 
 @numpy_function()
-def squeeze(a: Any, axis: Axes = None) -> Tensor:
+def squeeze(a: TensorLike, axis: Axes = None) -> Tensor:
     """Remove axes of extent 1."""
     a = tensor(a)
     axes = all_axes(axis, a.ndim)
@@ -104,7 +106,7 @@ def squeeze(a: Any, axis: Axes = None) -> Tensor:
 
 
 @numpy_function()
-def flip(m: Any, axis: Axes = None) -> Tensor:
+def flip(m: TensorLike, axis: Axes = None) -> Tensor:
     """Reverse the order along some axes."""
     m = tensor(m)
     axes = all_axes(axis, m.ndim)
@@ -119,7 +121,7 @@ def broadcast_to(array: Any, shape: Any) -> Tensor:
 
 
 @numpy_function("concat")
-def concatenate(arrays: Iterable[Any], axis: int | None = 0, *, dtype: Any = None) -> Tensor:
+def concatenate(arrays: Iterable[Any], axis: int | None = 0, *, dtype: DTypeLike | None = None) -> Tensor:
     """Join arrays along an existing axis."""
     parts = [operand(part, borrow=True) for part in arrays]
     if not parts:
@@ -133,7 +135,7 @@ def concatenate(arrays: Iterable[Any], axis: int | None = 0, *, dtype: Any = Non
 
 
 @numpy_function()
-def stack(arrays: Iterable[Any], axis: int = 0, *, dtype: Any = None) -> Tensor:
+def stack(arrays: Iterable[Any], axis: int = 0, *, dtype: DTypeLike | None = None) -> Tensor:
     """Join arrays of one shape along a new axis. Python scalars among them do not widen the others."""
     parts = [operand(part) for part in arrays]
     if len({part.shape for part in parts}) != 1:
@@ -141,6 +143,6 @@ def stack(arrays: Iterable[Any], axis: int = 0, *, dtype: Any = None) -> Tensor:
     axis, shape = one_axis(axis, parts[0].ndim + 1), parts[0].shape
     dtype = common_dtype(*{part.spec for part in parts}) if dtype is None else dtype
     for part in parts:
-        check_fits(part, dtype)
+        check_fits(part, np.dtype(dtype))
     layers = [ops.reshape(part, shape=(*shape[:axis], 1, *shape[axis:])) for part in parts]
     return concatenate(layers, axis, dtype=dtype)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from nbdiff.core import spec
-from nbdiff.core.tensor import Tensor, untracked
+from nbdiff.core.spec import DType
+from nbdiff.core.tensor import Tensor, TensorLike, untracked
 from nbdiff.ops.arguments import as_shape, check_device, numpy_function, tensor
 
 VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
@@ -28,13 +29,13 @@ class Info:
     def devices(self) -> tuple[str, ...]:
         return ("cpu",)
 
-    def default_dtypes(self, *, device: Any = None) -> dict[str, Any]:
+    def default_dtypes(self, *, device: str | None = None) -> dict[str, Any]:
         """The complex dtype is there because the standard requires the key. Making such a tensor raises."""
         check_device(device)
         names = {"real floating": "f8", "complex floating": "c16", "integral": "i8", "indexing": "i8"}
         return {kind: np.dtype(name) for kind, name in names.items()}
 
-    def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, Any]:
+    def dtypes(self, *, device: str | None = None, kind: Any = None) -> dict[str, Any]:
         check_device(device)
         return {name: np.dtype(name) for name in DTYPES if kind is None or np.isdtype(np.dtype(name), kind)}
 
@@ -58,7 +59,7 @@ def to_dlpack(self: Tensor, /, *, copy: bool | None = None, **options: Any) -> A
     return (self.numpy() if copy is False else data.copy()).__dlpack__(**options)
 
 
-def _dtype_of(x: Any) -> Any:
+def _dtype_of(x: TensorLike) -> Any:
     """What NumPy's dtype functions should see. A traced Python scalar stays a Python scalar."""
     if isinstance(x, Tensor) and x.spec.weak:
         return x.dtype.type(0).item()
@@ -78,7 +79,7 @@ def can_cast(from_: Any, to: Any, casting: Any = "safe") -> bool:
 
 
 @numpy_function()
-def isdtype(dtype: Any, kind: Any) -> bool:
+def isdtype(dtype: DType | type, kind: Any) -> bool:
     """Whether a dtype is of a kind, such as "real floating", or of any in a tuple."""
     return np.isdtype(dtype, kind)
 
@@ -102,18 +103,18 @@ def broadcast_shapes(*shapes: Any) -> spec.Shape:
 
 
 @numpy_function()
-def shape(a: Any) -> spec.Shape:
+def shape(a: TensorLike) -> spec.Shape:
     """The extent of each axis."""
     return tensor(a).shape
 
 
 @numpy_function()
-def ndim(a: Any) -> int:
+def ndim(a: TensorLike) -> int:
     """The number of axes."""
     return tensor(a).ndim
 
 
 @numpy_function()
-def size(a: Any, axis: int | None = None) -> int:
+def size(a: TensorLike, axis: int | None = None) -> int:
     """The number of elements, in all or along an axis."""
     return tensor(a).size if axis is None else tensor(a).shape[axis]

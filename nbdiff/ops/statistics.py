@@ -1,15 +1,18 @@
 """Averages, quantiles, covariances, counts, and reductions that skip NaN."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import DTypeLike
 
 from nbdiff.core.op import ops
 from nbdiff.core.spec import FLOAT64, INT64
-from nbdiff.core.tensor import Tensor, is_concrete, operand
+from nbdiff.core.tensor import Tensor, TensorLike, is_concrete, operand
 from nbdiff.kernels.toolkit.rule_helpers import broadcast, cast, move_axis
 from nbdiff.ops import reductions
 from nbdiff.ops.arguments import Axes, all_axes, inexact, numpy_function, shaping, tensor
@@ -21,14 +24,21 @@ from nbdiff.ops.shapes import concatenate, expand_dims, moveaxis
 
 
 @numpy_function()
-def ptp(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def ptp(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The largest element minus the smallest."""
     a = tensor(a)
     return a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims)
 
 
 @numpy_function()
-def average(a: Any, axis: Axes = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False) -> Any:
+def average(
+    a: TensorLike,
+    axis: Axes = None,
+    weights: TensorLike | None = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
+) -> Any:
     """The weighted mean. Unlike NumPy's, it gives NaN or infinity if the weights add up to zero."""
     a = inexact(a)
     if weights is None:
@@ -48,7 +58,7 @@ def average(a: Any, axis: Axes = None, weights: Any = None, returned: bool = Fal
     return (result, broadcast(scale, result.shape)) if returned else result
 
 
-def _ordered(a: Any, axis: Axes, keepdims: bool) -> Tensor:
+def _ordered(a: TensorLike, axis: Axes, keepdims: bool) -> Tensor:
     """The samples of each result, sorted along a new first axis. One NaN makes all of them NaN."""
     a = inexact(a)
     axes = all_axes(axis, a.ndim)
@@ -60,14 +70,14 @@ def _ordered(a: Any, axis: Axes, keepdims: bool) -> Tensor:
 
 
 @numpy_function()
-def median(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def median(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The middle value, or the mean of the two middle ones. Among equal elements, `sort` decides which that is."""
     samples = _ordered(a, axis, keepdims)
     return samples[(len(samples) - 1) // 2 : len(samples) // 2 + 1].mean(0)
 
 
 @numpy_function()
-def quantile(a: Any, q: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def quantile(a: TensorLike, q: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Quantiles by NumPy's default method, "linear". A traced `q` outside [0, 1] gives NaN."""
     samples, q = _ordered(a, axis, keepdims), operand(q)
     if is_concrete(q) and not ((q.payload >= 0) & (q.payload <= 1)).all():
@@ -81,22 +91,22 @@ def quantile(a: Any, q: Any, axis: Axes = None, *, keepdims: bool = False) -> Te
 
 
 @numpy_function()
-def percentile(a: Any, q: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def percentile(a: TensorLike, q: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """`quantile`, with `q` from 0 to 100."""
     return quantile(a, (q if isinstance(q, Tensor | float | int) else np.asarray(q)) / 100, axis, keepdims=keepdims)
 
 
 @numpy_function()
 def cov(
-    m: Any,
-    y: Any = None,
+    m: TensorLike,
+    y: TensorLike | None = None,
     rowvar: bool = True,
     bias: bool = False,
     ddof: int | None = None,
-    fweights: Any = None,
-    aweights: Any = None,
+    fweights: TensorLike | None = None,
+    aweights: TensorLike | None = None,
     *,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
 ) -> Tensor:
     """The covariance matrix of variables in rows, or in columns unless `rowvar`. Weights must not be negative."""
     tables = [asarray(x, FLOAT64 if dtype is None else dtype) for x in (m, y) if x is not None]
@@ -115,7 +125,9 @@ def cov(
 
 
 @numpy_function()
-def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Tensor:
+def corrcoef(
+    x: TensorLike, y: TensorLike | None = None, rowvar: bool = True, *, dtype: DTypeLike | None = None
+) -> Tensor:
     """Pearson's correlation coefficients."""
     covariance = cov(x, y, rowvar, dtype=dtype)
     if not covariance.ndim:
@@ -125,7 +137,7 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -
 
 
 @numpy_function()
-def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
+def bincount(x: TensorLike, /, weights: TensorLike | None = None, minlength: int = 0) -> Tensor:
     """How often each integer occurs, or the sum of its weights.
 
     For a traced `x`, the result has exactly `minlength` bins, and a value beyond them raises.
@@ -147,21 +159,23 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
 
 
 @numpy_function()
-def nansum(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+def nansum(a: TensorLike, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
     """The sum of the elements that are not NaN. Those that are get no gradient."""
     a = tensor(a)
     return a.sum(axis, dtype, keepdims=keepdims, where=a == a)
 
 
 @numpy_function()
-def nanmean(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+def nanmean(a: TensorLike, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
     """The mean of the elements that are not NaN."""
     a = tensor(a)
     return a.mean(axis, dtype, keepdims=keepdims, where=a == a)
 
 
 @numpy_function()
-def nanvar(a: Any, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+def nanvar(
+    a: TensorLike, axis: Axes = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
+) -> Tensor:
     """The variance of the elements that are not NaN. The largest is subtracted first, so a constant gives exactly 0."""
     a = inexact(asarray(a, dtype))
     present = a == a
@@ -173,12 +187,14 @@ def nanvar(a: Any, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, kee
 
 
 @numpy_function()
-def nanstd(a: Any, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+def nanstd(
+    a: TensorLike, axis: Axes = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
+) -> Tensor:
     """The standard deviation of the elements that are not NaN."""
     return ops.sqrt(nanvar(a, axis, dtype, ddof=ddof, keepdims=keepdims))
 
 
-def _nan_extreme(extreme: Callable[..., Tensor], worst: float, a: Any, axis: Axes, keepdims: bool) -> Tensor:
+def _nan_extreme(extreme: Callable[..., Tensor], worst: float, a: TensorLike, axis: Axes, keepdims: bool) -> Tensor:
     a = tensor(a)
     if not a.spec.real_floating:
         return extreme(a, axis, keepdims=keepdims)
@@ -187,12 +203,12 @@ def _nan_extreme(extreme: Callable[..., Tensor], worst: float, a: Any, axis: Axe
 
 
 @numpy_function()
-def nanmax(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def nanmax(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The largest element that is not NaN."""
     return _nan_extreme(reductions.max, -math.inf, a, axis, keepdims)
 
 
 @numpy_function()
-def nanmin(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def nanmin(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The smallest element that is not NaN."""
     return _nan_extreme(reductions.min, math.inf, a, axis, keepdims)

@@ -1,10 +1,12 @@
 """Sums of exponentials, shifted so that they neither overflow nor vanish."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 
 from nbdiff.core.op import ops
-from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.tensor import Tensor, TensorLike, operand
 from nbdiff.kernels.toolkit.rule_helpers import reshape
 from nbdiff.ops.arguments import Axes, all_axes, ufunc_float
 
@@ -20,7 +22,9 @@ def _normaliser(weights: Tensor, axes: tuple[int, ...]) -> Tensor:
     return ops.where(total == 0, 1, total)
 
 
-def logsumexp(a: Any, axis: Axes = None, b: Any = None, keepdims: bool = False, return_sign: bool = False) -> Any:
+def logsumexp(
+    a: TensorLike, axis: Axes = None, b: TensorLike | None = None, keepdims: bool = False, return_sign: bool = False
+) -> Any:
     """`log(sum(b * exp(a)))` without overflow. Where the result is infinite, its gradient is 0."""
     a = ufunc_float(a)
     if b is not None:
@@ -34,7 +38,7 @@ def logsumexp(a: Any, axis: Axes = None, b: Any = None, keepdims: bool = False, 
     return (result, ops.sign(total)) if return_sign else result
 
 
-def softmax(x: Any, axis: Axes = None) -> Tensor:
+def softmax(x: TensorLike, axis: Axes = None) -> Tensor:
     """`exp(x) / sum(exp(x))`. A row that is all `-inf` gives zeros and a zero gradient, where SciPy gives NaN."""
     x = ufunc_float(x)
     axes = all_axes(axis, x.ndim)
@@ -42,7 +46,7 @@ def softmax(x: Any, axis: Axes = None) -> Tensor:
     return weights / _normaliser(weights, axes)
 
 
-def log_softmax(x: Any, axis: Axes = None) -> Tensor:
+def log_softmax(x: TensorLike, axis: Axes = None) -> Tensor:
     """`log(softmax(x))`, accurate where `softmax` underflows. A row that is all `-inf` stays so."""
     x = ufunc_float(x)
     axes = all_axes(axis, x.ndim)

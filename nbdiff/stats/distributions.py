@@ -1,11 +1,13 @@
 """The distributions. Each is a namespace: there are no frozen instances."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 
 from nbdiff.core.op import ops
 from nbdiff.core.spec import FLOAT64
-from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.tensor import Tensor, TensorLike, operand
 from nbdiff.kernels.toolkit.rule_helpers import broadcast, cast, common_dtype, reshape
 from nbdiff.linalg import cholesky, diagonal, solve_triangular
 from nbdiff.ops.matrices import diag
@@ -36,7 +38,7 @@ class norm:
     """The normal distribution: `logpdf(x, loc=0, scale=1)`."""
 
     @staticmethod
-    def logpdf(x: Any, loc: Any = 0, scale: Any = 1) -> Tensor:
+    def logpdf(x: TensorLike, loc: TensorLike = 0, scale: TensorLike = 1) -> Tensor:
         """The log-density, for mean `loc` and standard deviation `scale`."""
         x, loc, scale = _promoted(x, loc, scale)
         return _restricted(_standard_normal((x - loc) / scale) - ops.log(scale), scale > 0)
@@ -46,7 +48,7 @@ class t:
     """Student's t distribution: `logpdf(x, df, loc=0, scale=1)`."""
 
     @staticmethod
-    def logpdf(x: Any, df: Any, loc: Any = 0, scale: Any = 1) -> Tensor:
+    def logpdf(x: TensorLike, df: TensorLike, loc: TensorLike = 0, scale: TensorLike = 1) -> Tensor:
         """The log-density, for `df` degrees of freedom. Infinitely many give the normal distribution."""
         x, df, loc, scale = _promoted(x, df, loc, scale)
         z = (x - loc) / scale
@@ -59,7 +61,7 @@ class gamma:
     """The gamma distribution: `logpdf(x, a, loc=0, scale=1)`."""
 
     @staticmethod
-    def logpdf(x: Any, a: Any, loc: Any = 0, scale: Any = 1) -> Tensor:
+    def logpdf(x: TensorLike, a: TensorLike, loc: TensorLike = 0, scale: TensorLike = 1) -> Tensor:
         """The log-density, for shape `a`. The rate is `1 / scale`."""
         x, a, loc, scale = _promoted(x, a, loc, scale)
         z = (x - loc) / scale
@@ -70,7 +72,7 @@ class beta:
     """The beta distribution: `logpdf(x, a, b, loc=0, scale=1)`."""
 
     @staticmethod
-    def logpdf(x: Any, a: Any, b: Any, loc: Any = 0, scale: Any = 1) -> Tensor:
+    def logpdf(x: TensorLike, a: TensorLike, b: TensorLike, loc: TensorLike = 0, scale: TensorLike = 1) -> Tensor:
         """The log-density, on the interval from `loc` to `loc + scale`."""
         x, a, b, loc, scale = _promoted(x, a, b, loc, scale)
         z = (x - loc) / scale
@@ -82,7 +84,7 @@ class poisson:
     """The Poisson distribution: `logpmf(k, mu, loc=0)`."""
 
     @staticmethod
-    def logpmf(k: Any, mu: Any, loc: Any = 0) -> Tensor:
+    def logpmf(k: Any, mu: TensorLike, loc: TensorLike = 0) -> Tensor:
         """The log-probability of a count, for mean `mu`."""
         k, mu, loc = _promoted(k, mu, loc)
         k = ops.stop_gradient(k - loc)
@@ -93,7 +95,7 @@ class bernoulli:
     """The Bernoulli distribution: `logpmf(k, p, loc=0)`."""
 
     @staticmethod
-    def logpmf(k: Any, p: Any, loc: Any = 0) -> Tensor:
+    def logpmf(k: Any, p: TensorLike, loc: TensorLike = 0) -> Tensor:
         """The log-probability of 0 or 1, where `p` is the probability of 1."""
         k, p, loc = _promoted(k, p, loc)
         k = ops.stop_gradient(k - loc)
@@ -104,7 +106,7 @@ class multivariate_normal:
     """The multivariate normal distribution: `logpdf(x, mean=None, cov=1)`."""
 
     @staticmethod
-    def logpdf(x: Any, mean: Any = None, cov: Any = 1) -> Tensor:
+    def logpdf(x: TensorLike, mean: TensorLike | None = None, cov: TensorLike = 1) -> Tensor:
         """The log-density of points along the last axis of `x`.
 
         `cov` is a variance, a vector of them, or a matrix, of which only the lower triangle is read. It must be

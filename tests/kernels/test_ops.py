@@ -1,24 +1,14 @@
 """Every check, for every record."""
 
-import importlib
-import pkgutil
-
 import numpy as np
 import optree
 import pytest
-from numba.extending import is_jitted
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nbdiff as nd
-from support import records
+from support.records import STRUCTURAL, all_records
 
-RECORDS = [
-    record
-    for module in pkgutil.iter_modules(records.__path__)
-    for record in importlib.import_module(f"support.records.{module.name}").RECORDS
-]
-# These have no values of their own. The tests of jit, control flow and custom derivatives cover them.
-STRUCTURAL = "alias weaken barrier reassigned call recompute cond scan while while_vjp custom opaque_to_derivatives"
+RECORDS = all_records()
 
 
 def each(records):
@@ -146,17 +136,4 @@ def test_vmap(record):
 def test_every_op_has_a_record():
     covered = {name for record in RECORDS for name in (record.name, *record.covers)}
     own = {name for name, op in nd.registry.items() if not getattr(op, "foreign", False)}
-    assert own - covered - set(STRUCTURAL.split()) == set()
-
-
-def test_kernels_are_numba_functions():
-    a, b, g = np.arange(6.0).reshape(2, 3), np.arange(12.0).reshape(3, 4), np.ones((2, 4))
-    matmul, maximum = nd.registry["matmul"], nd.registry["maximum"]
-    assert all(is_jitted(op.forward) for op in nd.registry.values())
-    assert maximum.forward(1.0, 2.0) == 2
-    assert_allclose(matmul.forward(a, b), a @ b)
-    assert is_jitted(matmul.backward((False, True)))
-    skipped, of_b = matmul.backward((False, True))(g, a @ b, a, b)
-    assert skipped is None
-    assert_allclose(of_b, a.T @ g)
-    assert maximum.backward((True, False))(3.0, 2.0, 2.0, 2.0) == (1.5, None)
+    assert own - covered - set(STRUCTURAL) == set()

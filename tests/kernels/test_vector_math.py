@@ -160,8 +160,8 @@ def test_special_values_match_numpy(name, dtype):
 def test_calls_libm_only_for_rare_lanes(name, dtype):
     op, dtype = nd.registry[name], np.dtype(dtype)
     instructions = scalar_code(op.kernel, (dtype,) * len(op.rules), dtype).instructions
-    masks = [operands[0] for _, action, _, _, *operands in instructions if action == "each"]
-    assert ["i1", "true"] not in masks if name in PERIODIC else not masks
+    masks = [x.operands[0] for x in instructions if x.action == "each"]
+    assert masks and ("i1", "true") not in masks if name in PERIODIC else not masks
 
 
 @every_dtype

@@ -402,3 +402,15 @@ def test_a_rule_sees_the_frozen_variables_that_its_body_saw(mode):
 @pytest.mark.parametrize("rule", [lambda g: nd.nan_to_num(g) / 2, lambda g: nd.linalg.lstsq(2 * np.eye(3), g)[0]])
 def test_rules_that_are_linear_on_finite_values_are_transposed(rule):
     assert_allclose(forward(nd.custom_gradient(lambda x: (x, rule)))(X), 0.5)
+
+
+def _halve_by_iterating(t):
+    return nd.while_loop(lambda y: abs(2 * y - t) > 1e-12, lambda y: y / 2 + t / 4, 0.0 * t)
+
+
+@pytest.mark.parametrize("solve", [_halve_by_iterating, lambda t: nd.cumprod(nd.stack([t, t]))[1]])
+def test_a_tangent_rule_that_is_not_known_to_be_linear_is_not_transposed(solve):
+    half = nd.custom_jvp(lambda x: x / 2)
+    half.defjvp(lambda primals, tangents: (primals[0] / 2, solve(tangents[0])))
+    with pytest.raises(nd.GradientError, match="linear"):
+        nd.jit(nd.grad(half))(1.0)

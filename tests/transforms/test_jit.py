@@ -244,3 +244,10 @@ def test_a_tensor_passed_twice_is_one_tensor(mode):
 def test_a_shared_eager_kernel_names_no_earlier_line():
     with pytest.raises(ZeroDivisionError, match=r"zero$"):
         nd.asarray([1, 2]) // 0
+
+
+def test_plain_arguments_find_their_trace_by_the_short_key(monkeypatch):
+    f, arguments = nd.jit(lambda *x: x[0]), (nd.ones(2), np.ones(3, "f4"), 0.5, 3, True, "mode")
+    f(*arguments)
+    monkeypatch.setattr(type(f), "_call", None)
+    assert f(*arguments).tolist() == [1, 1]

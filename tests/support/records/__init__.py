@@ -1,5 +1,7 @@
 """One record per op or function. `test_ops.py` runs every check on each; the modules here only list them."""
 
+import importlib
+import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -69,3 +71,14 @@ def ufunc(name, draw=normal, arity=1, **options):
     grid = [x.ravel() for x in np.meshgrid(*[AWKWARD] * arity)]
     options.setdefault("points", [grid] if draw not in (small_integers, booleans) else [])
     return Record(name, lambda xp, *x: getattr(xp, name)(*x), UNARY if arity == 1 else BINARY, draw, **options)
+
+
+# These have no values of their own. The tests of jit, control flow and custom derivatives cover them.
+STRUCTURAL = (
+    "alias weaken barrier reassigned call recompute cond scan while while_vjp custom opaque_to_derivatives".split()
+)
+
+
+def all_records():
+    modules = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
+    return [record for module in modules for record in module.RECORDS]
