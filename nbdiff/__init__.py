@@ -17,6 +17,7 @@ from nbdiff.debug.anomaly import detect_anomaly
 from nbdiff.debug.check import check_gradients
 from nbdiff.debug.explain import explain_jit
 from nbdiff.debug.profile import profile
+from nbdiff.njit import tensors as _tensors  # noqa: F401 (teaches Numba about Tensors)
 from nbdiff.njit.op import from_numba
 from nbdiff.njit.op_kernels import dispatchers as _op_kernels
 from nbdiff.njit.to_numba import to_numba

@@ -6,6 +6,8 @@ They were chosen on x86-64 cores with AVX2, 32 KiB of first cache and 512 KiB of
 - *Work* is the instructions on 16 bytes for a whole step. A core does one or two in a cycle.
 """
 
+import sys
+
 # The costs of ops
 
 HEAVY = 16  # a transcendental function
@@ -83,3 +85,16 @@ YIELD_EVERY = 32  # spins of an idle worker. A pause takes 3 to 140 cycles, so t
 SPINS = 400 * YIELD_EVERY  # about 0.3 ms: bridges the gap between two steps, and soon gives the core back
 POLL_NANOSECONDS = 100_000_000  # between two looks for Ctrl-C in a compiled loop
 WORK_PER_LOOK, ITERATION_WORK = 50_000, 20  # between two looks at the clock there, and what an empty iteration counts
+
+# Derivatives of `@njit` code
+
+# Bytes that an outer loop may keep before it is checkpointed. A loop with a large state is bound by memory, and so
+# costs most to run again. Its budget is so many snapshots, between these bounds.
+MIN_RECORD_BUDGET, MAX_RECORD_BUDGET, SNAPSHOTS_PER_BUDGET = 16 << 20, 128 << 20, 128
+STRIP_LENGTH = 1 << 14  # iterations of a loop without inner ones, between two looks at that budget
+SMALLEST_TAPE_BLOCK = 1 << 18
+TAPE_POOL_BYTES = 256 << 20  # of tape that stays allocated between calls
+DEFERRED_STRIP = 256  # iterations whose terms wait in buffers, which must fit the first cache
+TASKS = 16  # that a `prange` is cut into, whatever the number of threads
+PRIVATE_ELEMENTS = 1 << 20  # in all tasks' copies of one array, beyond which there are fewer tasks
+RECURSION_BYTES = 7 << 20 if sys.platform == "linux" else 400 << 10  # a little less than a thread's usual stack

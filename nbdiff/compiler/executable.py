@@ -128,7 +128,7 @@ def _runtime_imports(steps: Sequence[Step], standalone: bool) -> dict[str, int]:
     parts = [part for step in all_steps(steps) if isinstance(step, Band) for part in step.steps]
     return {
         "poll": entry.address("do_nothing" if standalone else "poll"),
-        "parallel": pool.parallel_address(),
+        "parallel": pool.address("parallel"),
         "clock_ns": entry.address("clock_ns"),
         **{f"gemm_{part.out.dtype}": gemm_address(part.out.dtype) for part in parts if isinstance(part, Product)},
     }

@@ -52,6 +52,11 @@ def user_line() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
+def is_called_by_user(depth: int) -> bool:
+    """Whether the code so many calls above the caller is outside nbdiff."""
+    return not sys._getframe(depth + 1).f_code.co_filename.startswith(_OURS)
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the user's line."""
     warnings.warn(message, category, stacklevel=_user_frame()[1])

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
@@ -16,7 +17,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from nbdiff.core import hooks
-from nbdiff.core.errors import TracingError
+from nbdiff.core.errors import GradientError, TracingError
 from nbdiff.core.recorder import EAGER, current, under
 from nbdiff.core.spec import BOOL, FLOAT64, INT64, DType, Shape, Spec, array_spec, make_spec, supported
 
@@ -260,11 +261,38 @@ def literal(value: float) -> Tensor:
     return _literal(value) if value or math.copysign(1, value) > 0 else _NEGATIVE_ZERO
 
 
+filled_arrays: dict[int, tuple[weakref.ref[np.ndarray], Tensor]] = {}
+
+
+def fill_array(array: np.ndarray, value: Tensor) -> None:
+    """Copy a value into an ndarray. While the value is tracked, an op that is given the array sees the value."""
+    array[...], key = value.payload, id(array)
+    filled_arrays.pop(key, None)
+    if current().tracks(value):
+        filled_arrays[key] = weakref.ref(array, lambda _: filled_arrays.pop(key, None)), value
+
+
+def _still_holds(array: np.ndarray) -> Tensor | None:
+    for reference, value in list(filled_arrays.values()):
+        if (filled := reference()) is None or not current().tracks(value):
+            continue
+        if filled is array and np.array_equal(array, value.payload, equal_nan=True):
+            return snapshot(value)
+        if filled is not array and np.shares_memory(array, filled):
+            raise GradientError(
+                "this is a view of an ndarray that an @njit function has filled with differentiated values. "
+                "Make that array with nd.zeros."
+            )
+    return None
+
+
 def operand(value: object, borrow: bool = False) -> Tensor:
     """What an op sees of any argument. `borrow` says that the op keeps no view of it."""
     if isinstance(value, Tensor):
         return value._read()
     if type(value) is np.ndarray:
+        if filled_arrays and (tracked := _still_holds(value)) is not None:
+            return tracked
         return from_array(value if borrow and current() is EAGER else value.copy())
     if type(value) is float or type(value) is int or type(value) is bool:
         return literal(value)

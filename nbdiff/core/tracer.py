@@ -12,9 +12,9 @@ from nbdiff.core.errors import TracingError, user_line
 from nbdiff.core.graph import Graph, Node, Scope, Var
 from nbdiff.core.masks import mask_of, present
 from nbdiff.core.op import Op, Params, Plan, ops
-from nbdiff.core.recorder import EAGER, Observer, Recorder, under
+from nbdiff.core.recorder import EAGER, Observer, Recorder, current, under
 from nbdiff.core.spec import Spec
-from nbdiff.core.tensor import Tensor, escaped, serials, snapshot
+from nbdiff.core.tensor import Tensor, escaped, serials, snapshot, value_of
 
 if TYPE_CHECKING:
     from nbdiff.core.variable import Variable
@@ -48,6 +48,7 @@ class Tracer(Recorder):
         self.dependencies: list[Observer] = []
         self.source: str | None = None  # the user's line, while a node that knows it is replayed
         self.size = 0
+        self.first_values: dict[Var, Callable[[], Tensor]] = {}  # what the inputs are in the call that is being traced
 
     def __enter__(self) -> Self:
         super().__enter__()
@@ -57,10 +58,14 @@ class Tracer(Recorder):
     def __exit__(self, *exception: object) -> None:
         super().__exit__()
         self.scope.is_open = False
+        self.first_values = {}
         self.tracer = None  # a cycle would keep captured arrays alive
 
-    def new_input(self, spec: Spec) -> Tensor:
-        return Tensor(Var(spec.traced, self), spec.traced)
+    def new_input(self, spec: Spec, first_value: Callable[[], Tensor] | None = None) -> Tensor:
+        var = Var(spec.traced, self)
+        if first_value:
+            self.first_values[var] = first_value
+        return var.as_tensor()
 
     def var(self, tensor: Tensor) -> Var:
         data, spec = tensor.payload, tensor.spec
@@ -76,7 +81,7 @@ class Tracer(Recorder):
         if tensor.serial not in self.captured:
             # A handle from outside is kept as it is, so that a later call sees writes to it.
             handle = tensor if tensor.serial < self.start else snapshot(tensor)
-            self.captured[tensor.serial] = handle, self.new_input(spec).payload
+            self.captured[tensor.serial] = handle, self.new_input(spec, lambda: handle).payload
         return self.captured[tensor.serial][1]
 
     def has_captured(self, value: object) -> bool:
@@ -105,7 +110,7 @@ class Tracer(Recorder):
             if self.created_are_local and id(variable) in self.created:
                 state = VariableState(variable, None, Tensor(variable.payload, variable.spec))
             else:
-                value = self.new_input(variable.spec)
+                value = self.new_input(variable.spec, lambda: value_of(variable))
                 state = VariableState(variable, value.payload, value)
             self.variables[id(variable)] = state
         return self.variables[id(variable)]
@@ -169,6 +174,25 @@ def trace_optional(
         return present(results)
 
     return trace(without_gaps, specs), tuple(mask)
+
+
+def first_value(tensor: Tensor) -> np.ndarray | None:
+    """The value in the call that is being traced, or in a loop's first iteration. None if it has none."""
+    if type(var := tensor.payload) is not Var:
+        return var
+    tracer = next((x for x in current().stack() if isinstance(x, Tracer) and x.scope is var.scope), None)
+    if tracer is None:
+        raise escaped()
+    sources = [x for x in Graph((), [var]).used if x.node is None and x.constant is None]
+    inputs = []
+    for source in sources:
+        with under(tracer.parent):
+            value = first_value(tracer.first_values[source]()) if source in tracer.first_values else None
+        if value is None:
+            return None
+        inputs.append(Tensor(np.array(value, source.spec.dtype, order="C"), source.spec))
+    with under(EAGER):
+        return Graph(sources, [var]).replay(inputs)[0].payload
 
 
 def constant_of(tensor: Tensor) -> float | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
@@ -15,9 +15,8 @@ from nbdiff.core.op import Gradients, Mask, Plan, ops
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.toolkit.rule_helpers import cast, filled, total
-from nbdiff.njit.kernels import ARGUMENTS, MODES, RESULTS, Typed
+from nbdiff.njit.kernels import ARGUMENTS, MODES, RESULTS, Kernels
 from nbdiff.njit.user_ops import Foreign
-from nbdiff.runtime.abi import Dispatcher
 
 
 def _sum(*lists: Gradients) -> Gradients:
@@ -31,12 +30,12 @@ def _any(vectors: Gradients) -> bool:
 class Derivatives:
     """The function for arguments and results of known shapes, and the products with its derivatives."""
 
-    def __init__(self, typed: Typed, arguments: Sequence[Spec], results: Sequence[Spec]) -> None:
-        self.typed, self.arguments, self.results = typed, [spec.dense for spec in arguments], results
+    def __init__(self, kernels: Kernels, arguments: Sequence[Spec], results: Sequence[Spec]) -> None:
+        self.kernels, self.arguments, self.results = kernels, [spec.dense for spec in arguments], results
         self.op = functools.cache(lambda mode, active: _Op(self, mode, active))
 
     def _of_results(self, vectors: Gradients) -> list[Tensor]:
-        return or_zeros(vectors, self.results, self.typed.has_derivative)
+        return or_zeros(vectors, self.results, self.kernels.has_derivative)
 
     def pull(self, x: Sequence[Tensor], needed: Mask, cotangents: Gradients) -> Gradients:
         if not (any(needed) and _any(cotangents)):
@@ -47,7 +46,7 @@ class Derivatives:
         if not _any(tangents):
             return (), [None] * len(self.results)
         found = self.op("forward", mask_of(tangents))(*x, *or_zeros(tangents, self.arguments, mask_of(tangents)))
-        return found[: len(self.results)], spread(self.typed.has_derivative, found[len(self.results) :])
+        return found[: len(self.results)], spread(self.kernels.has_derivative, found[len(self.results) :])
 
     def hvp(
         self, x: Sequence[Tensor], needed: Mask, cotangents: Gradients, tangents: Gradients
@@ -58,8 +57,10 @@ class Derivatives:
         active, count = tuple(map(any, zip(needed, mask_of(tangents)))), len(self.results)
         vectors = *or_zeros(tangents, self.arguments, active), *self._of_results(cotangents)
         found = self.op("reverse of forward", active)(*x, *vectors)[count:]
-        products = spread(active, found[sum(self.typed.has_derivative) :])
-        return spread(self.typed.has_derivative, found), [h if wanted else None for h, wanted in zip(products, needed)]
+        products = spread(active, found[sum(self.kernels.has_derivative) :])
+        return spread(self.kernels.has_derivative, found), [
+            h if wanted else None for h, wanted in zip(products, needed)
+        ]
 
     def second_jvp(self, x: Sequence[Tensor], first: Gradients, second: Gradients) -> Gradients:
         """The results' second derivative along two directions."""
@@ -68,7 +69,7 @@ class Derivatives:
         active = tuple(map(any, zip(mask_of(first), mask_of(second))))
         vectors = *or_zeros(first, self.arguments, active), *or_zeros(second, self.arguments, active)
         return spread(
-            self.typed.has_derivative, self.op("forward of forward", active)(*x, *vectors)[len(self.results) :]
+            self.kernels.has_derivative, self.op("forward of forward", active)(*x, *vectors)[len(self.results) :]
         )
 
 
@@ -79,14 +80,15 @@ class _Op(Foreign):
         self.call, self.mode, self.active = call, mode, active
         sides = {
             ARGUMENTS: [*compress(call.arguments, active)],
-            RESULTS: [*compress(call.results, call.typed.has_derivative)],
+            RESULTS: [*compress(call.results, call.kernels.has_derivative)],
         }
-        self.results = (*call.results, *(spec for side, _ in MODES[mode].gives for spec in sides[side]))
-        kernel = call.typed.kernel(mode, active)
-        super().__init__(kernel, lambda *_: self.results, name=call.typed.name, multiple=True, register=False)
+        self.results = (*call.results, *(spec for side in MODES[mode].gives for spec in sides[side]))
+        super().__init__(
+            call.kernels.function, lambda *_: self.results, name=call.kernels.name, multiple=True, register=False
+        )
 
-    def kernel_for(self, specs: Sequence[Spec]) -> Dispatcher:
-        return self.call.typed.compiled(self.mode, self.active, specs, self.results)
+    def address(self, specs: Sequence[Spec], argument_types: tuple[types.Type, ...], load: Callable[..., int]) -> int:
+        return self.call.kernels.address(self.mode, self.active)
 
     def reads(self, plan: Plan, tracked: Mask) -> Sequence[int]:
         count = len(plan.specs)
@@ -95,8 +97,8 @@ class _Op(Foreign):
 
     def recorded_as(self, plan: Plan, tracked: Mask) -> Plan:
         """One run gives a scalar result together with its gradient, so that the backward pass has only to scale it."""
-        parts = self.call.typed.parts
-        if self.mode != "value" or not parts or not isinstance(parts[0].kind, types.Float):
+        kernels = self.call.kernels
+        if self.mode != "value" or kernels.ranks[:1] != [0] or not kernels.has_derivative[0]:
             return plan
         return Plan(self.call.op("gradient", tracked), plan.specs, {})
 
@@ -105,7 +107,7 @@ class _Op(Foreign):
         count, call = len(self.call.arguments), self.call
         if MODES[self.mode].order == 2:
             raise self.no_derivative(" beyond the second, as it is an @njit function")
-        mask = self.active if self.mode == "forward" else call.typed.has_derivative
+        mask = self.active if self.mode == "forward" else call.kernels.has_derivative
         return operands[:count], spread(mask, operands[count:]) if operands[count:] else [None] * len(call.results)
 
     def _cotangents(self, given: Gradients) -> Gradients:
@@ -124,13 +126,13 @@ class _Op(Foreign):
         if not _any(g[count:]):
             return [*direct, *[None] * len(of_vectors)]
         if self.mode == "forward":
-            cotangents = spread(call.typed.has_derivative, g[count:])
+            cotangents = spread(call.kernels.has_derivative, g[count:])
             products = call.hvp(x, wanted, cotangents, given)[1] if any(wanted) else [None] * len(x)
             vectors = compress(call.pull(x, tuple(map(bool, spread(self.active, of_vectors))), cotangents), self.active)
             return [*_sum(direct, products), *vectors]
         tangents = spread(self.active, g[count:])
         pushed, products = call.hvp(x, wanted, self._cotangents(given) if any(wanted) else [None] * count, tangents)
-        vectors = compress(pushed, call.typed.has_derivative)
+        vectors = compress(pushed, call.kernels.has_derivative)
         return [*_sum(direct, products), *(vector if want else None for want, vector in zip(of_vectors, vectors))]
 
     def with_tangents(self, plan: Plan, operands: Sequence[Tensor], tangents: Gradients) -> Any:
@@ -140,6 +142,6 @@ class _Op(Foreign):
         call, (x, given), (of_x, of_given) = self.call, self._split(operands), self._split(tangents)
         if self.mode == "forward":
             second = _sum(call.second_jvp(x, given, of_x), call.push(x, of_given)[1])
-            return (*call.push(x, of_x)[1], *compress(second, call.typed.has_derivative))
+            return (*call.push(x, of_x)[1], *compress(second, call.kernels.has_derivative))
         pushed, products = call.hvp(x, self.active, self._cotangents(given), of_x)
         return (*pushed, *compress(_sum(products, call.pull(x, self.active, of_given)), self.active))

@@ -1,262 +1,278 @@
-"""The array kernels that run a user's function, or record it and sweep its trail."""
+"""A user's function for one list of argument types, and its derivatives, as kernels on arrays."""
 
 from __future__ import annotations
 
-import os
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import collections
+import json
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
 from itertools import compress
-from typing import Any, NamedTuple
+from types import FunctionType
+from typing import NamedTuple
 
 import numba
 import numpy as np
 import optree
 from numba import types
-from numba.extending import is_jitted
+from numba.types import Type
+from optree import PyTreeSpec
 
-from nbdiff.compiler.cpu.front_end import array_type
-from nbdiff.core.errors import GradientError
+from nbdiff.compiler.cpu.front_end import load
+from nbdiff.core.errors import warn
 from nbdiff.core.op import Mask
-from nbdiff.core.spec import DType, Spec, supported
-from nbdiff.njit import trail
-from nbdiff.njit.generated import define, name_for, numbered, tuple_of
-from nbdiff.njit.rewrite import rewritten
-from nbdiff.njit.source import Source, source_of
-from nbdiff.njit.values import by_type, native_only, unsupported, value
-from nbdiff.runtime.abi import NumbaError, as_dtype, result_type
+from nbdiff.core.spec import DType, supported
+from nbdiff.njit.derive import threads
+from nbdiff.njit.derive.activity import Activity
+from nbdiff.njit.derive.adjoint import adjoint
+from nbdiff.njit.derive.tangent import tangent
+from nbdiff.njit.emit.link import ENTRY, compile_kernel
+from nbdiff.njit.fingerprint import Fingerprint, Frozen
+from nbdiff.njit.ir.builder import Builder, constant
+from nbdiff.njit.ir.memory import Memory
+from nbdiff.njit.ir.prune import prune
+from nbdiff.njit.ir.slicing import slice_for
+from nbdiff.njit.ir.statements import Allocate, Function, Origin, Temp, Temps
+from nbdiff.njit.ir.values import Value, is_scalar
+from nbdiff.njit.reader.flow import Flow
+from nbdiff.njit.reader.functions import Reading, Recursion
+from nbdiff.njit.reader.sites import unsupported
+from nbdiff.njit.reader.typed import Callee, Typed, type_function
+from nbdiff.runtime import abi, native
+from nbdiff.runtime.abi import Dispatcher, NumbaError, as_dtype
 
 ARGUMENTS, RESULTS = "arguments", "results"
+Kind = tuple[DType, int]  # and a rank
+Layout = (
+    int | None | list["Layout | list[str]"]
+)  # of a result. A tuple starts with its class's name and fields, if any.
 
 
 class Mode(NamedTuple):
-    """A kernel. Its vectors go with the arguments or the results, and are seeded or harvested in one slot."""
+    """A kernel is `(*arguments, *vectors, *results, *vectors)`. Each vector is like an argument or a result."""
 
     order: int
-    takes: list[tuple[str, int]]
-    sweeps: list[str]
-    gives: list[tuple[str, int]]
+    gives: Sequence[str]
 
 
 MODES = {
-    "value": Mode(0, [], [], []),
-    "gradient": Mode(1, [], ["reverse(trail)"], [(ARGUMENTS, 0)]),  # of the first result, a scalar
-    "reverse": Mode(1, [(RESULTS, 0)], ["reverse(trail)"], [(ARGUMENTS, 0)]),
-    "forward": Mode(1, [(ARGUMENTS, 0)], ["forward(trail, 0, 1)"], [(RESULTS, 0)]),
-    "reverse of forward": Mode(
-        2,
-        [(ARGUMENTS, 0), (RESULTS, 1)],
-        ["forward(trail, 0, 2)", "reverse_of_forward(trail)"],
-        [(RESULTS, 0), (ARGUMENTS, 2)],
-    ),
-    "forward of forward": Mode(
-        2,
-        [(ARGUMENTS, 0), (ARGUMENTS, 1)],
-        ["forward(trail, 0, 2)", "forward(trail, 1, 2)", "forward_of_forward(trail)"],
-        [(RESULTS, 2)],
-    ),
+    "value": Mode(0, []),
+    "gradient": Mode(1, [ARGUMENTS]),  # of the first result, a scalar
+    "reverse": Mode(1, [ARGUMENTS]),
+    "forward": Mode(1, [RESULTS]),
+    "reverse of forward": Mode(2, [RESULTS, ARGUMENTS]),
+    "forward of forward": Mode(2, [RESULTS]),
 }
-
-
-@by_type
-def _flat(x: Any, dtype: Any) -> Any:
-    """The elements of a scalar or an array, in a new vector."""
-
-    def of_array(x, dtype):  # type: ignore[no-untyped-def]
-        elements, i = np.empty(x.size, dtype), 0
-        for element in x.flat:
-            elements[i] = element
-            i += 1
-        return elements
-
-    def of_scalar(x, dtype):  # type: ignore[no-untyped-def]
-        elements = np.empty(1, dtype)
-        elements[0] = x
-        return elements
-
-    return of_array if isinstance(x, types.Array) else of_scalar
 
 
 class ShapeChanged(ValueError):
     """A result does not have the shape that was learnt for it."""
 
 
-@by_type
-def _store(x: Any, out: Any) -> Any:
-    def store_array(x, out):  # type: ignore[no-untyped-def]
-        if x.shape != out.shape:
-            raise ShapeChanged("the shape of this @njit function's result depends on values that jit cannot see")
-        elements, i = out.reshape(out.size), 0
-        for element in x.flat:
-            elements[i] = value(element)
-            i += 1
+class _Primal(NamedTuple):
+    """The function with all that goes in and out in arrays."""
 
-    def store_scalar(x, out):  # type: ignore[no-untyped-def]
-        out[()] = value(x)
-
-    return store_array if isinstance(x, types.Array) else store_scalar
+    function: Function
+    inputs: Temps
+    outputs: Temps  # the results, and then the arguments that it writes to
+    result: Type
+    unseeded: Origin | None
 
 
-def _parts(kind: Any, source: str) -> Any:
-    """The nested `(type, source)` of each array or scalar in a result."""
-    if isinstance(kind, types.BaseTuple):
-        parts = [_parts(inner, f"{source}[{i}]") for i, inner in enumerate(kind)]
-        return kind.instance_class(*parts) if isinstance(kind, types.BaseNamedTuple) else tuple(parts)
-    return None if kind == types.none else _Part(types.unliteral(kind), source)
+class _NotCacheable(Exception):
+    pass
 
 
-@dataclass(frozen=True)
-class _Part:
-    kind: Any
-    source: str
-
-
-@dataclass(frozen=True)
-class Setting:
-    """An argument that is compiled in: a string, or another `@njit` function."""
-
-    value: Any
-
-    def at_order(self, order: int) -> Any:
-        return rewritten(source_of(self.value), order) if is_jitted(self.value) else self.value
-
-
-def _spelled(tree: Any, order: int, namespace: dict[str, Any]) -> str:
-    """Source for an argument, whose arrays and scalars have been replaced by their names."""
-    if isinstance(tree, Setting):
-        return name_for(tree.at_order(order), namespace)
-    if not isinstance(tree, tuple):
-        return str(tree)
-    items = tuple_of(_spelled(item, order, namespace) for item in tree)
-    return items if type(tree) is tuple else name_for(type(tree), namespace) + items
-
-
-class Typed:
-    """A user's function for one list of argument types.
-
-    Its operands, of the given `kinds`, are the leaves of `structure`. `settings` stand in for other arguments.
-    """
+class Kernels:
+    """The operands, of the given `kinds`, are the leaves of `structure`. `settings` stand in for other arguments."""
 
     def __init__(
-        self, source: Source, structure: Any, settings: Mapping[int, Setting], kinds: Sequence[tuple[DType, int]]
+        self,
+        function: Dispatcher,
+        frozen: Frozen,
+        structure: PyTreeSpec,
+        settings: Mapping[int, object],
+        kinds: Sequence[Kind],
     ) -> None:
-        self.source, self.structure, self.settings, self.kinds = source, structure, settings, kinds
-        self.name = source.code.co_name
-        self.plain = numba.njit(rewritten(source, 0).py_func, error_model="numpy", boundscheck=True)
-        self.written = self._find_written()
-        self.parts, self.layout = optree.tree_flatten(_parts(self._result_type(self.written), "result"))
-        self.dtypes = [self._dtype(part.kind) for part in self.parts]
+        self.function, self.frozen, self.kinds = function, frozen, kinds
+        code = function.py_func.__code__
+        self.name, self.origin = code.co_name, Origin(f"`{code.co_name}`", f"{code.co_filename}:{code.co_firstlineno}")
+        examples = structure.unflatten([np.empty((2,) * ndim, dtype)[()] for dtype, ndim in kinds])
+        self._settings, self._examples = settings, [settings.get(i, x) for i, x in enumerate(examples)]
+        self._described = function, [str(structure), repr(kinds)], settings, optree.tree_map(lambda _: 0, examples)
+        self.typed, self.address = cache(self._typed), cache(self._address)
+        self._recursive: set[Callee] = set()
+        self._active: set[Hashable] = set()
+        self.written: list[int] = []
+        facts = json.loads(self._cached("facts", lambda: (json.dumps(self._facts()).encode(), True)))
+        self.written, self.needed_for_shapes = facts["written"], facts["needed for shapes"]
+        self.dtypes, self.ranks = (
+            [np.dtype(name) for name, _ in facts["results"]],
+            [rank for _, rank in facts["results"]],
+        )
+        self.layout = optree.tree_structure(self._tree(facts["layout"]))
         self.has_derivative = [dtype.kind == "f" for dtype in (*self.dtypes, *(kinds[i][0] for i in self.written))]
-        self.kernel = cache(self._kernel)
 
-    def _dtype(self, kind: Any) -> DType:
+    def _cached(self, what: object, build: Callable[[], tuple[bytes, bool]]) -> bytes:
+        """The key is worked out each time, since an array or a module that the function reads may have changed."""
+        native.require_numba()
+        fingerprint = Fingerprint(self.frozen, *self._described)
+        self._named_tuples = fingerprint.named_tuples
+
+        def build_to_keep() -> bytes:
+            with abi.compiling(self.function):
+                content, can_keep = build()
+            if not can_keep:
+                raise _NotCacheable(content)
+            return content
+
+        try:
+            return native.cached((fingerprint.key, what), build_to_keep) if fingerprint.key else build_to_keep()
+        except _NotCacheable as result:
+            return result.args[0]
+
+    def _tree(self, layout: Layout) -> object:
+        if not isinstance(layout, list):
+            return layout
+        names, *items = layout
+        assert isinstance(names, list)
+        parts = [self._tree(item) for item in items]  # type: ignore[arg-type]
+        if not names:
+            return tuple(parts)
+        name, *fields = map(str, names)
+        return (self._named_tuples.get((name, *fields)) or collections.namedtuple(name, fields))(*parts)
+
+    # Reading
+
+    def _typed(self, callee: Callee) -> tuple[Typed, Flow]:
+        function = callee.function
+        if callee.is_the_users and isinstance(function, FunctionType):
+            function = self.frozen(function)
+        return (typed := type_function(callee, function)), Flow(typed.blocks)
+
+    def _callee(self) -> tuple[Callee, list[Type]]:
+        given = [types.literal(x) if isinstance(x, str) else numba.typeof(x) for x in self._examples]
+        if not abi.declared_signatures(self.function):
+            return Callee(self.function.py_func, tuple(given), None, self.function), given
+        signature = self.function.typingctx.resolve_overload(
+            self.name, abi.declared_signatures(self.function), given, {}
+        )
+        if signature is None:
+            raise TypeError(f"no signature of {self.name} takes arguments of the types {given}")
+        return Callee(self.function.py_func, signature.args, signature.return_type, self.function), given
+
+    def _read(self, for_shapes: bool = False) -> _Primal:
+        for _ in range(1 << 16):  # each attempt but the last finds another function that calls itself
+            try:
+                return self._read_once(Reading(self.typed, self._active, self._recursive), for_shapes)
+            except Recursion:
+                continue
+            except NumbaError as error:
+                if self._active:
+                    raise unsupported(self.origin._replace(what=f"a call in {self.origin.what}")) from error
+                raise TypeError(f"Numba cannot compile {self.name} for these arguments:\n{error}") from None
+        raise RecursionError(f"{self.name} calls too many recursive functions")
+
+    def _read_once(self, reading: Reading, for_shapes: bool) -> _Primal:
+        b, (callee, given) = reading.b, self._callee()
+        inputs = tuple(Temp(types.Array(numba.from_dtype(dtype), ndim, "C")) for dtype, ndim in self.kinds)
+        leaves = [b.copy(x) if i in self.written else x if x.type.ndim else b.load(x, []) for i, x in enumerate(inputs)]
+        args = Value(types.Tuple(given), tuple(leaves)).items
+        result = reading.call(callee, args, self.origin)
+        found, outputs = [*result.leaves, *(leaves[i] for i in self.written)], []
+        self._layout(result.type)  # which refuses what is no array or number
+        for leaf in found:
+            shape = b.shape(leaf) if isinstance(leaf.type, types.Array) else []
+            outputs.append(out := Temp(types.Array(getattr(leaf.type, "dtype", leaf.type), len(shape), "C")))
+            for extent, wanted in () if for_shapes else zip(shape, b.shape(out)):
+                message = "the shape of this @njit function's result depends on values that jit cannot see"
+                b.require(b.apply(operator.eq, extent, wanted), ShapeChanged, message)
+            if not for_shapes:
+                b.assign(out, leaf)
+        if for_shapes:
+            outputs = [Temp(types.int64[::1])]
+            for k, extent in enumerate(
+                n for leaf in result.leaves if isinstance(leaf.type, types.Array) for n in b.shape(leaf)
+            ):
+                b.store(outputs[0], [constant(k)], extent)
+        function = threads.drop_unsafe(prune(Function((*inputs, *outputs), b.block)))
+        return _Primal(function, inputs, tuple(outputs), result.type, reading.draws.unseeded)
+
+    def _layout(self, kind: Type) -> Layout:
+        if isinstance(kind, types.BaseTuple):
+            names = [kind.instance_class.__name__, *kind.fields] if isinstance(kind, types.BaseNamedTuple) else []
+            return [names, *map(self._layout, kind)]
         element = kind.dtype if isinstance(kind, types.Array) else kind
-        if not isinstance(element, types.Float | types.Integer | types.Boolean):
-            raise unsupported(f"a result of type {kind}", self.source.place)
-        return supported(as_dtype(element))
+        if kind != types.none and (not is_scalar(element) or isinstance(element, types.Complex)):
+            raise unsupported(self.origin._replace(what=f"a result of type {kind}"))
+        return None if kind == types.none else 0
 
-    def _find_written(self) -> list[int]:
-        """An operand is written to if the function does not compile with it read-only."""
-        if self._compiles([]):
-            return []
-        arrays = [i for i, (_, ndim) in enumerate(self.kinds) if ndim]
-        self._result_type(arrays)  # raises if the trouble is another
-        written = [i for i in arrays if not self._compiles([j for j in arrays if j != i])]
-        return written if written and self._compiles(written) else arrays
-
-    def _arguments(self, operands: Sequence[Any]) -> list[Any]:
-        return [self.settings.get(i, argument) for i, argument in enumerate(self.structure.unflatten(operands))]
-
-    def _plain_arguments(self, arrays: Sequence[np.ndarray], writable: Sequence[int]) -> list[Any]:
-        for i, array in enumerate(arrays):
-            array.flags.writeable = i in writable
-        arguments = self._arguments([array if array.ndim else array[()] for array in arrays])
-        return [0, *(x.at_order(0) if isinstance(x, Setting) else x for x in arguments)]  # it needs no trail
-
-    def shapes(self, arrays: Sequence[np.ndarray]) -> list[tuple[int, ...]]:
-        """The shapes of the results, from a run on these arrays, which it may overwrite."""
-        return list(map(np.shape, optree.tree_leaves(self.plain(*self._plain_arguments(arrays, self.written)))))
-
-    def _result_type(self, writable: Sequence[int]) -> Any:
-        examples = [np.empty((2,) * ndim, dtype) for dtype, ndim in self.kinds]
-        try:
-            return result_type(self.plain.py_func, list(map(numba.typeof, self._plain_arguments(examples, writable))))
-        except NumbaError as error:
-            raise TypeError(f"Numba cannot compile {self.name} for these arguments:\n{error}") from None
-
-    def _compiles(self, writable: Sequence[int]) -> bool:
-        try:
-            self._result_type(writable)
-        except (TypeError, AttributeError):  # the latter is how Numba refuses `+=` on a read-only array
-            return False
-        return True
-
-    def _entering(self, order: int, active: Mask) -> list[str]:
-        """Lines that make each operand `x0` into the function's argument `a0`. The active ones are `traced0` too."""
-        lines = []
-        for i, (dtype, ndim) in enumerate(self.kinds):
-            source = f"x{i}.copy()" if i in self.written else f"x{i}" if ndim else f"x{i}[()]"
-            if order and active[i]:
-                lines.append(f"traced{i} = inputs(trail, flat(x{i}, np.float64), {order})")
-                source = f"flat(traced{i}, np.complex128)" if i in self.written else f"traced{i}"
-                source += f".reshape(x{i}.shape)" if ndim else "[0]"
-            elif order and i in self.written and dtype.kind == "f":
-                source = f"flat(x{i}, np.complex128).reshape(x{i}.shape)"
-            lines.append(f"a{i} = {source}")
-        return lines
-
-    def _kernel(self, mode: str, active: Mask) -> Any:
-        """`kernel(*arguments, *vectors, *results, *vectors)`, where results include the written arguments."""
-        order, takes, sweeps, gives = MODES[mode]
-        function = rewritten(self.source, order) if order else self.plain
-        namespace = vars(trail) | {"flat": _flat, "store": _store, "function": function}
-        arguments = [_spelled(x, order, namespace) for x in self._arguments(numbered("a", len(self.kinds)))]
-        results = [part.source for part in self.parts] + [f"a{i}" for i in self.written]
-        inputs, outputs = numbered("x", len(self.kinds)), numbered("y", len(results))
-        lines = [
-            "trail = begin()" if order else "trail = np.int64(0)",
-            *self._entering(order, active),
-            f"result = function(trail, {', '.join(arguments)})",
-            *(f"store({result}, {output})" for result, output in zip(results, outputs)),
-        ]
-        numbers = {
-            ARGUMENTS: [f"traced{i}" for i in compress(range(len(active)), active)],
-            RESULTS: [f"flat({result}, np.complex128)" for result in compress(results, self.has_derivative)],
+    def _facts(self) -> dict[str, object]:
+        primal = self._read()
+        written = Memory(primal.function).last_write
+        self.written = [i for i, x in enumerate(primal.inputs) if x in written]
+        shapes = self._read(for_shapes=True)
+        _, needed = slice_for(shapes.function, shapes.outputs[0])
+        return {
+            "written": self.written,
+            "needed for shapes": [i for i, x in enumerate(shapes.inputs) if x in needed],
+            "results": [(supported(as_dtype(y.type.dtype)).name, y.type.ndim) for y in primal.outputs],
+            "layout": self._layout(primal.result),
         }
+
+    def _differentiable(self, active: Mask, count: int | None) -> tuple[_Primal, list[int]]:
+        """The function, read until all that is active has a rule, and the arguments that only branches see."""
+        for _ in range(1 << 16):  # each attempt but the last looks into at least one more call
+            primal = self._read()
+            inputs, outputs = list(compress(primal.inputs, active)), list(compress(primal.outputs, self.has_derivative))
+            activity = Activity(primal.function, inputs, outputs[:count])
+            if not (obstacles := activity.obstacles()):
+                break
+            if not (new := {x.origin.site for x in obstacles} - self._active - {None}):
+                raise unsupported(next((x.origin for x in obstacles if x.origin.place), self.origin))
+            self._active |= new
+        if primal.unseeded:
+            raise unsupported(primal.unseeded)
+        return primal, [i for i, x in enumerate(primal.inputs) if x in inputs and activity.only_branches(x, outputs)]
+
+    # Compiling
+
+    def _derived(self, mode: str, active: Mask) -> tuple[Function, list[int]]:
+        if mode in ("value", "shapes"):
+            primal = self._read(for_shapes=mode == "shapes")
+            return slice_for(primal.function, primal.outputs[0])[0] if mode == "shapes" else primal.function, []
+        primal, unreached = self._differentiable(active, count := 1 if mode == "gradient" else None)
+        inputs, outputs = list(compress(primal.inputs, active)), list(compress(primal.outputs, self.has_derivative))
+        b = Builder()
+        takes: Temps
+        if mode in ("gradient", "reverse"):
+            function, takes, gives = adjoint(primal.function, inputs, outputs[:count])
+        else:
+            function, takes, gives = tangent(primal.function, inputs, outputs)
         if mode == "gradient":
-            lines.append(f"seed(trail, {numbers[RESULTS][0]}, 0, np.ones(1))")
-        for side, slot in takes:
-            for number in numbers[side]:
-                inputs.append(vector := f"x{len(inputs)}")
-                lines.append(f"seed(trail, {number}, {slot}, flat({vector}, np.float64))")
-        lines += sweeps
-        for side, slot in gives:
-            for number in numbers[side]:
-                outputs.append(vector := f"y{len(outputs)}")
-                lines.append(f"harvest(trail, {number}, {slot}, {vector}.reshape({vector}.size))")
-        if order:
-            lines.append("end(trail)")
-        return native_only(define(inputs + outputs, lines, **namespace))
+            b.add(Allocate((), takes))
+            b.store(takes[0], [], constant(1))
+            takes = ()
+        elif mode == "reverse of forward":
+            function, cotangents, products = adjoint(prune(function), inputs, gives)
+            takes, gives = (*takes, *cotangents), (*gives, *products)
+        elif mode == "forward of forward":
+            for y, dy in zip(outputs, gives):
+                b.add(Allocate(tuple(b.shape(y)), (dy,)))
+            function, second, gives = tangent(prune(function), inputs, gives)
+            takes = (*takes, *second)
+        return Function((*primal.inputs, *takes, *primal.outputs, *gives), b.block + function.body), unreached
 
-    def compiled(self, mode: str, active: Mask, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> Any:
-        """A kernel, compiled here so that a failure can name the user's line."""
-        kernel = self.kernel(mode, active)
-        kinds = [array_type(x.dtype, x.ndim, i >= len(inputs)) for i, x in enumerate((*inputs, *outputs))]
-        try:
-            kernel.compile(tuple(kinds))
-        except NumbaError as error:
-            raise _explained(error, self.source.place) from error
-        return kernel
+    def _address(self, mode: str, active: Mask) -> int:
+        def build() -> tuple[bytes, bool]:
+            function, unreached = self._derived(mode, active)
+            code = compile_kernel(threads.into_tasks(prune(function)))
+            return json.dumps(unreached).encode() + b"\n" + code.packed, not code.holds_addresses
 
-
-def _explained(error: NumbaError, default_place: str) -> GradientError:
-    """The function itself compiles, so its copy fails where traced numbers meet something that cannot take them."""
-    not_the_users = "<string>", *(os.path.dirname(file) + os.sep for file in (numba.__file__, __file__))
-    places = re.findall(r"During: .* at (.+) \((\d+)\)", str(error))
-    place = next((f"{file}:{line}" for file, line in places if not file.startswith(not_the_users)), default_place)
-    return unsupported(
-        "a statement that mixes differentiated numbers with integers or constants in one array, list or tuple "
-        "(convert with `int(x)`, or start from `np.array([...])` or a `.copy()`)",
-        place,
-    )
+        unreached, packed = self._cached((mode, active), build).split(b"\n", 1)
+        if json.loads(unreached):
+            warn(
+                f"an argument of {self.name} reaches its result only through branches, so its derivative is zero. If "
+                "the function solves an equation, as bisection does, give it a derivative with nd.custom_root."
+            )
+        return load(packed, ENTRY)

@@ -4,37 +4,32 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numba
 import numpy as np
 import optree
-from numba import types
 from numba.extending import is_jitted
+from optree import PyTreeSpec
 
 from nbdiff.core.aliasing import is_frozen, lineage, write
-from nbdiff.core.errors import TracingError, warn
+from nbdiff.core.errors import TracingError, is_called_by_user, warn
 from nbdiff.core.op import MAX_PLANS
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import make_spec
-from nbdiff.core.tensor import Tensor, is_concrete, operand
+from nbdiff.core.tensor import Tensor, fill_array, is_concrete, operand
 from nbdiff.core.variable import Variable
 from nbdiff.njit.derivatives import Derivatives
-from nbdiff.njit.kernels import Setting, ShapeChanged, Typed
-from nbdiff.njit.rewrite import rewritten
-from nbdiff.njit.source import Source, source_of
+from nbdiff.njit.fingerprint import Fingerprint, Frozen
+from nbdiff.njit.kernels import Kernels, Kind, ShapeChanged
+from nbdiff.njit.shapes import result_shapes
+from nbdiff.runtime.abi import Dispatcher
 
 
 def _is_leaf(argument: Any) -> bool:
     return not (argument is None or isinstance(argument, tuple))
-
-
-def _example(x: Tensor) -> np.ndarray:
-    """A copy of the value. While that is unknown, ones for floats and zeros for integers."""
-    return np.array(x.payload, order="C") if is_concrete(x) else np.full(x.shape, x.spec.real_floating, x.dtype)
 
 
 def _overlap(a: Any, b: Any) -> bool:
@@ -55,59 +50,69 @@ def _reaches_caller(argument: Any) -> bool:
 
 
 class _FromNumba:
-    def __init__(self, source: Source) -> None:
-        rewritten(source, 1)  # so that a construct that we cannot handle raises now
-        self._source, self._signature = source, inspect.signature(source.function)
-        self._typed = functools.cache(self._make_typed)
-        self._calls: dict[Any, Derivatives] = {}
-        functools.update_wrapper(self, source.function, updated=())
-        del self.__wrapped__  # type: ignore[attr-defined]  # as in Numba, the globals are frozen
+    def __init__(self, function: Dispatcher) -> None:
+        self._function, self._frozen = function, Frozen()
+        self._signature = inspect.signature(function.py_func)
+        self._is_variadic = any(x.kind is x.VAR_POSITIONAL for x in self._signature.parameters.values())
+        self._kernels = functools.cache(self._make_kernels)
+        self._calls: dict[Hashable, Derivatives] = {}
+        Fingerprint(self._frozen, function)  # which freezes the globals, as Numba does
+        functools.update_wrapper(self, function.py_func, updated=())
+        del self.__wrapped__  # type: ignore[attr-defined]  # so that `jit` does not watch those globals
 
-    def __reduce__(self) -> Any:
-        return from_numba, (numba.njit(self._source.signatures or None)(self._source.function),)
+    def __reduce__(self) -> tuple[object, tuple[Dispatcher]]:
+        return from_numba, (self._function,)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != len(self._signature.parameters):
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        if kwargs or self._is_variadic or len(args) != len(self._signature.parameters):
             bound = self._signature.bind(*args, **kwargs)
             bound.apply_defaults()
             args = tuple(bound.arguments.values())
-        settings = {i: Setting(x) for i, x in enumerate(args) if isinstance(x, str) or is_jitted(x)}
+        settings = {i: x for i, x in enumerate(args) if isinstance(x, str) or is_jitted(x)}
         others = tuple([None if i in settings else x for i, x in enumerate(args)])
         leaves, structure = optree.tree_flatten(others, is_leaf=_is_leaf)
         operands = [operand(leaf, borrow=True) for leaf in leaves]
-        typed = self._typed(structure, tuple(settings.items()), tuple([(x.dtype, x.ndim) for x in operands]))
-        for i in typed.written:
+        kernels = self.kernels_for(operands, structure, tuple(settings.items()))
+        for i in kernels.written:
             if any(j != i and _overlap(leaves[i], other) for j, other in enumerate(leaves)):
-                raise ValueError(f"{typed.name} writes to an argument that shares memory with another")
-        results, count = self._run(typed, operands), len(typed.parts)
-        for position, value in zip(typed.written, results[count:]):
-            name = self._source.parameters[structure.paths()[position][0]]
+                raise ValueError(f"{kernels.name} writes to an argument that shares memory with another")
+        results, count = self._run(kernels, operands), len(kernels.dtypes)
+        for position, value in zip(kernels.written, results[count:]):
+            name = list(self._signature.parameters)[structure.paths()[position][0]]
             self._write_back(leaves[position], name, value, is_only_result=not count)
-        return typed.layout.unflatten(results[:count])
+        return kernels.layout.unflatten(results[:count])
 
-    def _make_typed(self, structure: Any, settings: Any, kinds: Any) -> Typed:
-        return Typed(self._source, structure, dict(settings), kinds)
+    def kernels_for(self, operands: Sequence[Tensor], structure: PyTreeSpec, settings: Hashable = ()) -> Kernels:
+        return self._kernels(structure, settings, tuple([(x.dtype, x.ndim) for x in operands]))
 
-    def _run(self, typed: Typed, operands: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The shapes of array results are learnt from a run, which is repeated when they turn out to have changed."""
-        specs = [x.spec for x in operands]
-        has_arrays = any(isinstance(part.kind, types.Array) for part in typed.parts)
-        scalars = [x for x in operands if has_arrays and not x.ndim and is_concrete(x)]
-        is_final = current().tracer is not None  # a trace gets no second try, so there known floats count too
-        key = typed, *specs, *(x.payload.item() for x in scalars if is_final or not x.spec.has_derivative)
-        if call := self._calls.get(key):
+    def _make_kernels(
+        self, structure: PyTreeSpec, settings: Iterable[tuple[int, object]], kinds: Sequence[Kind]
+    ) -> Kernels:
+        return Kernels(self._function, self._frozen, structure, dict(settings), kinds)
+
+    def _run(self, kernels: Kernels, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Where the shapes of the results depend on values, the last shapes are tried first."""
+        specs, needed = [x.spec for x in operands], [operands[i] for i in kernels.needed_for_shapes]
+        key = (
+            kernels,
+            *specs,
+            *(x.payload.item() for x in needed if not x.ndim and not x.spec.has_derivative and is_concrete(x)),
+        )
+        if (call := self._calls.get(key)) and not (needed and current().tracer):  # a trace gets no second try
             with suppress(ShapeChanged):
                 return call.op("value", ())(*operands)
-        shapes = typed.shapes(list(map(_example, operands))) if has_arrays else [()] * len(typed.parts)
-        results = [*map(make_spec, shapes, typed.dtypes), *(specs[i].dense for i in typed.written)]
+        results = [
+            *map(make_spec, result_shapes(kernels, operands), kernels.dtypes),
+            *(specs[i].dense for i in kernels.written),
+        ]
         if call is None or call.results != results:
             if len(self._calls) >= MAX_PLANS:
                 self._calls.clear()
-            call = self._calls[key] = Derivatives(typed, specs, results)
+            call = self._calls[key] = Derivatives(kernels, specs, results)
         return call.op("value", ())(*operands)
 
     def _write_back(self, argument: Any, name: str, value: Tensor, is_only_result: bool) -> None:
-        function, recorder = self._source.code.co_name, current()
+        function, recorder = self._function.py_func.__name__, current()
         if is_only_result and not isinstance(argument, Tensor) and (recorder.tracer or recorder.tracks(value)):
             raise TracingError(f"{function} gives its result through `{name}`, which must be a Tensor. Use nd.zeros.")
         if not _reaches_caller(argument):
@@ -118,7 +123,12 @@ class _FromNumba:
         if isinstance(argument, Tensor):
             write(argument, lambda _: value, force=True)
         elif _reaches_caller(argument):
-            argument[...] = value.payload
+            fill_array(argument, value)
+            if recorder.tracks(value) and is_called_by_user(depth=2):
+                warn(
+                    f"{function} has filled the ndarray `{name}` with differentiated values, and what NumPy alone "
+                    "computes from it has no derivative. Make the array with nd.zeros."
+                )
 
 
 _known: WeakKeyDictionary[Any, _FromNumba] = WeakKeyDictionary()
@@ -134,5 +144,5 @@ def from_numba(f: Any) -> Callable[..., Any]:
     if not is_jitted(f):
         raise TypeError(f"from_numba takes a function decorated with @numba.njit, not {type(f).__name__}")
     if f not in _known:
-        _known[f] = _FromNumba(source_of(f))
+        _known[f] = _FromNumba(f)
     return _known[f]

@@ -21,7 +21,7 @@ from nbdiff.njit.generated import define, numbered, scalar_type, tuple_of
 from nbdiff.runtime import abi, native
 from nbdiff.runtime.abi import BaseContext, CPUDispatcher, Signature, as_dtype, cgutils
 from nbdiff.runtime.entry import OUT_OF_MEMORY
-from nbdiff.transforms.staging import Flattened, stage
+from nbdiff.transforms.staging import Flattened, given, stage
 from nbdiff.transforms.wrappers import as_function
 from nbdiff.tuning import STACK_BYTES
 
@@ -175,7 +175,7 @@ def to_numba(f: Callable[..., Any], *example_args: Any) -> Any:
     leaves, structure = optree.tree_flatten(example_args, is_leaf=lambda x: isinstance(x, list))
     flat = Flattened(lambda *arguments: as_function(f)(*structure.unflatten(arguments)))
     with under(EAGER):
-        staged = stage([flat], [x.spec for x in map(operand, leaves)])
+        staged = stage([flat], [x.spec for x in map(operand, leaves)], given(leaves))
         if staged.written:
             raise TracingError(
                 f"{name_of(f)} writes to a Variable or draws random numbers, which to_numba cannot carry out"

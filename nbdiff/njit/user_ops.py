@@ -9,17 +9,21 @@ from typing import Any
 
 import numba
 import numpy as np
+import optree
 from numba import types
 from numba.extending import is_jitted
 
 from nbdiff.core.errors import GradientError
 from nbdiff.core.masks import spread
-from nbdiff.core.op import Gradients, Mask, Op, Plan, _registry
+from nbdiff.core.op import Gradients, Mask, Op, Params, Plan, _registry
 from nbdiff.core.spec import Shape, Spec, make_spec
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.tensor import Tensor, is_concrete
 from nbdiff.kernels.toolkit.families import Opaque
 from nbdiff.kernels.toolkit.rule_helpers import total
+from nbdiff.njit.fingerprint import Frozen
 from nbdiff.njit.generated import define, numbered
+from nbdiff.njit.kernels import Kernels
+from nbdiff.njit.shapes import result_shapes
 from nbdiff.runtime import abi
 from nbdiff.runtime.abi import Dispatcher, NumbaError, as_dtype, declared_signatures
 
@@ -34,9 +38,8 @@ def _store(result: Any, target: Any) -> None:
         flat[i] = element
 
 
-def _example(kernel: Any, shape: Shape, spec: Spec) -> Any:
-    """An input of the very type that the kernel will get: ones for floats, and zeros for integers."""
-    array = np.full(shape, spec.real_floating, spec.dtype)
+def _as_given(kernel: Dispatcher, array: np.ndarray) -> np.ndarray:
+    """An input of the very type that the kernel will get."""
     array.flags.writeable = bool(declared_signatures(kernel))
     return array[()]
 
@@ -102,29 +105,35 @@ class UserOp(_UserKernel):
     def __init__(
         self, name: str, forward: Any, backward: Any, jvp: Sequence[Any], shape: Callable[..., Any] | None
     ) -> None:
-        super().__init__(forward, cache(self._result), name=name)
+        super().__init__(forward, self._result, name=name)
+        self._results: dict[tuple[Spec, ...], Spec] = {}
         self.forward = forward
         self.backward_kernels, self._shape, self._backward_op = backward, shape, cache(self._make_backward)
         self._tangent_ops = [kernel and _Derivative(f"the jvp kernel of {name}", kernel, (True,)) for kernel in jvp]
 
-    def _result(self, *specs: Spec) -> Spec:
-        if len(specs) != (count := self.kernel.py_func.__code__.co_argcount):
-            raise TypeError(f"{self.name}() takes {count} arrays but {len(specs)} were given")
-        try:
-            return self._tried(specs) if self._shape is None else self._typed(specs, self._shape)
-        except NumbaError as error:
-            raise TypeError(f"Numba cannot compile the kernel of {self.name} for {specs}:\n{error}") from None
+    def plan(self, operands: Sequence[Tensor], params: Params) -> Plan:
+        if (specs := tuple(x.spec.dense for x in operands)) not in self._results:
+            if len(specs) != (count := self.kernel.py_func.__code__.co_argcount):
+                raise TypeError(f"{self.name}() takes {count} arrays but {len(specs)} were given")
+            try:
+                self._results[specs] = self._typed(specs, self._shape or (lambda *_: self._learnt(operands)))
+            except NumbaError as error:
+                raise TypeError(f"Numba cannot compile the kernel of {self.name} for {specs}:\n{error}") from None
+        return super().plan(operands, params)
 
-    def _tried(self, specs: Sequence[Spec]) -> Spec:
-        try:
-            result = np.asarray(self.kernel(*(_example(self.kernel, x.shape, x) for x in specs)))
-        except Exception as error:
-            error.add_note(f"{self.name} was tried on ones to find its shape. To avoid that, give it `shape=`.")
-            raise
-        return make_spec(result.shape, result.dtype)
+    def _result(self, *specs: Spec) -> Spec:
+        return self._results[specs]
+
+    def _learnt(self, operands: Sequence[Tensor]) -> Shape:
+        """The result's shape: from this very call if its values are known, or else from the kernel's code."""
+        if all(map(is_concrete, operands)):
+            return np.shape(self.kernel(*(_as_given(self.kernel, np.array(x.payload, order="C")) for x in operands)))
+        structure = optree.tree_structure((0,) * len(operands))
+        kernels = Kernels(self.kernel, Frozen(), structure, {}, [(x.dtype, x.ndim) for x in operands])
+        return result_shapes(kernels, operands)[0]
 
     def _typed(self, specs: Sequence[Spec], shape: Callable[..., Any]) -> Spec:
-        kinds = tuple(numba.typeof(_example(self.kernel, (2,) * x.ndim, x)) for x in specs)
+        kinds = tuple(numba.typeof(_as_given(self.kernel, np.empty((2,) * x.ndim, x.dtype))) for x in specs)
         signature = self.kernel.typingctx.resolve_function_type(numba.typeof(self.kernel), kinds, {})
         if signature is None:
             raise TypeError(f"no signature of the kernel of {self.name} takes {specs}")
@@ -163,7 +172,7 @@ def register_op(
     `backward` is a sequence with one kernel `(g, out, *inputs) -> gradient` or None per input, or one joint kernel
     `(g, out, *inputs, needed) -> tuple of gradients`, whose entries are ignored where `needed[i]` is False.
     `jvp`, which forward mode needs, has one kernel `(tangent, out, *inputs) -> tangent of out` or None per input.
-    `shape(*shapes)` gives the result's shape. Without it, `forward` is tried once on ones, with zeros for integers.
+    `shape(*shapes)` gives the result's shape. Without it, that is learnt from `forward` and the first call.
     """
     count = forward.py_func.__code__.co_argcount if is_jitted(forward) else 0
     backward = [None] * count if backward is None else backward

@@ -12,7 +12,8 @@ import pickle
 import platform
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -37,20 +38,27 @@ def incompatible(what: str) -> RuntimeError:
 
 
 try:
-    from numba.core import callconv, cgutils, compiler
+    from numba.core import callconv, cgutils, compiler, inline_closurecall, typed_passes
+    from numba.core import ir as numba_ir
+    from numba.core.analysis import compute_cfg_from_blocks
     from numba.core.base import BaseContext
     from numba.core.bytecode import FunctionIdentity
     from numba.core.codegen import get_host_cpu_features
     from numba.core.compiler_lock import global_compiler_lock
     from numba.core.dispatcher import Dispatcher
     from numba.core.errors import NumbaError
+    from numba.core.lowering import Lower
+    from numba.core.pythonapi import _UnboxContext as UnboxContext
     from numba.core.registry import CPUDispatcher, cpu_target
     from numba.core.targetconfig import ConfigStack
-    from numba.core.typed_passes import NopythonTypeInference
-    from numba.core.typing import Signature
+    from numba.core.typing import Signature, fold_arguments, templates
     from numba.core.typing.context import BaseContext as TypingContext
+    from numba.core.unsafe.eh import end_try_block, exception_check, exception_match, mark_try_block
     from numba.core.untyped_passes import ExtractByteCode
+    from numba.core.utils import pysignature
+    from numba.np.arrayobj import get_array_memory_extents
     from numba.np.numpy_support import as_dtype
+    from numba.np.ufunc.dufunc import DUFunc
     from numpy._core._multiarray_umath import _ARRAY_API  # type: ignore[import-not-found, unused-ignore]
     from numpy.linalg._linalg import EighResult, QRResult, SlogdetResult, SVDResult
 
@@ -61,19 +69,28 @@ except (ImportError, AttributeError) as error:
 __all__ = [
     "BaseContext",
     "CPUDispatcher",
+    "DUFunc",
     "Dispatcher",
     "EighResult",
+    "Lower",
     "NumbaError",
     "QRResult",
     "SVDResult",
     "Signature",
     "SlogdetResult",
     "TypingContext",
+    "UnboxContext",
     "as_dtype",
     "cgutils",
+    "compute_cfg_from_blocks",
     "cpu_target",
+    "exception_check",
+    "fold_arguments",
+    "get_array_memory_extents",
     "get_host_cpu_features",
     "global_compiler_lock",
+    "numba_ir",
+    "pysignature",
 ]
 
 # CPython's and NumPy's objects, in words of 8 bytes
@@ -163,6 +180,15 @@ def raised_exception(address: int | None) -> Exception:
     return kind(*(x for x in arguments or () if isinstance(x, str | int | float)))
 
 
+def call_from_python(address: int, arrays: Sequence[np.ndarray]) -> None:
+    """Call a function of C-ordered arrays that returns nothing."""
+    words = [n for x in arrays for n in (0, 0, x.size, x.itemsize, x.ctypes.data, *x.shape, *x.strides)]
+    result, exception = ctypes.c_int64(), ctypes.c_void_p()
+    function = ctypes.CFUNCTYPE(ctypes.c_int32)(address)
+    if function(ctypes.byref(result), ctypes.byref(exception), *map(ctypes.c_int64, words)) != _RETURNED_NONE:
+        raise raised_exception(exception.value)
+
+
 def reraise(context: BaseContext, builder: ir.IRBuilder, address: ir.Value) -> None:
     """In code that Numba is generating, raise what another Numba function has raised."""
     raised = builder.inttoptr(address, callconv.excinfo_ptr_t)
@@ -179,30 +205,111 @@ class Lowered(NamedTuple):
     holds_addresses: bool
 
 
-def lower(function: Callable[..., object], arguments: Sequence[types.Type], result: types.Type) -> Lowered:
-    """What Numba makes of a Python function, short of machine code."""
+@cache
+def compile_inline(function: Callable[..., object], arguments: tuple[types.Type, ...], result: types.Type) -> Any:
+    """Numba's `CompileResult` for a function that only other compiled code calls."""
     flags = compiler.Flags()
     flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_compile = flags.nrt = flags.forceinline = True
     flags.error_model = "numpy"
     contexts = cpu_target.typing_context, cpu_target.target_context
-    compiled = compiler.compile_extra(*contexts, function, tuple(arguments), result, flags, {})
+    return compiler.compile_extra(*contexts, function, arguments, result, flags, {})
+
+
+def lower(function: Callable[..., object], arguments: Sequence[types.Type], result: types.Type) -> Lowered:
+    """What Numba makes of a Python function, short of machine code."""
+    compiled = compile_inline.__wrapped__(function, tuple(arguments), result)
     holds_addresses = compiled.library.has_dynamic_globals  # asking also links in the function's callees
     return Lowered(compiled.library.get_llvm_str(), compiled.fndesc.llvm_func_name, holds_addresses)
 
 
-def result_type(function: Callable[..., object], arguments: Sequence[types.Type]) -> types.Type:
-    """What Numba would have a Python function return, from type inference alone. Raises NumbaError."""
-    flags, contexts = compiler.Flags(), (cpu_target.typing_context, cpu_target.target_context)
-    cpu_target.options.parse_as_flags(flags, {"nopython": True})
-    with global_compiler_lock, ConfigStack().enter(flags):
-        state = compiler.Compiler(*contexts, None, tuple(arguments), None, flags, {}).state
+TRY_FUNCTIONS = mark_try_block, end_try_block, exception_check, exception_match
+LENGTHS_OF_ITERATORS = (inline_closurecall.length_of_iterator,)  # as an array comprehension asks for them
+ADDRESS_PREFIX = "numba.dynamic.globals"  # of a global that holds an address in this process
+
+
+def _flags(options: Mapping[str, object]) -> compiler.Flags:
+    flags = compiler.Flags()
+    cpu_target.options.parse_as_flags(flags, {"nopython": True, **options})
+    return flags
+
+
+@contextmanager
+def compiling(function: Dispatcher) -> Iterator[None]:
+    """With the same flags as Numba would have, we get the overloads that it has compiled already."""
+    with global_compiler_lock, ConfigStack().enter(_flags(function.targetoptions)):
+        cpu_target.target_context.refresh()
+        yield
+
+
+def typed_ir(
+    function: Callable[..., object],
+    arguments: tuple[types.Type, ...],
+    result: types.Type | None,
+    options: Mapping[str, object],
+    declared: Mapping[str, types.Type],
+) -> Any:
+    """The state of Numba's compiler after it has typed a function, and before it makes any loop parallel.
+
+    None for a function with a `with` block, which Numba compiles in pieces.
+    """
+    flags = _flags(options) if options else ConfigStack().top().copy()
+    with ConfigStack().enter(flags):
+        contexts = cpu_target.typing_context, cpu_target.target_context
+        state = compiler.Compiler(*contexts, None, arguments, result, flags, dict(declared)).state
         state.func_id, state.lifted, state.lifted_from = FunctionIdentity.from_function(function), (), None
         passes = compiler.DefaultPassBuilder.define_untyped_pipeline(state)
-        passes.add_pass(NopythonTypeInference)
+        for name in "NopythonTypeInference", "PreLowerStripPhis", "InlineOverloads", "NopythonRewrites":
+            passes.add_pass(getattr(typed_passes, name))
         passes.finalize()
         ExtractByteCode().run_pass(state)
-        passes.run(state)
-    return state.return_type
+        try:
+            passes.run(state)
+        except compiler._EarlyPipelineCompletion:
+            return None
+    return state
+
+
+def chosen_overload(callee: types.Type, arguments: tuple[types.Type, ...]) -> Dispatcher | None:
+    """The implementation that `@overload` has compiled for a call."""
+    for template in getattr(callee, "templates", ()):
+        if entry := getattr(template, "_compiled_overloads", {}).get(arguments):
+            found = (x for x, _ in template._impl_cache.values() if x is not None and arguments in x.overloads)
+            return next((x for x in found if x.overloads[arguments].entry_point is entry), None)
+    return None
+
+
+def _users(candidates: Iterable[object]) -> list[object]:
+    functions = [getattr(template, "_overload_func", template) for template in candidates]
+    return [x for x in functions if x.__module__.split(".")[0] not in ("numba", "nbdiff")]
+
+
+def users_overloads(function: object) -> list[object]:
+    """What users have registered as a function's implementations."""
+    entries = [kind for key, kind in templates.builtin_registry.globals if key is function]
+    return _users(template for kind in entries for template in getattr(kind, "templates", ()))
+
+
+def users_attributes(names: Container[str]) -> list[object]:
+    return _users(x for x in templates.builtin_registry.attributes if getattr(x, "_attr", None) in names)
+
+
+def is_opaque(function: Dispatcher, signature: Signature) -> bool:
+    """Whether a function is a generator, or has a block that runs in Python."""
+    compiled = function.overloads.get(signature.args)
+    return isinstance(signature.return_type, types.Generator) or bool(compiled and compiled.lifted)
+
+
+@contextmanager
+def lowering() -> Iterator[tuple[BaseContext, Callable[[], list[llvm.ModuleRef]]]]:
+    """A context in which to write LLVM IR, and a function that gives the modules that the IR has come to call."""
+    base = cpu_target.target_context
+    context = base.subtarget(
+        enable_nrt=True, enable_boundscheck=True, error_model=callconv.create_error_model("numpy", base)
+    )
+    library = context.codegen().create_library("nbdiff")
+    library.add_linking_library(numba.core.runtime.rtsys.library)
+    with context.push_code_library(library):
+        yield context, lambda: [x._get_module_for_linking() for x in dict.fromkeys(library._linking_libraries)]
 
 
 def compiled_address(function: Dispatcher, arguments: tuple[types.Type, ...]) -> int:

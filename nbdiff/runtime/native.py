@@ -110,6 +110,15 @@ def run_passes(module: llvm.ModuleRef, names: Sequence[str]) -> None:
     manager.run(module, llvm.create_pass_builder(_machine(), llvm.create_pipeline_tuning_options()))
 
 
+def optimise(module: llvm.ModuleRef) -> None:
+    """LLVM's whole pipeline, loop vectoriser included."""
+    module.triple, module.data_layout = target().triple, str(_machine().target_data)
+    options = llvm.create_pipeline_tuning_options(speed_level=3)
+    options.loop_vectorization, options.slp_vectorization = True, False
+    passes = llvm.create_pass_builder(_machine(), options)
+    passes.getModulePassManager().run(module, passes)
+
+
 def object_code(module: llvm.ModuleRef) -> bytes:
     return _machine().emit_object(module)
 

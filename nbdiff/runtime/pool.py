@@ -161,5 +161,5 @@ def _library() -> native.Library:
     return library
 
 
-def parallel_address() -> int:
-    return _library()["parallel"]
+def address(name: str) -> int:
+    return _library()[name]

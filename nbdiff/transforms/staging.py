@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import optree
@@ -10,11 +12,20 @@ import optree
 from nbdiff.core.graph import Graph
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import Spec
-from nbdiff.core.tensor import Tensor, operand, snapshot, value_of
+from nbdiff.core.tensor import Tensor, TensorLike, operand, snapshot, value_of
 from nbdiff.core.tracer import Tracer
 from nbdiff.core.variable import trainable_flags
 
 FlatFunction = Callable[..., Sequence[Tensor]]
+FirstValues = Sequence[Callable[[], Tensor] | None]  # of the arguments, for an op whose shape depends on them
+
+
+def given(values: Sequence[TensorLike]) -> FirstValues:
+    return [partial(operand, x) for x in values]
+
+
+def first_rows(arrays: Sequence[Tensor]) -> FirstValues:
+    return [partial(x.__getitem__, 0) if len(x) else None for x in arrays]
 
 
 class Flattened:
@@ -37,10 +48,12 @@ class Staged:
     the Variables that any of the functions assigns, and `hidden` those of all else that they read.
     """
 
-    def __init__(self, functions: Sequence[FlatFunction], specs: Sequence[Spec], created_are_local: bool) -> None:
+    def __init__(
+        self, functions: Sequence[FlatFunction], specs: Sequence[Spec], created_are_local: bool, first: FirstValues = ()
+    ) -> None:
         results, assigned = [], []  # for each function
         with Tracer(created_are_local, of_user=True) as tracer:
-            arguments = [tracer.new_input(spec).payload for spec in specs]
+            arguments = [tracer.new_input(spec, value).payload for spec, value in zip_longest(specs, first)]
             for function in functions:
                 outs = function(*(var.as_tensor() for var in arguments))
                 results.append([tracer.var(value_of(out)) for out in outs])
@@ -85,7 +98,7 @@ class Staged:
         return outputs[len(self.written) :]
 
 
-def stage(functions: Sequence[FlatFunction], specs: Sequence[Spec]) -> Staged:
+def stage(functions: Sequence[FlatFunction], specs: Sequence[Spec], first: FirstValues = ()) -> Staged:
     """Trace functions. If they create Variables, trace again: those made again are local, and the others persist."""
-    staged = Staged(functions, specs, created_are_local=False)
-    return Staged(functions, specs, created_are_local=True) if staged.is_first_call else staged
+    staged = Staged(functions, specs, created_are_local=False, first=first)
+    return Staged(functions, specs, created_are_local=True, first=first) if staged.is_first_call else staged

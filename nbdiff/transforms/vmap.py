@@ -19,7 +19,7 @@ from nbdiff.core.tensor import Tensor, operand
 from nbdiff.core.tracer import trace
 from nbdiff.kernels.toolkit.rule_helpers import cast, move_axis, with_batch
 from nbdiff.ops.arguments import one_axis, tensor
-from nbdiff.transforms.staging import Flattened, stage
+from nbdiff.transforms.staging import Flattened, first_rows, stage
 from nbdiff.transforms.wrappers import transform
 
 
@@ -127,7 +127,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
             return f(*one[0], **one[1])
 
         example = Flattened(on_example, tensor)
-        staged = stage([example], [example_spec(x) for x in inputs])
+        staged = stage([example], [example_spec(x) for x in inputs], first_rows(inputs))
         if staged.written:
             raise TracingError(
                 f"{name_of(f)} assigns a Variable or draws random numbers, which under vmap would happen once for "

@@ -39,3 +39,9 @@ def test_fit_ode_agrees_with_scipy_alone(monkeypatch, capsys, tmp_path):
 def test_garch_recovers_the_parameters_that_it_simulated(monkeypatch, capsys, tmp_path):
     example = run("garch.py", monkeypatch, "--plot", tmp_path / "fit.png")
     assert_allclose(printed(capsys, 3), example["TRUE"], atol=0.03)
+
+
+def test_seismic_recovers_the_speed(monkeypatch, tmp_path):
+    truth, found = run("seismic.py", monkeypatch, "--plot", tmp_path / "speed.png")["speeds"]
+    assert np.linalg.norm(found - truth) < 0.1 * np.linalg.norm(0.5 - truth)
+    assert (tmp_path / "speed.png").stat().st_size

@@ -2,18 +2,18 @@ import importlib.util
 import inspect
 import itertools
 import math
+import os
 import pickle
 import random
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from numba import njit
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nbdiff as nd
 from benchmarks import njit_models
+from support import loop_programs
 
 MODELS = njit_models.models()
 
@@ -331,45 +331,42 @@ def steps(duration):
 def test_the_shape_of_a_result_may_depend_on_a_float():
     op = nd.from_numba(steps)
     assert [op(2.5).shape, op(3.5).shape, nd.jit(lambda: op(4.5))().shape] == [(2,), (3,), (4,)]
+    compiled = nd.jit(op)
+    assert compiled(5.5).shape == (5,)
     with pytest.raises(ValueError, match="shape"):
-        nd.jit(op)(5.5)
+        compiled(6.5)
 
 
 @njit
-def medians(x):
-    return np.median(x)
+def partial_sums(ratios):
+    terms = [1.0]
+    while terms[-1] > 1e-3:  # which never ends for ratios of 1
+        terms.append(terms[-1] * ratios[0])
+    return np.cumsum(np.array(terms))
+
+
+def test_a_function_never_runs_on_invented_inputs():
+    op, ratios = nd.from_numba(partial_sums), np.full((3, 1), 0.5)
+    expected = partial_sums(ratios[0])
+    assert_allclose(nd.jit(lambda x: op(x / 2))(2 * ratios[0]), expected)
+    assert_allclose(nd.jit(nd.vmap(op))(ratios), [expected] * 3)
+    assert_allclose(nd.jit(lambda x: nd.scan(lambda _, row: (None, op(row)), None, x)[1])(ratios), [expected] * 3)
+    assert_allclose(nd.jit(nd.register_op("user_partial_sums", partial_sums))(ratios[0]), expected)
+
+
+@njit
+def eigenvalues(x):
+    return np.linalg.eigvals(np.diag(x))[0]
+
+
+@njit
+def reads_bits(x):
+    return x[0] * x.view(np.int64)[0]
 
 
 @njit
 def draws(x):
     return x[0] * random.random()
-
-
-@njit
-def rounds_in_place(x):
-    np.floor(x, x)
-
-
-ROOTS = (1j, -1j)
-
-
-@njit
-def reads_complex(x):
-    return x[0] * abs(ROOTS[0])
-
-
-@njit
-def stores_in_integers(x):
-    np.zeros(1, np.int64)[0] = x[0]
-    return x[0]
-
-
-@njit
-def catches(x):
-    try:
-        return x[0]
-    except Exception:
-        return 0.0
 
 
 @njit
@@ -380,13 +377,10 @@ def imagines(x):
 @pytest.mark.parametrize(
     ("f", "what"),
     [
-        (medians, "np.median"),
-        (catches, "try"),
+        (eigenvalues, "eigvals"),
+        (reads_bits, "view"),
         (imagines, "imag|complex"),
-        (reads_complex, "complex"),
         (draws, "random.seed"),
-        (rounds_in_place, "output argument"),
-        (stores_in_integers, "integers"),
     ],
 )
 def test_what_cannot_be_handled_raises_with_its_line(f, what):
@@ -404,13 +398,12 @@ def imported(path):
     return module
 
 
-def test_a_file_that_was_edited_after_its_import_is_refused(tmp_path):
+def test_a_file_that_was_edited_after_its_import_does_not_mislead(tmp_path):
     path, text = tmp_path / "edited.py", "import numba\n@numba.njit\ndef f(x):\n return x {} 2\n"
     path.write_text(text.format("*"))
     f = imported(path).f
     path.write_text(text.format("**"))
-    with pytest.raises(nd.GradientError, match="has changed"):
-        nd.grad(f)(1.0)
+    assert nd.grad(f)(3.0) == 2
 
 
 def test_the_users_module_is_left_alone():
@@ -419,48 +412,67 @@ def test_the_users_module_is_left_alone():
     assert vars(njit_models) == before
 
 
-NUMBERS = st.recursive(
-    st.sampled_from(["s", "x[i]", "x[j]", "w[i]", "w[j - 1]", "0.7"]),
-    lambda inner: st.builds(
-        str.format,
-        st.sampled_from(
-            [
-                "({} + {})",
-                "({} * {})",
-                "(math.sin({}) - {})",
-                "({} / (2 + np.cos({})))",
-                "({1} if {0} > 0.123 else -{0})",
-            ]
-        ),
-        inner,
-        inner,
-    ),
-    max_leaves=4,
-)
-STATEMENTS = st.builds(
-    str.format,
-    st.sampled_from(
-        [
-            "s = np.tanh({})",
-            "s += 0.1 * np.tanh({})",
-            "w[j] = np.tanh({})",
-            "w[i] -= np.tanh({})",
-            "w[1:] = np.tanh(w[:-1] + {})",
-            "s = max(s, np.tanh({}) + 0.0123)",
-            "if {} > 0.917: continue",
-            "if {} < -0.813: break",
-            "if {} > 1.531: return s + w[0]",
-        ]
-    ),
-    NUMBERS,
-)
+@pytest.mark.parametrize("seed", range(int(os.environ.get("NBDIFF_TEST_LOOPS", 4))))
+def test_random_loop_programs(seed):
+    if not loop_programs.check(seed):
+        pytest.skip("the input is too close to a kink")
 
 
-@settings(max_examples=6)
-@given(st.lists(STATEMENTS, min_size=4, max_size=7))
-def test_random_loop_programs(tmp_path_factory, body):
-    head = "import math, numba, numpy as np\n@numba.njit\ndef f(x):\n s, w = 0.25, np.zeros(4)\n"
-    loops = " for i in range(4):\n  for j in range(i + 1):\n"
-    path = tmp_path_factory.mktemp("programs") / "program.py"
-    path.write_text(head + loops + "".join(f"   {line}\n" for line in body) + " return s + np.sum(w * x)\n")
-    assert_both_modes(imported(path).f, np.array([0.31, -0.72, 0.94, 0.46]))
+@njit
+def bisect(a):
+    low, high = 0.0, 10.0
+    for _ in range(60):
+        middle = (low + high) / 2
+        low, high = (low, middle) if middle * middle > a else (middle, high)
+    return low
+
+
+def test_a_result_that_only_branches_reach_warns():
+    with pytest.warns(UserWarning, match="custom_root"):
+        assert nd.grad(bisect)(4.0) == 0
+
+
+def test_an_ndarray_that_is_filled_keeps_its_derivative_in_ops():
+    def f(x, part):
+        with pytest.warns(UserWarning, match="NumPy alone"):
+            nd.from_numba(doubles_into)(x, out := np.zeros(1))
+        return np.sum(part(out) * x)
+
+    assert nd.grad(f)(3.0, lambda out: out) == 12
+    with pytest.raises(nd.GradientError, match="view"):
+        nd.grad(f)(3.0, lambda out: out[:1])
+
+
+def test_a_tensor_is_an_array_to_numba_unless_it_is_tracked():
+    assert_array_equal(cube(nd.asarray([1.0, 2.0])), [1, 8])
+    assert element(nd.Variable([1.0, 2.0]), 1) == 2
+    for transform in nd.grad, nd.jit:
+        with pytest.raises(nd.TracingError, match=r"nd\.from_numba"):
+            transform(lambda x: element(x, 0))(np.ones(2))
+
+
+@njit
+def nested(x, n):
+    return x if n == 0 else math.sin(nested(x, n - 1))
+
+
+def test_recursion_that_would_overflow_the_stack_raises():
+    assert_allclose(nd.grad(nested)(0.5, 2), math.cos(0.5) * math.cos(math.sin(0.5)))
+    with pytest.raises(RecursionError):
+        nd.grad(nested)(0.5, 10**8)
+
+
+@njit
+def keeps_numbas_semantics(x, data):
+    a, items, best = x.copy(), [x[0]], -np.inf
+    a[1:] += a[:-1]  # which Numba runs in order, unlike NumPy
+    same = items
+    items += [x[1]]
+    np.asarray(a, np.float32)[0] = 0
+    for value in data:
+        best = max(best, value * x[2])
+    return a[0] * a[-1] + sum(same) * best + x[0] * (data[0] == np.float32(0.1))
+
+
+def test_the_function_is_the_one_that_numba_runs():
+    assert_both_modes(keeps_numbas_semantics, np.array([1.0, 2.0, 4.0]), np.array([0.1, np.nan, 2.0], "f4"))

@@ -52,7 +52,12 @@ def assert_backward_agrees_with_differences(op, inputs, params, forward):
     cotangents = [np.asarray(rng.normal(size=y.shape), y.dtype) for y in outs]
     gradients = native(op.backward(needed, **params))(*cotangents, *outs, *inputs)
     assert tuple(gradient is not None for gradient in gradients) == needed
-    if op.name in ("lu_solve", "log_determinant", "pseudo_inverse"):  # their values do not read the matrix
+    if op.name in (
+        "lu_solve",
+        "log_determinant",
+        "pseudo_inverse",
+        "lower_power",
+    ):  # another operand depends on the first
         _, pull = nd.vjp(lambda a: op(a, *inputs[1:], **params), inputs[0])
         return assert_allclose(gradients[0], pull(tuple(cotangents) if op.multiple else cotangents[0])[0], 1e-9, 1e-12)
     steps = [

@@ -118,10 +118,9 @@ def test_kernels_with_explicit_signatures(shape):
     assert_allclose([value, *pullback(Y)], [X, Y])
 
 
-def test_a_kernel_that_fails_on_the_trial_says_how_to_avoid_it():
+def test_a_kernel_runs_only_on_what_it_is_given(mode):
     op = nd.register_op("user_pole", numba.njit(lambda x: 1 / (x - 1)))
-    with pytest.raises(ZeroDivisionError, match="shape="):
-        op(3.0)
+    assert mode(op)(3.0) == 0.5
 
 
 def test_a_result_of_the_wrong_shape_raises():

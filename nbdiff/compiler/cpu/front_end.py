@@ -32,20 +32,20 @@ def _compile(kernel: Dispatcher, argument_types: Sequence[types.Type], returned:
     return lowered
 
 
-def _keep_only(module: llvm.ModuleRef, name: str) -> None:
+def keep_only(module: llvm.ModuleRef, name: str) -> None:
     for symbol in (*module.functions, *module.global_variables):
         if not symbol.is_declaration and symbol.name != name:
             symbol.linkage = "internal"
     native.run_passes(module, ["global_dead_code_eliminate"])
 
 
-def _pack(module: llvm.ModuleRef) -> bytes:
+def pack(module: llvm.ModuleRef) -> bytes:
     symbols = (*module.functions, *module.global_variables)
     missing = [symbol.name for symbol in symbols if symbol.is_declaration and not symbol.name.startswith("llvm.")]
     return json.dumps(missing).encode() + b"\n" + native.object_code(module)
 
 
-def _load(packed: bytes, name: str) -> int:
+def load(packed: bytes, name: str) -> int:
     missing, code = packed.split(b"\n", 1)
     library = native.link(code, [name], {symbol: _resolve(symbol) for symbol in json.loads(missing)})
     native.keep_forever(library)
@@ -80,14 +80,14 @@ def scalar_code(kernel: Dispatcher, dtypes: tuple[DType, ...], result: DType) ->
         tidy = ["sroa", "instruction_combine", "simplify_cfg"]
         with native.parsed(_scalar_text(kernel, dtypes, result)) as module:
             native.run_passes(module, ["always_inliner", *tidy, *tidy, "lower_switch", "instruction_namer"])
-            _keep_only(module, "scalar")
+            keep_only(module, "scalar")
             instructions = flatten(module.get_function("scalar"))
-            return json.dumps(instructions).encode() + b"\n" + (b"" if instructions else _pack(module))
+            return json.dumps(instructions).encode() + b"\n" + (b"" if instructions else pack(module))
 
     instructions, packed = native.cached(_key(kernel, dtypes, result), build).split(b"\n", 1)
     if packed:
         return ScalarCode.external(
-            f"kernel_{digest(packed)}", len(dtypes), element_type(result), _load(packed, "scalar")
+            f"kernel_{digest(packed)}", len(dtypes), element_type(result), load(packed, "scalar")
         )
     return ScalarCode([ScalarInstruction.from_json(*fields) for fields in json.loads(instructions)])
 
@@ -104,7 +104,7 @@ def array_kernel(kernel: Dispatcher, argument_types: tuple[types.Type, ...]) -> 
         text, name, _ = _compile(kernel, argument_types, types.none)
         with native.parsed(text) as module:
             module.get_function(name).name = "kernel"
-            _keep_only(module, "kernel")
-            return _pack(module)
+            keep_only(module, "kernel")
+            return pack(module)
 
-    return _load(native.cached(_key(kernel, *map(str, argument_types)), build), "kernel")
+    return load(native.cached(_key(kernel, *map(str, argument_types)), build), "kernel")

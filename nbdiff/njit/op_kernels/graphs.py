@@ -23,6 +23,7 @@ from nbdiff.njit.op_kernels.extents import Cores, Extents
 from nbdiff.njit.op_kernels.moves import moves_of
 from nbdiff.njit.op_kernels.source import Buffer, Expressions, Source, Value
 from nbdiff.runtime.abi import Dispatcher
+from nbdiff.tuning import HEAVY
 
 
 def write_graph(source: Source, graph: Graph, inputs: Sequence[Value], extents: Extents) -> list[Value]:
@@ -151,10 +152,21 @@ def write_scalars(source: Source, graph: Graph, inputs: Sequence[Value]) -> list
         assert isinstance(op, ElementwiseOp)
         dtypes, result = op.dtypes(*(var.spec for var in node.inputs), **node.params)
         arguments = ", ".join(value(var, dtype).name for var, dtype in zip(node.inputs, dtypes))
+        kernel = source.refer(_out_of_line(op.kernel) if op.cost > HEAVY else op.kernel)
         if check := op.check_for(dtypes):
             source.require([f"{source.refer(check.kernel)}({arguments})"], check.message, check.exception)
-        values[out] = Value(source.let(f"{scalar_type(result)}({source.refer(op.kernel)}({arguments}))"), result, 0)
+        values[out] = Value(
+            source.let(f"{scalar_type(result)}({kernel}({arguments}))"),
+            result,
+            0,
+        )
     return [value(var, var.spec.dtype) for var in graph.outputs]
+
+
+@cache
+def _out_of_line(kernel: Dispatcher) -> Dispatcher:
+    """LLVM's analysis of a loop can take minutes if a long hash is inlined into it."""
+    return internal(kernel.py_func)
 
 
 def _fold(source: Source, op: ReductionOp, x: Value, params: Params) -> Value:

@@ -40,7 +40,9 @@ class Buffer(Value):
 
     def part(self, index: Expressions) -> str:
         """A view, for a kernel to write to."""
-        return f"{self.name}[{tuple_of([*index, '...'])}]" if index else self.name
+        if index and len(index) == self.ndim:  # Numba would give a scalar
+            return f"{self.name}[{', '.join(index)} : {index[-1]} + 1].reshape(())"
+        return super().at(index)
 
     @property
     def value(self) -> Value:

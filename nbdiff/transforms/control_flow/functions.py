@@ -22,7 +22,7 @@ from nbdiff.kernels.toolkit.rule_helpers import cast, check_fits, common_dtype, 
 from nbdiff.ops.creation import asarray
 from nbdiff.ops.shapes import stack
 from nbdiff.transforms.control_flow import scan_op, while_op
-from nbdiff.transforms.staging import Flattened, Staged, stage
+from nbdiff.transforms.staging import Flattened, Staged, first_rows, given, stage
 from nbdiff.transforms.vmap import example_spec
 from nbdiff.transforms.wrappers import Function, transform
 
@@ -112,12 +112,12 @@ def _next_carry(old: Sequence[Tensor], structure: PyTreeSpec, new: object, of: s
 
 
 def _stage_loop(
-    functions: Sequence[Function], carry: Sequence[Tensor], rows: Sequence[Spec]
+    functions: Sequence[Function], carry: Sequence[Tensor], sequences: Sequence[Tensor]
 ) -> tuple[Staged, Graph, list[Tensor]]:
     """Trace a loop whose body is `functions[0]`. A Python scalar in the carry takes its dtype from the body."""
     specs = [x.spec.traced for x in carry]
     for _ in range(3 * len(specs) + 1):  # a carry widens at most from bool to int, to float, and to an array's dtype
-        staged = stage(functions, [*specs, *rows])
+        staged = stage(functions, [*specs, *map(example_spec, sequences)], [*given(carry), *first_rows(sequences)])
         found = [var.spec for var in staged.graph.outputs[len(staged.written) :]][: len(specs)]
         if found == specs:
             break
@@ -197,7 +197,7 @@ def scan(f: Function, init: Any, xs: Any = None, length: int | None = None, reve
         # The last iteration has the dtypes that a Python scalar in the carry settles on.
         stacked = [stack(ys[::-1] if reverse else ys, dtype=ys[-1].dtype) for ys in zip(*iterations)]
         return structure.unflatten(_own(carry)), ys_structure.unflatten(stacked)
-    staged, graph, carry = _stage_loop([body], carry, [example_spec(x) for x in sequences])
+    staged, graph, carry = _stage_loop([body], carry, sequences)
     counts = {"carries": len(staged.written) + carries, "scanned": len(sequences), "length": count}
     operands = staged.operands([*carry, *sequences])
     results = staged.finish(scan_op.scan(*operands, body=graph, **counts, reverse=bool(reverse)))

@@ -23,7 +23,7 @@ from nbdiff.core.variable import Variable
 from nbdiff.transforms.control_flow.regions import call
 from nbdiff.transforms.jit.guards import Guards
 from nbdiff.transforms.jit.signature import Signature, flatten, is_live
-from nbdiff.transforms.staging import Staged
+from nbdiff.transforms.staging import Staged, given
 from nbdiff.transforms.update import run_updating
 from nbdiff.transforms.wrappers import Wrapper, as_function
 
@@ -53,7 +53,7 @@ class Trace(Locking):
 
         super().__init__()  # the lock keeps one thread's update from undoing another's
         self.name, self.guards = name_of(f), Guards(f, signature.leaves)
-        self.staged = staged = Staged([run], signature.specs, created_are_local)
+        self.staged = staged = Staged([run], signature.specs, created_are_local, given(signature.live))
         # A tensor that is being differentiated, and came through a dict or an attribute, is another one next time.
         if tracked := [x for x in staged.hidden if not isinstance(x, Variable) and current().tracks(x)]:
             staged.dependencies.append(lambda: all(map(current().tracks, tracked)))

@@ -1,0 +1,1 @@
+"""From the statements of a function to those of its derivatives."""

@@ -1,0 +1,1 @@
+"""The form in which `@njit` code is differentiated: typed statements in nested loops and branches."""
