@@ -100,13 +100,9 @@ class Fingerprint:
             return module, getattr(x, "__qualname__", None) or repr(x), overloads
         if isinstance(x, FunctionType):
             return self._of_function(self._frozen(x)), overloads
-        self._is_complete &= type(x).__module__.startswith("numpy") or (
-            is_versioned and hasattr(x, "_defn") and self._is_numbas(x)
-        )
-        return type(x).__name__, getattr(x, "__name__", "")
-
-    def _is_numbas(self, intrinsic: object) -> bool:
-        return getattr(intrinsic, "_defn").__module__.split(".")[0] in _VERSIONED  # noqa: B009
+        definition = getattr(x, "_defn", None)  # of an intrinsic
+        self._is_complete &= getattr(definition, "__module__", "").split(".")[0] in _VERSIONED
+        return getattr(definition, "__qualname__", "")
 
     def _of_function(self, function: FunctionType) -> object:
         code = function.__code__

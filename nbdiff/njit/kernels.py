@@ -148,7 +148,7 @@ class Kernels:
         function = callee.function
         if callee.is_the_users and isinstance(function, FunctionType):
             function = self.frozen(function)
-        return (typed := type_function(callee, function)), Flow(typed.blocks)
+        return (typed := type_function(callee, function)), Flow(typed.ir.blocks)
 
     def _callee(self) -> tuple[Callee, list[Type]]:
         given = [types.literal(x) if isinstance(x, str) else numba.typeof(x) for x in self._examples]

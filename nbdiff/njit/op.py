@@ -7,7 +7,6 @@ import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import optree
@@ -131,7 +130,7 @@ class _FromNumba:
                 )
 
 
-_known: WeakKeyDictionary[Any, _FromNumba] = WeakKeyDictionary()
+_op_for = functools.cache(_FromNumba)  # its native code is never unloaded, so there is nothing to gain by forgetting it
 
 
 def from_numba(f: Any) -> Callable[..., Any]:
@@ -143,6 +142,4 @@ def from_numba(f: Any) -> Callable[..., Any]:
         return f
     if not is_jitted(f):
         raise TypeError(f"from_numba takes a function decorated with @numba.njit, not {type(f).__name__}")
-    if f not in _known:
-        _known[f] = _FromNumba(f)
-    return _known[f]
+    return _op_for(f)

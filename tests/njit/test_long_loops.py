@@ -36,7 +36,24 @@ def scalars(x, steps):
     return y
 
 
-@pytest.mark.parametrize("f", [in_place, new_arrays, scalars])
+def overwritten_weights(x, steps):
+    """The weights are read in the deepest loop, so stores to them are undone, also where a segment is run again."""
+    weights, y = np.ones(len(x)), 0.0
+    for _ in range(2):
+        for i in range(len(x)):
+            for j in range(i):
+                y += weights[j] * x[i] * x[j] / 1e4
+    for t in range(steps):
+        for i in range(len(x)):
+            y += 1e-7 * math.sin(y * x[i])
+            weights[i] = t
+    for i in range(len(x)):
+        weights[i] = -1.0
+        y += 0 * x[i]
+    return y
+
+
+@pytest.mark.parametrize("f", [in_place, new_arrays, scalars, overwritten_weights])
 def test_a_checkpointed_loop_agrees_with_finite_differences(f):
     f, (x, direction) = njit(f), np.random.default_rng(0).uniform(0.5, 1, (2, 100))
     value, gradient = nd.value_and_grad(f)(x, 50_000)

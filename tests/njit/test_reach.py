@@ -254,8 +254,10 @@ def pairs(x):
     total, most = 0.0, np.empty(len(x))
     for i in prange(len(x)):
         most[i] = x[i] * x[0]
-        for j in range(i):
-            total -= math.sin(x[i] * x[j])
+        inner = 0.0
+        for j in prange(i):
+            inner += x[i] * x[j]
+        total -= math.sin(inner / 9)
     return total + np.sum(most * x)
 
 

@@ -190,9 +190,10 @@ class _Adjoint:
     def _unless_zero(self, loop: For) -> Block:
         """A zero beats any factor, so a reversed loop that starts from nothing but zeros can be skipped."""
         statements, shadows = list(walk(loop.body)), set(self.shadow.temps.values())
-        if has_loops(loop.body) or any(
+        has_sources = any(
             isinstance(x, Foreign | Load) and not is_pure(x) and shadows.intersection(x.args) for x in statements
-        ):
+        )
+        if has_sources or has_loops(loop.body) or any(isinstance(x, Store) and not x.adds for x in statements):
             return [loop]
         read = {x.cell for x in statements if isinstance(x, Get)}
         if not (seeds := [cell for cell in cells_entering(loop.body) if cell in read]):
@@ -204,7 +205,7 @@ class _Adjoint:
         return b.block
 
     def _outer_loop(self, loop: Loop) -> Sweeps:
-        plain, arrays = self._loop(loop), arrays_to_restore(loop, self.memory)
+        plain, arrays = self._loop(loop), arrays_to_restore(loop, self.memory, self._undone)
         if arrays is None or not any(isinstance(x, Keep) for x in walk(plain.forward)):
             return plain
         if isinstance(loop, While):

@@ -8,7 +8,7 @@ been run again. A loop that stays within the budget has one segment, and nothing
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -31,6 +31,7 @@ from nbdiff.njit.ir.statements import (
     OnTape,
     Role,
     Set,
+    Statement,
     Temp,
     While,
     cells_entering,
@@ -43,7 +44,7 @@ from nbdiff.njit.ir.values import is_reference
 from nbdiff.tuning import STRIP_LENGTH
 
 
-def arrays_to_restore(loop: Loop, memory: Memory) -> list[Name] | None:
+def arrays_to_restore(loop: Loop, memory: Memory, undone: Collection[Statement]) -> list[Name] | None:
     """Those that an iteration may read, and that do not stay as they are. None if the loop cannot be run again."""
     statements = list(walk(loop.body))
     local = {out for statement in statements for out in statement.outs}
@@ -56,6 +57,7 @@ def arrays_to_restore(loop: Loop, memory: Memory) -> list[Name] | None:
         for x in statements
         if isinstance(x, Load) or (isinstance(x, Foreign) and not x.is_view and x.role is not Role.BLANK)
     ]
+    readers += [x for x in statements if x in undone]  # such a store reads what it overwrites
     read = {root for x in readers for arg in (*x.args, *written_by(x)) for root in memory.roots[arg]}
     found = []
     for name in entering:

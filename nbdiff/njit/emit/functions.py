@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import singledispatchmethod
+from functools import cache, singledispatchmethod
+from itertools import accumulate
+from typing import NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -23,6 +25,13 @@ WORD, BYTE = cgutils.intp_t, cgutils.int8_t
 SUM = "reassoc", "nsz"  # cotangents may be added in any order, which lets a loop vectorise
 
 
+class Layout(NamedTuple):
+    """Of one row of a record."""
+
+    offsets: dict[Temp, int]
+    size: int
+
+
 class _DistinctNode(ir.MDValue):
     def descr(self, text: list[str]) -> None:
         text.append("distinct !{}\n")
@@ -34,6 +43,8 @@ class Unit:
     def __init__(self, context: BaseContext, memory: Memory) -> None:
         self.context, self.memory, self.module = context, memory, context.create_module("kernel")
         self.functions: dict[s.Function, ir.Function] = {}
+        self.size_of = cache(lambda kind: context.get_abi_sizeof(context.get_data_type(kind)))
+        self.layout = cache(self._layout)
         self._tags: dict[Name | None, ir.MDValue] = {}
 
     def tag(self, array: Temp | None) -> ir.MDValue:
@@ -43,6 +54,11 @@ class Unit:
             kind = add([f"group {len(self._tags)}", add(["nbdiff"]), WORD(0)])
             self._tags[group] = add([kind, kind, WORD(0)])
         return self._tags[group]
+
+    def _layout(self, record: s.Record) -> Layout:
+        columns = sorted(record.temps, key=lambda x: -min(8, self.size_of(x.type)))  # which keeps them aligned
+        offsets = list(accumulate((self.size_of(x.type) for x in columns), initial=0))
+        return Layout(dict(zip(columns, offsets)), offsets[-1])
 
     def distinct_node(self) -> ir.MDValue:
         return _DistinctNode(self.module, [], str(len(self.module.metadata)))
@@ -211,7 +227,7 @@ class Writer:
     def _allocate(self, statement: s.Allocate) -> None:
         context, builder, kind = self.context, self.builder, statement.outs[0].type
         shape, array = list(map(self.value, statement.args)), context.make_array(kind)(context, builder)
-        itemsize = WORD(context.get_abi_sizeof(context.get_data_type(kind.dtype)))
+        itemsize = WORD(self.unit.size_of(kind.dtype))
         size, meminfo = self.product([itemsize, *shape]), None
         if statement.on_tape:
             data = builder.inttoptr(self.on_tape("reserve", size), array.data.type)
@@ -266,13 +282,9 @@ class Writer:
 
     # The tape
 
-    def _size(self, x: Temp) -> int:
-        return self.context.get_abi_sizeof(self.context.get_data_type(x.type))
-
     def _slot(self, record: s.Record, x: Temp) -> ir.Value:
         builder, (address, rows, row) = self.builder, map(self.value, record.place)
-        columns = sorted(record.temps, key=lambda x: -min(8, self._size(x)))  # which keeps them aligned
-        start = builder.mul(rows, WORD(sum(map(self._size, columns[: columns.index(x)]))))
+        start = builder.mul(rows, WORD(self.unit.layout(record).offsets[x]))
         column = builder.gep(builder.inttoptr(address, BYTE.as_pointer()), [start])
         return builder.gep(
             builder.bitcast(column, self.context.get_data_type(x.type).as_pointer()), [row], inbounds=True
@@ -280,7 +292,7 @@ class Writer:
 
     @write.register
     def _reserve(self, statement: s.Reserve) -> None:
-        size = self.product([self.value(statement.args[0]), WORD(sum(map(self._size, statement.record.temps)))])
+        size = self.product([self.value(statement.args[0]), WORD(self.unit.layout(statement.record).size)])
         builder, words = self.builder, self.builder.bitcast(self.tape, WORD.as_pointer())
         top, limit, used = (builder.gep(words, [WORD(k)]) for k in (tape.TOP, tape.LIMIT, tape.USED))
         start, padded = builder.load(top), builder.and_(builder.add(size, WORD(15)), WORD(-16))

@@ -61,6 +61,7 @@ def array_like(kind: Type, layout: str = "") -> Type:
 class Builder:
     def __init__(self) -> None:
         self.block: Block = []
+        self.is_in_prange = False  # as in Numba, only the outermost one is parallel
         self._computed: ChainMap[Hashable, Temps] = ChainMap()
         self._contents: dict[Cell, Temp] = {}  # as far as they are known here
 

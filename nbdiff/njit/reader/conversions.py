@@ -13,6 +13,7 @@ from nbdiff.njit.ir import operations
 from nbdiff.njit.ir.builder import FALSE, TRUE, ZERO, Builder, constant
 from nbdiff.njit.ir.statements import Cell, Foreign, Operation, Origin, Role, Rule, Temp, Temps
 from nbdiff.njit.ir.values import Value, is_reference, is_scalar, leaf_types, parts_of
+from nbdiff.runtime.abi import as_dtype
 
 
 def foreign(
@@ -42,7 +43,7 @@ def literal(b: Builder, kind: Type, value: object) -> Value:
     if not (leaves := leaf_types(kind)):
         return Value(kind)
     if is_scalar(kind) and isinstance(value, int | float | complex | np.number | np.bool_):
-        return Value(kind, (constant(value.item() if isinstance(value, np.generic) else value, leaves[0]),))
+        return Value(kind, (constant(np.array(value).astype(as_dtype(leaves[0])).item(), leaves[0]),))
     if not any(map(is_reference, leaves)) and not isinstance(kind, types.UnicodeType):
         return b.compute(operations.constant(kind, value), [], repr(value))
     return foreign(b, operations.constant(kind, value), [], Role.CONSTANT)

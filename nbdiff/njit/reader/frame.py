@@ -131,11 +131,14 @@ class Frame(ABC):
         b = self.b
         start, count = b.get(cursor.position), cursor.over.count()
         self._rounds[header] = None
+        is_parallel = cursor.over.is_prange and not b.is_in_prange
+        b.is_in_prange |= is_parallel
         with b.loop(b.apply(operator.sub, count, start)) as index:
             cursor.step = b.plus(start, index), TRUE
             self._block(header)
         del self._rounds[header]
-        if cursor.over.is_prange and isinstance(loop := b.block[-1], For):
+        if is_parallel and isinstance(loop := b.block[-1], For):
+            b.is_in_prange = False
             b.block.pop()
             b.add(*as_parallel(loop))
         b.set(cursor.position, count)

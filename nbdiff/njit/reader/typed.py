@@ -37,7 +37,7 @@ def is_the_users(function: object) -> bool:
 
 @dataclass(eq=False)
 class Typed:
-    blocks: Mapping[int, numba_ir.Block]
+    ir: numba_ir.FunctionIR
     types: Mapping[str, Type]
     signatures: Mapping[object, Signature]  # of each call, operator and assignment to an item
     result: Type
@@ -54,10 +54,16 @@ def type_function(callee: Callee, function: Callable[..., object]) -> Typed:
     if state is None:
         place = f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}"
         raise GradientError(f"nbdiff cannot differentiate a `with` block in @njit code (in the function at {place})")
-    flags, blocks = state.flags, state.func_ir.blocks
+    flags = state.flags
     is_parallel, checks_division = bool(options.get("parallel")), flags.error_model == "python"
     return Typed(
-        blocks, state.typemap, state.calltypes, state.return_type, is_parallel, bool(flags.fastmath), checks_division
+        state.func_ir,
+        state.typemap,
+        state.calltypes,
+        state.return_type,
+        is_parallel,
+        bool(flags.fastmath),
+        checks_division,
     )
 
 
@@ -81,6 +87,8 @@ class _Lowering(Lower):
     ) -> None:
         self.context, self.builder, self._values = context, builder, values
         self.fndesc = SimpleNamespace(typemap=typed.types, calltypes=typed.signatures)
+        self.pyapi, self.func_ir = context.get_python_api(builder), typed.ir
+        self._loc_notify_registry: list[object] = []
         self.debuginfo = SimpleNamespace(mark_location=lambda *_: None)
 
     def loadvar(self, name: str) -> ir.Value:
