@@ -161,10 +161,10 @@ class Kernels:
             raise TypeError(f"no signature of {self.name} takes arguments of the types {given}")
         return Callee(self.function.py_func, signature.args, signature.return_type, self.function), given
 
-    def _read(self, for_shapes: bool = False) -> _Primal:
+    def _primal(self, for_shapes: bool = False) -> _Primal:
         for _ in range(1 << 16):  # each attempt but the last finds another function that calls itself
             try:
-                return self._read_once(Reading(self.typed, self._active, self._recursive), for_shapes)
+                return self._attempt(Reading(self.typed, self._active, self._recursive), for_shapes)
             except Recursion:
                 continue
             except NumbaError as error:
@@ -173,7 +173,7 @@ class Kernels:
                 raise TypeError(f"Numba cannot compile {self.name} for these arguments:\n{error}") from None
         raise RecursionError(f"{self.name} calls too many recursive functions")
 
-    def _read_once(self, reading: Reading, for_shapes: bool) -> _Primal:
+    def _attempt(self, reading: Reading, for_shapes: bool) -> _Primal:
         b, (callee, given) = reading.b, self._callee()
         inputs = tuple(Temp(types.Array(numba.from_dtype(dtype), ndim, "C")) for dtype, ndim in self.kinds)
         leaves = [b.copy(x) if i in self.written else x if x.type.ndim else b.load(x, []) for i, x in enumerate(inputs)]
@@ -208,10 +208,10 @@ class Kernels:
         return None if kind == types.none else 0
 
     def _facts(self) -> dict[str, object]:
-        primal = self._read()
+        primal = self._primal()
         written = Memory(primal.function).last_write
         self.written = [i for i, x in enumerate(primal.inputs) if x in written]
-        shapes = self._read(for_shapes=True)
+        shapes = self._primal(for_shapes=True)
         _, needed = slice_for(shapes.function, shapes.outputs[0])
         return {
             "written": self.written,
@@ -223,7 +223,7 @@ class Kernels:
     def _differentiable(self, active: Mask, count: int | None) -> tuple[_Primal, list[int]]:
         """The function, read until all that is active has a rule, and the arguments that only branches see."""
         for _ in range(1 << 16):  # each attempt but the last looks into at least one more call
-            primal = self._read()
+            primal = self._primal()
             inputs, outputs = list(compress(primal.inputs, active)), list(compress(primal.outputs, self.has_derivative))
             activity = Activity(primal.function, inputs, outputs[:count])
             if not (obstacles := activity.obstacles()):
@@ -239,7 +239,7 @@ class Kernels:
 
     def _derived(self, mode: str, active: Mask) -> tuple[Function, list[int]]:
         if mode in ("value", "shapes"):
-            primal = self._read(for_shapes=mode == "shapes")
+            primal = self._primal(for_shapes=mode == "shapes")
             return slice_for(primal.function, primal.outputs[0])[0] if mode == "shapes" else primal.function, []
         primal, unreached = self._differentiable(active, count := 1 if mode == "gradient" else None)
         inputs, outputs = list(compress(primal.inputs, active)), list(compress(primal.outputs, self.has_derivative))

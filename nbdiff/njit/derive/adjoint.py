@@ -15,7 +15,14 @@ from numba import types
 
 from nbdiff.njit.derive import array_rules, scalar_rules
 from nbdiff.njit.derive.activity import Activity
-from nbdiff.njit.derive.checkpoints import Iteration, arrays_to_restore, as_while, checkpointed, on_tape
+from nbdiff.njit.derive.checkpoints import (
+    Iteration,
+    arrays_to_restore,
+    as_while,
+    checkpointed,
+    covers_an_array,
+    on_tape,
+)
 from nbdiff.njit.derive.records import Chain, Sweeps, connect, new_record, reserve
 from nbdiff.njit.derive.shadows import Shadows
 from nbdiff.njit.derive.undo import undone
@@ -211,7 +218,7 @@ class _Adjoint:
         if isinstance(loop, While):
             return self._checkpointed(loop, arrays)
         assert isinstance(loop, For)
-        if loop.parallel or (arrays and not has_loops(loop.body)):  # then the record is about as large as a snapshot
+        if loop.parallel or covers_an_array(loop) or (arrays and not has_loops(loop.body)):
             return plain
         b = Builder()
         runs = b.apply(operator.gt, loop.args[0], ZERO)

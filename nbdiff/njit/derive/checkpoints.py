@@ -32,6 +32,7 @@ from nbdiff.njit.ir.statements import (
     Role,
     Set,
     Statement,
+    Store,
     Temp,
     While,
     cells_entering,
@@ -71,6 +72,17 @@ def arrays_to_restore(loop: Loop, memory: Memory, undone: Collection[Statement])
             return None
         found += [name] * varies
     return found
+
+
+def covers_an_array(loop: Loop, indices: Sequence[Temp] = ()) -> bool:
+    """Whether a nest of loops has an element of some array for each iteration, so that its record is no larger."""
+    if not isinstance(loop, For):
+        return False
+    indices = (*indices, loop.index)
+    if has_loops(loop.body):
+        inner = [x for x in loop.body if has_loops([x])]
+        return all(isinstance(x, For) and covers_an_array(x, indices) for x in inner)
+    return any(isinstance(x, Load | Store) and set(indices) <= set(x.index) for x in loop.body)
 
 
 def part_of(loop: For, start: Temp, length: Temp) -> For:

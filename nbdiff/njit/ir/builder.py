@@ -184,6 +184,10 @@ class Builder:
         return self.compute(operations.overlap(a.type, b.type), [a, b], "overlap").temp
 
     def load(self, array: Temp, index: Sequence[Temp]) -> Temp:
+        """An element that has just been stored is the value itself, which the adjoint may not need to keep."""
+        last = next((x for x in reversed(self.block) if not isinstance(x, Compute | Load | Get | Set)), None)
+        if isinstance(last, Store) and not last.adds and last.args[:-1] == (array, *index):
+            return last.args[-1]
         self.add(Load((array, *index), (element := Temp(array.type.dtype),)))
         return element
 
