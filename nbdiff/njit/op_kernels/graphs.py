@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
+from llvmlite import ir
 from numba import types
-from numba.extending import overload
+from numba.extending import intrinsic, overload
 
 from nbdiff.compiler.simplify import simplify
 from nbdiff.core.graph import Graph, Var
@@ -22,7 +23,7 @@ from nbdiff.njit.generated import define, internal, numbered, scalar_type, tuple
 from nbdiff.njit.op_kernels.extents import Cores, Extents
 from nbdiff.njit.op_kernels.moves import moves_of
 from nbdiff.njit.op_kernels.source import Buffer, Expressions, Source, Value
-from nbdiff.runtime.abi import Dispatcher
+from nbdiff.runtime.abi import BaseContext, Dispatcher, Signature, TypingContext, cgutils
 from nbdiff.tuning import HEAVY
 
 
@@ -152,7 +153,7 @@ def write_scalars(source: Source, graph: Graph, inputs: Sequence[Value]) -> list
         assert isinstance(op, ElementwiseOp)
         dtypes, result = op.dtypes(*(var.spec for var in node.inputs), **node.params)
         arguments = ", ".join(value(var, dtype).name for var, dtype in zip(node.inputs, dtypes))
-        kernel = source.refer(_out_of_line(op.kernel) if op.cost > HEAVY else op.kernel)
+        kernel = source.refer(_out_of_line(op.kernel) if op.cost > HEAVY and result.kind in "iu" else op.kernel)
         if check := op.check_for(dtypes):
             source.require([f"{source.refer(check.kernel)}({arguments})"], check.message, check.exception)
         values[out] = Value(
@@ -164,9 +165,26 @@ def write_scalars(source: Source, graph: Graph, inputs: Sequence[Value]) -> list
 
 
 @cache
-def _out_of_line(kernel: Dispatcher) -> Dispatcher:
-    """LLVM's analysis of a loop can take minutes if a long hash is inlined into it."""
-    return internal(kernel.py_func)
+def _out_of_line(kernel: Dispatcher) -> Callable[..., object]:
+    """LLVM's analysis of a loop can take hours if a long hash is inlined into it."""
+    inner = internal(kernel.py_func)
+
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
+        compiled = inner.overloads[kinds := tuple(signature.args[0])]
+        context.add_linking_libs([compiled.library])
+        callee, values = (
+            context.declare_function(builder.module, compiled.fndesc),
+            cgutils.unpack_tuple(builder, args[0]),
+        )
+        return context.call_conv.call_function(builder, callee, signature.return_type, kinds, values, ["noinline"])[1]
+
+    def define(_: TypingContext, *kinds: types.Type) -> tuple[Signature, Callable[..., ir.Value]]:
+        inner.compile(kinds)
+        return inner.overloads[kinds].signature.return_type(types.StarArgTuple.from_types(kinds)), generate
+
+    return intrinsic(define)
 
 
 def _fold(source: Source, op: ReductionOp, x: Value, params: Params) -> Value:
