@@ -53,7 +53,7 @@ def arrays_to_restore(loop: Loop, memory: Memory, undone: Collection[Statement])
     entering: list[Name] = [*free_temps(loop.body), *cells_entering(loop.body)]
     if any(isinstance(x, Call) or (isinstance(x, Foreign) and x.has_effects) for x in statements):
         return None
-    readers = [
+    readers: list[Statement] = [
         x
         for x in statements
         if isinstance(x, Load) or (isinstance(x, Foreign) and not x.is_view and x.role is not Role.BLANK)
