@@ -34,6 +34,7 @@ from nbdiff.njit.ir.prune import prune
 from nbdiff.njit.ir.slicing import slice_for
 from nbdiff.njit.ir.statements import Allocate, Function, Origin, Temp, Temps
 from nbdiff.njit.ir.values import Value, is_scalar
+from nbdiff.njit.reader.conversions import definite
 from nbdiff.njit.reader.flow import Flow
 from nbdiff.njit.reader.functions import Reading, Recursion
 from nbdiff.njit.reader.sites import unsupported
@@ -178,7 +179,7 @@ class Kernels:
         inputs = tuple(Temp(types.Array(numba.from_dtype(dtype), ndim, "C")) for dtype, ndim in self.kinds)
         leaves = [b.copy(x) if i in self.written else x if x.type.ndim else b.load(x, []) for i, x in enumerate(inputs)]
         args = Value(types.Tuple(given), tuple(leaves)).items
-        result = reading.call(callee, args, self.origin)
+        result = definite(b, reading.call(callee, args, self.origin))
         found, outputs = [*result.leaves, *(leaves[i] for i in self.written)], []
         self._layout(result.type)  # which refuses what is no array or number
         for leaf in found:

@@ -5,7 +5,7 @@ import textwrap
 
 import numpy as np
 import pytest
-from numba import njit
+from numba import njit, prange
 from numpy.testing import assert_allclose
 
 import nbdiff as nd
@@ -53,9 +53,31 @@ def overwritten_weights(x, steps):
     return y
 
 
-@pytest.mark.parametrize("f", [in_place, new_arrays, scalars, overwritten_weights])
+@njit
+def experiment(x, steps, last, k):
+    old, now = np.zeros(len(x)), x * (1 + k / 9)
+    for _ in range(steps):
+        for i in range(len(x)):
+            old[i] = now[i] + 1e-4 * x[i] * (now[i - 1] - now[i] * old[i])
+        old, now = now, old
+        last[k] = now[k]
+    return np.sum(np.sin(now) * old)
+
+
+def experiments(x, steps):
+    total, last = 0.0, np.zeros(3)
+    for k in prange(3):
+        total += experiment(x, steps, last, k)
+    return total * last.sum()
+
+
+@pytest.mark.parametrize(
+    "f",
+    [*map(njit, [in_place, new_arrays, scalars, overwritten_weights, experiments]), njit(experiments, parallel=True)],
+    ids=lambda f: f.__name__,
+)
 def test_a_checkpointed_loop_agrees_with_finite_differences(f):
-    f, (x, direction) = njit(f), np.random.default_rng(0).uniform(0.5, 1, (2, 100))
+    x, direction = np.random.default_rng(0).uniform(0.5, 1, (2, 100))
     value, gradient = nd.value_and_grad(f)(x, 50_000)
     assert_allclose(value, f(x, 50_000), 1e-12)
     slope = (f(x + 1e-5 * direction, 50_000) - f(x - 1e-5 * direction, 50_000)) / 2e-5
@@ -63,8 +85,9 @@ def test_a_checkpointed_loop_agrees_with_finite_differences(f):
 
 
 @posix_only
-def test_memory_stays_far_below_the_whole_record():
-    run_script("""
+@pytest.mark.parametrize("runs", ["f", "twice"])
+def test_memory_stays_far_below_the_whole_record(runs):
+    run_script(f"""
         import numba, resource
         @numba.njit
         def f(x, steps):
@@ -73,10 +96,16 @@ def test_memory_stays_far_below_the_whole_record():
                 for i in range(len(u)):
                     u[i] -= 1e-6 * u[i] * u[i]
             return u.sum()
+        @numba.njit
+        def twice(x, steps):
+            total = 0.0
+            for _ in range(2):
+                total += f(x, steps) / 2
+            return total
         peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1024 if sys.platform == "darwin" else 1)
-        nd.grad(f)(np.ones(1000), 2)
+        nd.grad({runs})(np.ones(1000), 2)
         before = peak()
-        gradient = nd.grad(f)(np.ones(1000), 200_000)  # the record has 1,600 MB
+        gradient = nd.grad({runs})(np.ones(1000), 200_000)  # the record has 1,600 MB
         assert peak() - before < 200_000 and np.allclose(gradient, 1 / 1.2**2, 1e-5)
     """)
 

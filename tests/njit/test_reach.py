@@ -6,11 +6,13 @@ import math
 import numba
 import numpy as np
 import pytest
-from numba import njit, prange, vectorize
+from numba import literal_unroll, njit, prange, vectorize
 from numba.extending import overload, overload_method, register_jitable
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose
 
 import nbdiff as nd
+from nbdiff.njit.derive import threads
 from nbdiff.runtime import pool
 
 X = np.array([0.21, 0.93, 0.64, 0.47, 0.75, 1.18])
@@ -180,6 +182,34 @@ def overlapping_assignment(x):
     return np.sum(y * x)
 
 
+@njit
+def by_mode(x, mode="Square"):
+    return x * x if mode.lower() == "square" else x
+
+
+def unrolled_literals(x):
+    total = 0.0
+    for part in literal_unroll((x[:2], x.reshape(2, 3), x[3:])):
+        total += np.sum(part * part)
+    return by_mode(total)
+
+
+@njit
+def scale_onwards(y, k, factor):
+    y[k] *= factor
+    return 0 if k == len(y) - 1 else scale_onwards(y, k + 1, factor)
+
+
+def only_through_memory(x):
+    """No scalar's cotangent enters the reversed loops, which must run all the same."""
+    items, y = [0.0], x.copy()
+    for v in x:
+        items.append(math.sin(v if v > 0.5 else -v))
+    for v in x:
+        scale_onwards(y, 0, v if v > 0.5 else -v)
+    return items[-1] + y.sum()
+
+
 def rebinding(x):
     u = x
     for _ in range(3):
@@ -198,10 +228,12 @@ def spd(x):
 
 CONSTRUCTS = [
     overloads, ufuncs, inner_functions, star_arguments, exceptions, named_tuples, optionals, arrays_without_axes,
-    recursion, lists, iterators, fancy_indices, overlapping_assignment, rebinding,
+    recursion, lists, iterators, fancy_indices, overlapping_assignment, unrolled_literals, only_through_memory,
+    rebinding,
 ]  # fmt: skip
 FUNCTIONS = {
     "angles": lambda x: np.radians(x) + math.degrees(x[0]) + np.sinc(x) + np.logaddexp2(x, x[1]) + np.fmax(x, 0.5),
+    "steps": lambda x: np.divmod(5.3 * x, x[1])[1] * divmod(9 * x[0], x[2])[1] + np.angle(x) + np.imag(x) + x.imag,
     "nan reductions": lambda x: np.nanmean(x) * np.nanstd(x) + np.nansum(x) * np.nanprod(x) + np.nanmax(x),
     "order statistics": lambda x: np.median(x) * np.ptp(x) + np.percentile(x, 30.0) * np.sort(x)[1],
     "convolve": lambda x: np.convolve(x, x[:3])[:4] + np.correlate(x, x[3:]),
@@ -217,6 +249,9 @@ FUNCTIONS = {
     "norms": lambda x: np.linalg.norm(x) + np.linalg.norm(x, 3) * np.linalg.norm(x.reshape(2, 3)) + np.vdot(x, x),
     "solve": lambda x: np.linalg.solve(spd(x), x[:2]) + np.linalg.inv(spd(x))[0] * np.linalg.det(spd(x)),
     "cholesky": lambda x: np.linalg.cholesky(spd(x))[1] * np.linalg.slogdet(spd(x))[1],
+    "svd": lambda x: np.linalg.norm(x.reshape(2, 3), 2) * np.linalg.cond(spd(x)),
+    "lstsq": lambda x: np.linalg.lstsq(x.reshape(3, 2), x[:3] ** 2)[0] * np.linalg.lstsq(x.reshape(3, 2), TABLE)[1],
+    "matrix_power": lambda x: np.linalg.matrix_power(spd(x), 3),
     "eigh": lambda x: np.linalg.eigh(spd(x))[1][0] * np.linalg.eigvalsh(spd(x)),
 }
 
@@ -272,6 +307,38 @@ def diffusion(x):
     return now.sum()
 
 
+def flat_indices(x):
+    n, pairs = len(x), np.zeros(2 * len(x) ** 2)
+    for i in prange(n):
+        for j in range(n):
+            pairs[2 * (i * n + j)] = x[i] * x[j]
+            pairs[2 * (i * n + j) + 1] = math.sin(x[i - 1] * x[j])
+    return np.sum(pairs * pairs[::-1])
+
+
+def shared_rows(x):
+    total, windows, same = 0.0, sliding_window_view(x, 3), np.broadcast_to(x, (len(x), len(x)))
+    for i in prange(len(x) - 2):
+        for j in range(len(x)):
+            total += math.sin(windows[i, j % 3] * same[i, j])
+    return total
+
+
+@njit
+def overwritten_operand(x, i):
+    v = x * x[i]
+    product = np.dot(v, v)
+    v[0] = product
+    return np.sum(v * x)
+
+
+def products(x):
+    total = 0.0
+    for i in prange(len(x)):
+        total += overwritten_operand(x, i) / 1e3
+    return total
+
+
 def other_reductions(x):
     product, sums = 1.0, np.zeros(2)
     for i in prange(len(x)):
@@ -280,7 +347,25 @@ def other_reductions(x):
     return product * sums[1]
 
 
-@pytest.mark.parametrize("f", [pairs, diffusion, other_reductions])
+def overlapping_rows(x):
+    n, out = len(x), np.zeros(len(x) ** 2 + 1)
+    for i in prange(n):
+        for j in range(n + 1):
+            out[i * n + j] = x[i] * j
+    return out.sum()
+
+
+@pytest.mark.parametrize(("f", "loops"), [(pairs, 2), (flat_indices, 2), (overlapping_rows, 0)])
+def test_prange_is_parallel_both_ways_where_that_is_safe(f, loops, monkeypatch):
+    found = []
+    as_tasks = threads._as_tasks
+    monkeypatch.setattr(threads, "_as_tasks", lambda *args: found.append(as_tasks(*args)))
+    monkeypatch.setattr("nbdiff.runtime.native.cached", lambda key, build: build())
+    nd.grad(njit(f, parallel=True))(X)
+    assert len(found) == loops
+
+
+@pytest.mark.parametrize("f", [pairs, diffusion, flat_indices, shared_rows, products, other_reductions])
 def test_prange_gives_the_same_bits_on_any_number_of_threads(f):
     f, x = njit(f, parallel=True), np.random.default_rng(0).uniform(0.2, 0.8, 70)
     assert_agrees(f, x)

@@ -17,10 +17,10 @@ from nbdiff.njit.derive import array_rules, scalar_rules
 from nbdiff.njit.derive.activity import Activity
 from nbdiff.njit.derive.checkpoints import (
     Iteration,
-    arrays_to_restore,
+    LongLoop,
     as_while,
     checkpointed,
-    covers_an_array,
+    long_loops,
     on_tape,
 )
 from nbdiff.njit.derive.records import Chain, Sweeps, connect, new_record, reserve
@@ -75,6 +75,7 @@ class _Adjoint:
         results = [y for function in functions_of(main) for y in function.results]
         self._escaping = reachable([*results, *(arg for x in movers for arg in x.args)], bases)
         self._undone = undone(main, self.memory)
+        self._long = long_loops(main.body, self.memory, self._undone)
         self._late: set[Temp] = set()  # shadows that only the reverse sweep sees, and so may allocate
 
     def is_scalar(self, name: Name) -> bool:
@@ -94,26 +95,26 @@ class _Adjoint:
             return statement.outs[0] in self._late
         return statement.is_cheap if isinstance(statement, Compute) else is_pure(statement)
 
-    def sweeps(self, block: Block, record: Record, is_outer: bool) -> Sweeps:
-        """`record` is that of the innermost loop. `is_outer` says that there is none."""
+    def sweeps(self, block: Block, record: Record) -> Sweeps:
+        """`record` is that of the innermost loop."""
         f, reverses = Builder(), []
         for statement in block:
-            self._statement(f, r := Builder(), statement, record, is_outer)
+            self._statement(f, r := Builder(), statement, record)
             reverses.append(r.block)
         scalars = [out for statement in block for out in statement.outs if self.is_scalar(out)]
         cleared: Block = [Set((constant(0, x.type),), (), self.cotangent(x)) for x in scalars]
         return Sweeps(f.block, cleared + [x for reverse in reversed(reverses) for x in reverse])
 
-    def block(self, block: Block, record: Record, is_outer: bool = False) -> Sweeps:
-        return connect(self.sweeps(block, record, is_outer), record, self._can_repeat)
+    def block(self, block: Block, record: Record) -> Sweeps:
+        return connect(self.sweeps(block, record), record, self._can_repeat)
 
-    def _statement(self, f: Builder, r: Builder, statement: Statement, record: Record, is_outer: bool) -> None:
+    def _statement(self, f: Builder, r: Builder, statement: Statement, record: Record) -> None:
         if isinstance(statement, If):
-            arms = [self.block(arm, record, is_outer) for arm in statement.blocks]
+            arms = [self.block(arm, record) for arm in statement.blocks]
             f.add(statement.with_blocks(*(arm.forward for arm in arms)))
             r.add(*[statement.with_blocks(*(arm.reverse for arm in arms))] * any(arm.reverse for arm in arms))
         elif isinstance(statement, Loop):
-            forward, reverse = self._outer_loop(statement) if is_outer else self._loop(statement)
+            forward, reverse = self._long_loop(statement, record) if statement in self._long else self._loop(statement)
             f.add(*forward)
             r.add(*reverse)
         elif isinstance(statement, Call):
@@ -179,8 +180,9 @@ class _Adjoint:
             body, again, chain, reverse = self._iteration(loop)
             if not reverse:
                 return Sweeps([replace(loop, body=self.block(loop.body, new_record()).forward)], [])
-            last, f = Temp(types.intp), [Set((ZERO,), (), chain.last), While((), (), body, again)]
-            return Sweeps([*f, Get((), (last,), chain.last)], [Set((last,), (), chain.last), chain.unwind(reverse)])
+            leave, resume = chain.bookmark()
+            forward = [Set((ZERO,), (), chain.last), While((), (), body, again), *leave]
+            return Sweeps(forward, [*resume, chain.unwind(reverse)])
         assert isinstance(loop, For)
         if loop.parallel and (replayed := self._replayed(loop)):
             return replayed
@@ -196,10 +198,10 @@ class _Adjoint:
 
     def _unless_zero(self, loop: For) -> Block:
         """A zero beats any factor, so a reversed loop that starts from nothing but zeros can be skipped."""
-        statements, shadows = list(walk(loop.body)), set(self.shadow.temps.values())
-        has_sources = any(
-            isinstance(x, Foreign | Load) and not is_pure(x) and shadows.intersection(x.args) for x in statements
-        )
+        statements = list(walk(loop.body))
+        readers = [x for x in statements if isinstance(x, Foreign | Load | Call) and not is_pure(x)]
+        # Memory that the function itself does not know may hold cotangents.
+        has_sources = any(is_reference(y.type) and not self.memory.roots[y] for x in readers for y in x.args)
         if has_sources or has_loops(loop.body) or any(isinstance(x, Store) and not x.adds for x in statements):
             return [loop]
         read = {x.cell for x in statements if isinstance(x, Get)}
@@ -211,23 +213,21 @@ class _Adjoint:
         )
         return b.block
 
-    def _outer_loop(self, loop: Loop) -> Sweeps:
-        plain, arrays = self._loop(loop), arrays_to_restore(loop, self.memory, self._undone)
-        if arrays is None or not any(isinstance(x, Keep) for x in walk(plain.forward)):
+    def _long_loop(self, loop: Loop, record: Record) -> Sweeps:
+        plain, long = self._loop(loop), self._long[loop]
+        if not any(isinstance(x, Keep) for x in walk(plain.forward)):
             return plain
         if isinstance(loop, While):
-            return self._checkpointed(loop, arrays)
+            return self._checkpointed(loop, long)
         assert isinstance(loop, For)
-        if loop.parallel or covers_an_array(loop) or (arrays and not has_loops(loop.body)):
-            return plain
         b = Builder()
         runs = b.apply(operator.gt, loop.args[0], ZERO)
-        forward, reverse = self._checkpointed(as_while(b, loop), arrays)
+        forward, reverse = connect(self._checkpointed(as_while(b, loop), long), record, self._can_repeat)
         return Sweeps([*b.block, If((runs,), (), forward, [])], [If((runs,), (), reverse, [])])
 
-    def _checkpointed(self, loop: While, arrays: Sequence[Name]) -> Sweeps:
+    def _checkpointed(self, loop: While, long: LongLoop) -> Sweeps:
         shadows = [self.shadow.cell(cell) for cell in cells_set(loop.body) if self.shadow.has_one(cell)]
-        return checkpointed(self._iteration(loop), arrays, shadows)
+        return checkpointed(self._iteration(loop), long, shadows)
 
     def _replayed(self, loop: For) -> Sweeps | None:
         """A parallel loop keeps nothing if its inputs last: each iteration is run again just before its reverse."""
@@ -238,12 +238,13 @@ class _Adjoint:
             return None
 
         def private(block: Block) -> Block:
+            is_outside = lambda roots: roots and local.isdisjoint(roots)  # the adjoint's own copies have no roots
             shared = lambda x: (
-                (isinstance(x, Set) and x.adds) or (isinstance(x, Store) and local.isdisjoint(memory.roots[x.args[0]]))
+                (isinstance(x, Set) and x.adds) or (isinstance(x, Store) and is_outside(memory.roots[x.args[0]]))
             )
             return [x.with_blocks(*map(private, x.blocks)) for x in block if not shared(x)]
 
-        forward, reverse = self.sweeps(loop.body, record := new_record(), is_outer=False)
+        forward, reverse = self.sweeps(loop.body, record := new_record())
         b = Builder()
         mark = on_tape(b, "mark", result=types.intp) if any(isinstance(x, Keep) for x in walk(forward)) else None
         b.add(*reserve(record), *private(forward), *reverse)
@@ -284,7 +285,7 @@ class _Adjoint:
                 Function(parameters),
                 Function((*parameters, record.address, *given)),
             )
-            sweeps, r = self.sweeps(old.body, record, is_outer=False), Builder()
+            sweeps, r = self.sweeps(old.body, record), Builder()
             cleared = sum(self.is_scalar(out) for statement in old.body for out in statement.outs)
             r.add(*sweeps.reverse[:cleared])
             for y, g in zip(results, given):
@@ -309,6 +310,6 @@ def adjoint(main: Function, inputs: Sequence[Temp], outputs: Sequence[Temp]) -> 
     for array in free_temps(main.body):
         if is_active(array) and array not in (*inputs, *outputs):
             transform.shadow.zeros(b, array)
-    forward, reverse = transform.sweeps(main.body, record := new_record(), is_outer=True)
+    forward, reverse = transform.sweeps(main.body, record := new_record())
     b.add(*reserve(record), *forward, *reverse)
     return Function((*main.parameters, *cotangents, *gradients), b.block), cotangents, gradients

@@ -1,4 +1,4 @@
-"""An outer loop whose record outgrows its budget.
+"""A loop whose record outgrows its budget.
 
 The loop runs in segments, and each starts with a snapshot of what the loop reads and changes. When the record is full,
 it is dropped and a new segment begins. So the last segment can be reversed at once, and each earlier one after it has
@@ -8,7 +8,7 @@ been run again. A loop that stays within the budget has one segment, and nothing
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -45,8 +45,43 @@ from nbdiff.njit.ir.values import is_reference
 from nbdiff.tuning import STRIP_LENGTH
 
 
-def arrays_to_restore(loop: Loop, memory: Memory, undone: Collection[Statement]) -> list[Name] | None:
-    """Those that an iteration may read, and that do not stay as they are. None if the loop cannot be run again."""
+class LongLoop(NamedTuple):
+    arrays: list[Name]  # those that a snapshot holds
+    is_nested: bool
+
+
+def long_loops(body: Block, memory: Memory, undone: Collection[Statement]) -> dict[Statement, LongLoop]:
+    """The loops to checkpoint: outermost ones, and those just inside that step arrays made by the same iteration.
+
+    The second kind is a time loop in a loop over experiments. Its first snapshot costs no more than making the arrays.
+    """
+    found: dict[Statement, LongLoop] = {}
+    for outer in _loops_in(body):
+        if (arrays := _arrays_to_restore(outer, memory, undone)) is not None:
+            found[outer] = LongLoop(arrays, is_nested=False)
+        made = {out for statement in walk(outer.body) for out in statement.outs}
+        for inner in _loops_in(outer.body):
+            arrays = _arrays_to_restore(inner, memory, undone)
+            if arrays and has_loops(inner.body) and all(memory.roots[x] <= made for x in arrays):
+                found[inner] = LongLoop(arrays, is_nested=True)
+    return found
+
+
+def _loops_in(block: Block) -> Iterator[Loop]:
+    for statement in block:
+        if isinstance(statement, Loop):
+            yield statement
+        else:
+            yield from (loop for arm in statement.blocks for loop in _loops_in(arm))
+
+
+def _arrays_to_restore(loop: Loop, memory: Memory, undone: Collection[Statement]) -> list[Name] | None:
+    """Those that an iteration may read, and that do not stay as they are.
+
+    None if the loop cannot be run again, or would gain nothing by it.
+    """
+    if isinstance(loop, For) and (loop.parallel or _covers_an_array(loop)):
+        return None
     statements = list(walk(loop.body))
     local = {out for statement in statements for out in statement.outs}
     changing = cells_set(loop.body)
@@ -71,17 +106,17 @@ def arrays_to_restore(loop: Loop, memory: Memory, undone: Collection[Statement])
         if not is_array and (name in changing or varies or not local.isdisjoint(memory.roots[name])):
             return None
         found += [name] * varies
-    return found
+    return None if found and isinstance(loop, For) and not has_loops(loop.body) else found
 
 
-def covers_an_array(loop: Loop, indices: Sequence[Temp] = ()) -> bool:
+def _covers_an_array(loop: Loop, indices: Sequence[Temp] = ()) -> bool:
     """Whether a nest of loops has an element of some array for each iteration, so that its record is no larger."""
     if not isinstance(loop, For):
         return False
     indices = (*indices, loop.index)
     if has_loops(loop.body):
         inner = [x for x in loop.body if has_loops([x])]
-        return all(isinstance(x, For) and covers_an_array(x, indices) for x in inner)
+        return all(isinstance(x, For) and _covers_an_array(x, indices) for x in inner)
     return any(isinstance(x, Load | Store) and set(indices) <= set(x.index) for x in loop.body)
 
 
@@ -122,8 +157,8 @@ class Iteration(NamedTuple):
     reverse: Block
 
 
-def checkpointed(iteration: Iteration, arrays: Sequence[Name], shadow_cells: Sequence[Cell]) -> Sweeps:
-    chain, segments, b = iteration.chain, Chain(), Builder()
+def checkpointed(iteration: Iteration, loop: LongLoop, shadow_cells: Sequence[Cell]) -> Sweeps:
+    arrays, chain, segments, b = loop.arrays, iteration.chain, Chain(), Builder()
     changing = cells_set(iteration.forward)
     cells = [cell for cell in cells_entering(iteration.forward) if cell in changing and cell is not chain.last]
     steps, mark, goes_on = b.cell(ZERO), Cell(types.intp), Cell(types.boolean)
@@ -176,7 +211,13 @@ def checkpointed(iteration: Iteration, arrays: Sequence[Name], shadow_cells: Seq
         b.set(old, values[cell])
     on_tape(b, "reset", b.get(mark))
     b.set(end, first)
-    return Sweeps(forward, [_set(end, ZERO), segments.unwind(b.block)])
+    unwinding, b = segments.unwind(b.block), Builder()
+    if loop.is_nested:
+        for leave, resume in chain.bookmark(), segments.bookmark():
+            forward += leave
+            b.add(*resume)
+        b.set(mark, on_tape(b, "mark", result=types.intp))  # the enclosing loop's values lie after the last record
+    return Sweeps(forward, [*b.block, _set(end, ZERO), unwinding])
 
 
 def _set(cell: Cell, value: Temp) -> Set:

@@ -19,6 +19,7 @@ from nbdiff.njit.ir.statements import (
     Record,
     Reserve,
     Restore,
+    Set,
     Statement,
     Temp,
     While,
@@ -101,3 +102,8 @@ class Chain:
         b.set(self.last, self._before)
         again = b.apply(operator.ne, self._before, ZERO)
         return While((), (), b.block, again)
+
+    def bookmark(self) -> Sweeps:
+        """Statements that hand the last address from sweep to sweep, as an enclosing loop starts many such chains."""
+        last = Temp(types.intp)
+        return Sweeps([Get((), (last,), self.last)], [Set((last,), (), self.last)])

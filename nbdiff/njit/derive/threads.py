@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
@@ -19,8 +19,8 @@ from numba import types
 
 from nbdiff.njit.derive.checkpoints import part_of
 from nbdiff.njit.ir import operations
-from nbdiff.njit.ir.builder import FALSE, ONE, Builder, constant
-from nbdiff.njit.ir.memory import Memory, base_of, written_by
+from nbdiff.njit.ir.builder import FALSE, ONE, ZERO, Builder, constant
+from nbdiff.njit.ir.memory import Memory, Name, base_of, statements_of, written_by
 from nbdiff.njit.ir.statements import (
     Block,
     Call,
@@ -36,6 +36,7 @@ from nbdiff.njit.ir.statements import (
     Store,
     Tasks,
     Temp,
+    Temps,
     functions_of,
     walk,
 )  # fmt: skip
@@ -47,6 +48,7 @@ class _Row(NamedTuple):
 
     axis: int
     terms: frozenset[tuple[Temp, int]]
+    widths: Temps  # of the rows of a flat index
     offset: int
 
 
@@ -62,12 +64,27 @@ class _Plan(NamedTuple):
     rivals: list[tuple[Temp, Temp]]  # arrays that must not overlap
 
 
+class _Function(NamedTuple):
+    """What is known of the code around a loop."""
+
+    memory: Memory
+    choices: Mapping[Temp, Temps]  # the two alternatives of each result of a `select`
+    repeating: set[Name]  # the groups of arrays in which two rows may be the same memory
+
+    @classmethod
+    def of(cls, main: Function) -> _Function:
+        memory, statements = Memory(main), statements_of(main)
+        choices = {x.outs[0]: x.args[1:] for x in statements if isinstance(x, Compute) and x.operator == "select"}
+        repeats = [x for x in statements if isinstance(x, Foreign) and x.role is Role.REPEAT]
+        return cls(memory, choices, {memory.group(x.outs[0]) for x in repeats})
+
+
 class _Analysis:
-    def __init__(self, loop: For, memory: Memory) -> None:
-        self.loop, self.memory = loop, memory
+    def __init__(self, loop: For, function: _Function) -> None:
+        self.loop, self.memory, self.choices, self.repeating = loop, *function
         self.statements = list(walk(loop.body))
         self.makers = {out: statement for statement in self.statements for out in statement.outs}
-        self.inner = {statement.index for statement in self.statements if isinstance(statement, For)}
+        self.inner = {x.index: x.args[0] for x in self.statements if isinstance(x, For)}  # with their counts
 
     def _linear(self, x: Temp) -> Counter[Temp]:
         maker = self.makers.get(x)
@@ -79,12 +96,32 @@ class _Analysis:
         (total.update if maker.operator is operator.add else total.subtract)(other)
         return total
 
+    def _unflattened(self, terms: Counter[Temp], widths: Temps = ()) -> tuple[Counter[Temp], Temps]:
+        """The row and the widths of a flat index such as `row * width + column`, whose column is below the width."""
+        for product, factor in terms.items():
+            maker, column = self.makers.get(product), {x: n for x, n in terms.items() if n and x is not product}
+            if factor == 1 and isinstance(maker, Compute) and maker.operator is operator.mul:
+                for row, width in maker.args, maker.args[::-1]:
+                    if product.type == types.intp and width not in self.makers and self._is_below(column, width):
+                        return self._unflattened(self._linear(row), (*widths, width))
+        return terms, widths
+
+    def _is_below(self, column: Mapping[Temp, int], width: Temp) -> bool:
+        if column.keys() <= {ONE}:
+            return isinstance(width.constant, int) and 0 <= column.get(ONE, 0) < width.constant
+        (index, factor), *others = column.items()
+        if factor != 1 or others or index not in self.inner or width in self.inner:
+            return False
+        count = self.inner[index]
+        return count is width or self.choices.get(count) == (width, ZERO)  # as `range(width)` counts
+
     def _rows(self, index: Sequence[Temp]) -> list[_Row]:
         rows = []
-        for axis, terms in enumerate(map(self._linear, index)):
+        for axis, (terms, widths) in enumerate(self._unflattened(self._linear(x)) for x in index):
             offset = terms.pop(ONE, 0)
-            if terms[self.loop.index] and not any(x in self.makers or x in self.inner for x in terms):
-                rows.append(_Row(axis, frozenset(terms.items()), offset))
+            is_fixed = not any(x in self.makers or x in self.inner for x in terms) and self.loop.index not in widths
+            if terms[self.loop.index] and is_fixed:
+                rows.append(_Row(axis, frozenset(terms.items()), widths, offset))
         return rows
 
     def _locate(self, array: Temp, index: Sequence[Temp]) -> tuple[Temp, Sequence[_Row]]:
@@ -114,6 +151,8 @@ class _Analysis:
             if array in self.makers or not isinstance(array.type, types.Array):
                 return None
             spread, only_adds = _spread(shared[array]), all(access.adds for access in shared[array])
+            if array.type.layout == "A" and self.memory.group(array) in self.repeating:
+                spread = None
             if spread != 0 and not (only_adds and array.type.layout != "F" and array.type.ndim):
                 return None
             private += [array] * (spread is None)
@@ -139,7 +178,7 @@ def _spread(accesses: Sequence[_Access]) -> int | None:
     """How far apart the rows are that accesses stay within. None if they stay within none."""
     spreads = []
     for first in accesses[0].rows:
-        offsets = [row.offset for access in accesses for row in access.rows if row[:2] == first[:2]]
+        offsets = [row.offset for access in accesses for row in access.rows if row[:-1] == first[:-1]]
         spreads += [max(offsets) - min(offsets)] * (len(offsets) == len(accesses))
     return min(spreads, default=None)
 
@@ -192,14 +231,14 @@ def _as_tasks(b: Builder, loop: For, plan: _Plan) -> None:
 
 
 def _planned(main: Function, rewrite: bool) -> Function:
-    memory = Memory(main)
+    around = _Function.of(main)
 
     def visit(block: Sequence[Statement], is_inside: bool) -> Block:
         b = Builder()
         for statement in block:
             is_candidate = isinstance(statement, For) and statement.parallel
             plan = (
-                _Analysis(statement, memory).plan()
+                _Analysis(statement, around).plan()
                 if isinstance(statement, For) and is_candidate and not is_inside
                 else None
             )

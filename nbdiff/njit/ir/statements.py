@@ -83,6 +83,7 @@ class Role(Enum):
     CONSTANT = auto()  # they are new, and have no derivative
     FRESH = auto()  # they are new
     VIEW = auto()  # they show the first argument's memory, and nothing else happens
+    REPEAT = auto()  # a view that may show one element at several places
     SUBSCRIPT = auto()  # a view that is sure to be one, and so needs no reference of its own
     MOVE = auto()  # items go into, out of or between lists, unchanged
     UNKNOWN = auto()  # they may depend on all of them, and share their memory
@@ -110,7 +111,7 @@ class Foreign(Statement):
 
     @property
     def is_view(self) -> bool:
-        return self.role in (Role.VIEW, Role.SUBSCRIPT)
+        return self.role in (Role.VIEW, Role.REPEAT, Role.SUBSCRIPT)
 
 
 @dataclass(eq=False)

@@ -18,7 +18,7 @@ from nbdiff.njit.ir.builder import FALSE, TRUE, Builder, constant
 from nbdiff.njit.ir.statements import Call, Function, Origin, Role, Rule, Temp, Temps
 from nbdiff.njit.ir.values import Value, is_scalar, tuple_value
 from nbdiff.njit.reader import arrays, calls, iteration, library, numpy_calls, scalars, subscripts, vocabulary
-from nbdiff.njit.reader.conversions import convert, definite, foreign, invoke, literal
+from nbdiff.njit.reader.conversions import convert, definite, foreign, index_of, invoke, literal, pick
 from nbdiff.njit.reader.exceptions import caught
 from nbdiff.njit.reader.flow import Flow
 from nbdiff.njit.reader.frame import Cursor, Frame, Item, Virtual, real
@@ -182,7 +182,12 @@ class _FunctionFrame(Frame):
             site.function, site.args = node.fn, [self.value(var) for var in operands]
             site.origin = site.origin._replace(what=f"the operator {node.fn.__name__}")
             return self._operator(site)
-        if node.op in ("getitem", "static_getitem", "typed_getitem"):
+        if node.op == "typed_getitem":  # in the copy that `literal_unroll` makes of its loop for one type of item
+            items = self.value(node.value).items
+            fitting = [x for x in items if types.unliteral(x.type) == types.unliteral(node.dtype)]
+            items = [x if x in fitting else fitting[0] for x in items]
+            return pick(self.b, items, index_of(self.b, self._index(node)), node.dtype)
+        if node.op in ("getitem", "static_getitem"):
             target = self.held(node.value)
             if isinstance(target, Value) and isinstance(target.type, types.BaseTuple) and node.op == "static_getitem":
                 found = target.items[node.index]
@@ -233,7 +238,7 @@ class _FunctionFrame(Frame):
     def _attribute(self, site: Site, node: numba_ir.Expr) -> Value | Virtual:
         b, name, kind, held = self.b, node.attr, site.result, self.held(node.value)
         if isinstance(kind, types.BoundFunction):
-            return _Method(lambda: Value(kind, definite(b, real(held)).leaves), name, held)
+            return _Method(lambda: Value(kind, convert(b, real(held), kind.this).leaves), name, held)
         if not Value.new(kind).leaves:
             return Value(kind)
         if isinstance((x := real(held)).type, types.Optional):
@@ -242,8 +247,8 @@ class _FunctionFrame(Frame):
             return literal(b, kind, getattr(x.type.pymod, name))
         if isinstance(x.type, types.BaseNamedTuple) and name in x.type.fields:
             return x.items[x.type.fields.index(name)]
-        if name == "real" and isinstance(getattr(x.type, "dtype", x.type), types.Float):
-            return x
+        if name in ("real", "imag") and isinstance(getattr(x.type, "dtype", x.type), types.Float):
+            return x if name == "real" else site.leave(Role.CONSTANT)
         site.origin = site.origin._replace(what=f"`.{name}`") if self.callee.is_the_users else site.origin
         if not isinstance(x.type, types.Array):
             return site.leave(Role.UNKNOWN)

@@ -13,6 +13,7 @@ from numba.extending import register_jitable
 from nbdiff.kernels import sorting
 
 Array = np.ndarray
+_Fit = tuple[Array, Array, int, Array]
 _stable_order = sorting.argsort.kernel
 
 
@@ -181,6 +182,47 @@ def _norm(a: Array, ord: float | None = None) -> float:
     return np.sum(np.abs(a) ** ord) ** (1 / ord) if ord else np.sum(a != 0)
 
 
+@register_jitable
+def reduced_svd(a: Array) -> tuple[Array, Array, Array]:
+    return np.linalg.svd(a, False)
+
+
+def _cond(a: Array, p: float | None = None) -> float | np.floating:
+    if p is None or abs(p) == 2:
+        values = np.linalg.svd(a, False)[1]
+        return values[0] / values[-1] if p is None or p > 0 else values[-1] / values[0]
+    return np.linalg.norm(a, p) * np.linalg.norm(np.linalg.inv(a), p)
+
+
+@register_jitable
+def _with_values(values: Array, slopes: Array) -> Array:
+    result = values.copy()
+    for i in range(values.size):
+        result.flat[i] = with_value(values.flat[i], slopes.flat[i])
+    return result
+
+
+@register_jitable
+def _check_rank(values: Array, rank: int) -> None:
+    if rank < len(values) and values[rank] > len(values) * np.finfo(values.dtype).eps * values[0]:
+        raise ValueError("in @njit code, pinv and lstsq have no derivative where `rcond` cuts off more than rounding")
+
+
+def _pinv(inverse: Array, a: Array, rcond: float) -> Array:
+    values = np.linalg.svd(a, False)[1]
+    _check_rank(values, np.sum(values > rcond * values[0]))
+    return _with_values(inverse, np.linalg.pinv(a))
+
+
+def _lstsq(found: _Fit, a: Array, b: Array, rcond: float = -1.0) -> _Fit:
+    x, residuals, rank, values = found
+    _check_rank(values, rank)
+    x = _with_values(x, np.linalg.pinv(a) @ b)
+    errors = (b - a @ x).reshape(len(b), b.size // len(b))
+    slopes = np.linalg.svd(a, False)[1]
+    return x, _with_values(residuals, (errors * errors).sum(axis=0)), rank, _with_values(values, slopes)
+
+
 def _dot_into(a: Array, b: Array, out: Array) -> Array:
     out[...] = np.dot(a, b)
     return out
@@ -188,6 +230,10 @@ def _dot_into(a: Array, b: Array, out: Array) -> Array:
 
 def _real(a: Array) -> Array:
     return a
+
+
+def _divmod(x: Array, y: Array) -> tuple[Array, Array]:
+    return x // y, x % y
 
 
 def _sinc(x: Array) -> Array:
@@ -202,7 +248,7 @@ STAND_INS: dict[Hashable, Callable[..., object]] = {
     max: _greatest, min: _least, sorted: _sorted, "sort": _sort_in_place, np.prod: _prod, np.mean: _mean, np.var: _var,
     np.std: _std, np.ptp: _ptp, np.cumsum: _cumsum, np.cumprod: _cumprod, np.clip: _clip, np.sort: _sort,
     np.linspace: _linspace, np.interp: _interp, np.linalg.norm: _norm, np.dot: _dot_into, np.real: _real,
-    np.sinc: _sinc,
+    np.sinc: _sinc, divmod: _divmod, np.divmod: _divmod, np.linalg.cond: _cond,
 }  # fmt: skip
 
 
@@ -216,5 +262,6 @@ _quantile_of = register_jitable(_quantile)
 SLOPES: dict[Hashable, Callable[..., object]] = {
     np.max: _extreme, np.amax: _extreme, np.min: _extreme, np.amin: _extreme, np.nanmax: _extreme, np.nanmin: _extreme,
     np.median: _median, np.nanmedian: _median, np.quantile: _quantile, np.nanquantile: _quantile,
-    np.percentile: _percentile, np.nanpercentile: _percentile, np.arange: _arange,
+    np.percentile: _percentile, np.nanpercentile: _percentile, np.arange: _arange, np.linalg.pinv: _pinv,
+    np.linalg.lstsq: _lstsq,
 }  # fmt: skip

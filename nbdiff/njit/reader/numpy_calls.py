@@ -37,7 +37,7 @@ def leave(site: Site, parameters: Sequence[str]) -> Value:
     function, given = site.function, dict(zip(parameters, site.args)) | dict(site.keywords)
     everything = references([*site.args, *site.keywords.values()])
     if _is_view(site) or (function == "view" and site.result.dtype == site.args[0].type.dtype):
-        return site.leave(Role.VIEW)
+        return site.leave(Role.REPEAT if function in vocabulary.REPEATING_VIEWS else Role.VIEW)
     if function == "view":
         return site.leave(Role.ESCAPE)
     if function in vocabulary.WRITERS or function in ("fill", "sort", "itemset"):
@@ -50,6 +50,8 @@ def leave(site: Site, parameters: Sequence[str]) -> Value:
         return site.leave(Role.UNKNOWN, everything)
     if vocabulary.stream_of(function):
         return site.leave(Role.FRESH, has_effects=True)
+    if function in (np.imag, np.angle) and isinstance(getattr(kind := site.args[0].type, "dtype", kind), types.Float):
+        return site.leave(Role.CONSTANT)
     if function in vocabulary.BLANKS | vocabulary.STEPS:
         return site.leave(Role.BLANK if function in vocabulary.BLANKS else Role.CONSTANT)
     held = [kind for kind in leaf_types(site.result) if is_reference(kind)]
@@ -191,8 +193,8 @@ def _svd(site: Site) -> Value:
     is_square = b.apply(operator.eq, *b.shape(a.temp))
     message = "for the derivative of np.linalg.svd of a matrix that is not square, pass full_matrices=False"
     b.branch(is_full, lambda: b.require(is_square, ValueError, message))
-    reduced = operations.call(np.linalg.svd, [a.type, types.boolean])
-    return foreign(b, reduced, [a, Value.of(constant(False, types.boolean))], Role.FRESH, rule=vocabulary.SVD)
+    rule = vocabulary.array_rule(library.reduced_svd, [a.type])
+    return foreign(b, operations.call(library.reduced_svd, [a.type]), [a], Role.FRESH, rule=rule)
 
 
 def list_operation(site: Site) -> Value | None:

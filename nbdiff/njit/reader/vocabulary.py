@@ -16,6 +16,7 @@ from nbdiff import linalg
 from nbdiff.core.op import ops, registry
 from nbdiff.core.tensor import Tensor
 from nbdiff.njit.ir.statements import Rule
+from nbdiff.njit.reader import library
 from nbdiff.ops.namespace import public
 
 
@@ -62,7 +63,7 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "ldexp": lambda x, n: x * ops.exp2(ops.stop_gradient(n)),
 }  # fmt: skip
 _BUILTINS = {abs, min, max, pow, int, float, bool, round}
-STEPS = {round, math.floor, math.ceil, math.trunc} | _numpy("floor ceil trunc rint round around sign fix")
+STEPS = {round, math.floor, math.ceil, math.trunc} | _numpy("floor ceil trunc rint round around sign fix spacing")
 
 
 def is_scalar_function(function: object) -> bool:
@@ -88,13 +89,12 @@ METHODS = {
     for name in """sum prod mean var std max min ptp dot cumsum cumprod clip argmax argmin argsort nonzero any all take
     repeat copy ravel reshape transpose conj conjugate trace squeeze swapaxes""".split()
 }
-VIEWS = _numpy("""reshape transpose swapaxes moveaxis expand_dims squeeze broadcast_to flip flipud fliplr real
+REPEATING_VIEWS = {np.broadcast_to, np.lib.stride_tricks.sliding_window_view}
+VIEWS = REPEATING_VIEWS | _numpy("""reshape transpose swapaxes moveaxis expand_dims squeeze flip flipud fliplr real
     atleast_1d atleast_2d atleast_3d""")
 VIEWS_OR_COPIES = _numpy("""asarray ascontiguousarray asfortranarray asarray_chkfinite ravel split array_split hsplit
-    vsplit dsplit broadcast_arrays frombuffer rot90 trim_zeros imag real_if_close diff nditer ndenumerate""") | {
-    np.lib.stride_tricks.as_strided,
-    np.lib.stride_tricks.sliding_window_view,
-}
+    vsplit dsplit broadcast_arrays frombuffer rot90 trim_zeros imag real_if_close diff nditer ndenumerate""")
+VIEWS_OR_COPIES.add(np.lib.stride_tricks.as_strided)
 BLANKS = _numpy("empty zeros ones empty_like zeros_like ones_like eye identity tri shape size ndim")
 WRITERS = _numpy("fill_diagonal put putmask place copyto put_along_axis") | {np.random.shuffle, random.shuffle}
 
@@ -135,8 +135,8 @@ _MATRIX_RULES: dict[Hashable, Rule] = {
     np.linalg.eigvalsh: Rule(linalg.eigvalsh, shapes=("ii",)),
     np.linalg.qr: Rule(linalg.qr, shapes=("ij",)),
     np.linalg.pinv: Rule(linalg.pinv, shapes=("ij",)),
+    library.reduced_svd: Rule(linalg.svd, (("full_matrices", False),), ("ij",)),
 }
-SVD = Rule(linalg.svd, (("full_matrices", False),), ("ij",))
 
 
 def array_rule(function: Hashable, kinds: Sequence[Type]) -> Rule | None:
