@@ -46,8 +46,10 @@ reach inside `matmul` or `convolve`.
 - NumPy's ufuncs and operators always reach nbdiff. Its other functions do so while a tape, accumulator or trace is
   open; otherwise they work on a copy and return ndarrays.
 - A NumPy function or argument that is not listed here raises on a tracked tensor. So do `np.asarray` and `float`.
+- Beside a tensor, a pandas object counts as a plain array. So do xarray's and `np.matrix`, with a warning, but `*` with
+  a matrix raises. Any other array with its own `__array_ufunc__` or `__array_function__` serves the call itself.
 - pandas converts the right side of `frame @ tensor` to an ndarray, so that raises too: use `nd.matmul`.
-- While tracing, no shape can depend on data, so `x[mask]`, `nonzero` and `unique` raise. `x[mask] = scalar` works.
+- While tracing, no shape can depend on data, so `x[mask]`, `nonzero` and `unique` raise. `x[mask] *= scalar` works.
 - Integer division by zero raises. Floating-point errors give infinity or NaN with no warning.
 - Sums of float32 are added up in float64.
 - `__dlpack__` exports a copy unless `copy=False`.

@@ -18,9 +18,16 @@ INDEX_COST = 4  # checking an index, or a gather apart from its load
 WINDOW_COST = 3  # choosing between a window's value and the base's
 CHEAP = 2  # up to this, computing a value again beats saving it for the backward pass
 
+# Parts of arrays
+
+SMALL_SHARE = 8  # a part is small if the array has so many times its bytes, and then nothing may cost the whole array
+SMALL_ARRAY_BYTES = 512  # up to this, the whole costs no more than keeping track of a part
+PAIRWISE_INDICES = 32  # among so few indices, repeats are found by comparing each pair
+
 # Eager code
 
 IN_PLACE_BYTES = 128 << 10  # from here on, adding to a cotangent in place saves more than its checks cost
+SHARED_COPY_BYTES = 64 << 10  # from here on, looking for an earlier copy of an operand costs little beside making one
 LARGE_WINDOW = 1 << 16  # elements; from here on, a threaded copy of a slice repays the time that its plan takes
 LARGE_MATRIX = 1 << 16  # elements; from here on, a matrix times a vector gets a plain loop of its own
 GENERIC_RANK = 3  # generic loops are padded to this, so that most ranks share their code

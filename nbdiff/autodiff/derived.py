@@ -11,6 +11,7 @@ from nbdiff.core.errors import GradientError
 from nbdiff.core.graph import Graph, Var
 from nbdiff.core.masks import mask_of, present, spread
 from nbdiff.core.op import Gradients, Mask, ops
+from nbdiff.core.parts import parts_read
 from nbdiff.core.recorder import EAGER, under
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
@@ -92,10 +93,22 @@ def _program_order(var: Var) -> tuple[int, int]:
     return var.node.order, var.node.outputs.index(var)
 
 
+def with_parts(graph: Graph, tracked: Mask) -> Graph:
+    """The graph with more outputs: the small parts of large arrays that its backward pass reads."""
+    try:
+        forward, cotangents, gradients, _ = _joint(graph, tracked, graph.flows(tracked))
+    except GradientError:  # raised again if somebody asks for that gradient
+        return graph
+    parts = [var for var in parts_read(forward.nodes, forward.inputs) if var not in forward.outputs]
+    read = Graph([*forward.inputs, *forward.outputs, *parts, *cotangents], filter(None, gradients)).used
+    return Graph(forward.inputs, [*forward.outputs, *extra]) if (extra := [x for x in parts if x in read]) else graph
+
+
 def with_residuals(graph: Graph, tracked: Mask, first_saved: int = 0, varying: int | None = None) -> Graph:
     """The graph with more outputs: what its backward pass needs and could not cheaply compute again.
 
-    Values that depend on none of the first `varying` inputs are never saved.
+    Values that depend on none of the first `varying` inputs are never saved. The first `first_saved` inputs are a
+    loop's carries, so a small part of one is saved in place of the whole.
     """
     try:
         forward, _, gradients, _ = _joint(graph, tracked, graph.flows(tracked))
@@ -106,6 +119,7 @@ def with_residuals(graph: Graph, tracked: Mask, first_saved: int = 0, varying: i
     read = {var for node in late for var in node.inputs}.union(filter(None, gradients))
     moving, saved = set(forward.inputs[:varying]), dict.fromkeys(forward.outputs[first_saved:])
     needs: dict[Var, set[Var]] = {}  # what has to be saved for each value to be available
+    parts = set(parts_read(forward.nodes, forward.inputs[:first_saved]))
     for node in forward.nodes:
         if moving.isdisjoint(node.inputs) and varying is not None:
             continue
@@ -114,7 +128,9 @@ def with_residuals(graph: Graph, tracked: Mask, first_saved: int = 0, varying: i
         for var in node.outputs:
             upstream_bytes = sum(x.spec.nbytes for x in upstream)
             smaller = upstream_bytes <= var.spec.nbytes if node.op.aliases else upstream_bytes < var.spec.nbytes
-            needs[var] = upstream if node.op.cheap and (smaller or not upstream or var.spec.weak) else {var}
+            needs[var] = (
+                upstream if node.op.cheap and var not in parts and (smaller or not upstream or var.spec.weak) else {var}
+            )
             if var in read:
                 saved.update(dict.fromkeys(sorted(needs[var], key=_program_order)))
     known = set(forward.outputs[first_saved:])

@@ -21,11 +21,10 @@ from nbdiff.kernels.toolkit.rule_helpers import total
 class Watched:
     handle: Tensor
     serials: list[int]  # a Variable has one for each value that was read
+    is_computed: bool = False  # from others that the tape follows
 
 
 class Recording(Recorder):
-    paused = False
-
     def __init__(self, sources: Sequence[Tensor] = (), persistent: bool = False, watches_reads: bool = False) -> None:
         self.persistent, self.watches_reads = persistent, watches_reads
         self.reset()
@@ -45,6 +44,7 @@ class Recording(Recorder):
         for handle in handles:
             watched = self.watched.get(id(handle)) or self.watched.setdefault(id(handle), Watched(handle, []))
             if not isinstance(handle, Variable):
+                watched.is_computed |= not watched.serials and handle.serial in self.tracked
                 self.track(watched, handle)
 
     def track(self, watched: Watched, value: Tensor) -> None:
@@ -101,6 +101,10 @@ class Recording(Recorder):
         for watched in self.watched.values():
             everything &= wanted.issuperset(watched.serials)
         entries, saved = self.entries[:], self.saved[:]  # an open tape records its own backward pass
+        for source, group in zip(sources, groups):
+            if group and ((known := self.watched.get(id(source))) is None or known.is_computed):
+                entries = list(map(self._as_written, entries))
+                break
         if release:
             self.saved.clear()
         found = walk(entries, saved, pending, wanted, None if everything else reached_from(entries, wanted), lookups)
@@ -114,6 +118,15 @@ class Recording(Recorder):
                 g = Tensor(g.payload, g.spec) if plain else ops.alias(g)
             gradients.append(g)
         return gradients
+
+    def _as_written(self, entry: Entry) -> Entry:
+        """A smooth twin would go round the steps of an expression, and one of those may be a source."""
+        pullback, serials = entry
+        if not (plan := pullback.plan).op.has_twin:
+            return entry
+        plan = plan.op.plan([Tensor(None, spec) for spec in plan.specs], {"as_written": True})
+        states = self.tracked.get(serials[0]), False
+        return plan.pullbacks.get(states) or plan.pullbacks.setdefault(states, Pullback(plan, states)), serials
 
     # As a recorder
 
@@ -133,18 +146,21 @@ class Recording(Recorder):
         result = pullback.plan.run(*operands) if self.parent is EAGER else self.parent.apply(pullback.plan, operands)
         if pullback.form == BINARY:
             tracked[result.serial] = pullback.is_differentiable
-            self.entries.append((pullback, (a.serial, b.serial, result.serial)))
-            self.saved.append(pullback.pick((a.payload, b.payload, result.payload)))
+            entry: Entry = pullback, (a.serial, b.serial, result.serial)
+            saved = pullback.pick((a.payload, b.payload, result.payload))
         elif pullback.form == UNARY:
             tracked[result.serial] = pullback.is_differentiable
-            self.entries.append((pullback, (a.serial, result.serial)))
-            self.saved.append(pullback.pick((a.payload, result.payload)))
+            entry, saved = (pullback, (a.serial, result.serial)), pullback.pick((a.payload, result.payload))
         elif pullback.form != IDLE:
             results = pullback.plan.unpack(result)
             tracked.update(zip([x.serial for x in results], pullback.flows))
-            self.entries.append((pullback, tuple([x.serial for x in (*operands, *results)])))
-            self.saved.append(pullback.pick([x.payload for x in (*operands, *results)]))
-            return plan.pack(results[: len(plan.results)])  # any others are only for the backward pass
+            entry = pullback, tuple([x.serial for x in (*operands, *results)])
+            saved = pullback.pick([x.payload for x in (*operands, *results)])
+            result = plan.pack(results[: len(plan.results)])  # any others are only for the backward pass
+        else:
+            return result
+        self.entries += (entry,)  # with no call between these two, neither Ctrl-C nor another thread can part them
+        self.saved += (saved,)
         return result
 
     def read(self, variable: Variable) -> Tensor:

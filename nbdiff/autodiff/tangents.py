@@ -75,20 +75,26 @@ class Tangents(Recorder):
     """Carries the tangents of some primals along with the ops that run while it is open."""
 
     def __init__(self, primals: Sequence[Tensor], tangents: Gradients) -> None:
-        self._primals = {id(x): (x, None if t is None else snapshot(t)) for x, t in zip(primals, tangents)}
+        self._primals = weakref.WeakValueDictionary({id(x): x for x in primals})
         if len(self._primals) < len(primals):
             raise ValueError("a primal is listed twice, so its tangent would be ambiguous")
         self._table = _Table()
+        self._of_variables: dict[int, Tensor | None] = {}  # by id, which counts only while it is among the primals
+        self._is_degenerate: Tensor | None = None  # whether a factorization has lacked a derivative
         self.cut = ""  # how a tangent was last left behind
-        for handle, tangent in self._primals.values():
-            if tangent is not None and not isinstance(handle, Variable):
-                self._table.put(handle, tangent)
+        for handle, tangent in zip(primals, tangents):
+            if isinstance(handle, Variable):
+                self._of_variables[id(handle)] = None if tangent is None else snapshot(tangent)
+            elif tangent is not None:
+                self._table.put(handle, snapshot(tangent))
 
     def of(self, handle: Tensor) -> Tensor | None:
         is_primal_variable = isinstance(handle, Variable) and id(handle) in self._primals
-        tangent = self._primals[id(handle)][1] if is_primal_variable else self._table.of(handle)
+        tangent = self._of_variables[id(handle)] if is_primal_variable else self._table.of(handle)
         if isinstance(tangent, GradientError):
             raise GradientError(*tangent.args)
+        if tangent is not None and self._is_degenerate is not None:
+            return ops.defined(tangent, False, self._is_degenerate & ops.isnan(tangent) & ~ops.isnan(handle))
         return None if tangent is None else snapshot(tangent)
 
     # As a recorder
@@ -111,6 +117,9 @@ class Tangents(Recorder):
                 else:
                     result = parent.apply(plan, operands)
                     pushed = _push_forward(plan, tangents, [*operands, *plan.unpack(result)])
+                if plan.op.is_degenerate:
+                    flag, earlier = plan.op.is_degenerate(*result), self._is_degenerate
+                    self._is_degenerate = flag if earlier is None else flag | earlier
                 given = {t.serial for t in tangents if t is not None}  # a tangent that is handed on needs its own name
                 found = [ops.alias(t) if t is not None and t.serial in given else t for t in pushed]
             except GradientError as error:  # raised when somebody asks for a tangent that depends on it
@@ -123,7 +132,7 @@ class Tangents(Recorder):
 
     def read(self, variable: Variable) -> Tensor:
         value = self.parent.read(variable)
-        if id(variable) in self._primals and (tangent := self._primals[id(variable)][1]) is not None:
+        if id(variable) in self._primals and (tangent := self._of_variables[id(variable)]) is not None:
             self._table.put(value, tangent)
         return value
 

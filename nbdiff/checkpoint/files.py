@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import secrets
@@ -13,18 +14,35 @@ from typing import Any
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 MAX_HEADER = 100_000_000  # the format's own limit
 
 
+def _header(arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> bytes:
+    """We write the format ourselves, as the library would first join all the arrays in memory."""
+    entries: dict[str, object] = {"__metadata__": metadata}
+    ends = itertools.pairwise(itertools.accumulate((x.nbytes for x in arrays.values()), initial=0))
+    for (name, x), span in zip(arrays.items(), ends):
+        dtype = "BOOL" if x.dtype == bool else f"{x.dtype.kind.upper()}{8 * x.itemsize}"
+        entries[name] = {"dtype": dtype, "shape": x.shape, "data_offsets": span}
+    text = json.dumps(entries, ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > MAX_HEADER:
+        raise ValueError("the names of the entries are too long for a safetensors file")
+    return len(text).to_bytes(8, "little") + text
+
+
 def write(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
     """Replace a file all at once: at any moment, even after a power cut, it is whole."""
-    content, path = safetensors.numpy.save(arrays, metadata), path.resolve()
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise ValueError(f"{path} is a pipe, a device or a socket, which a checkpoint must not replace")
+    arrays = dict(sorted(arrays.items(), key=lambda entry: -entry[1].itemsize))  # so that each is aligned
+    header, path = _header(arrays, metadata), path.resolve()
     draft = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.tmp")
     try:
         with open(draft, "xb") as file:
-            file.write(content)
+            file.write(header)
+            file.writelines(x.ravel().data for x in arrays.values())
             file.flush()
             os.fsync(file.fileno())
         with suppress(FileNotFoundError):
@@ -42,18 +60,20 @@ class Reader:
     def __init__(self, path: Path, file: Any) -> None:
         self._path, self._file = path, file
         self.metadata: dict[str, str] = file.metadata() or {}
-        self.shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}
+        # A Variable without a name is called "value".
+        self._keys = {key or "value" * ("value" not in file.keys()): key for key in file.keys()}
+        self.shapes = {name: tuple(file.get_slice(key).get_shape()) for name, key in self._keys.items()}
         self._raw: dict[str, Any] = {}
 
     def read(self, name: str) -> np.ndarray:
-        dtype = self._file.get_slice(name).get_dtype()
+        dtype = self._file.get_slice(key := self._keys[name]).get_dtype()
         if dtype == "BF16":  # NumPy lacks it, but it is the upper half of a float32
             self._raw = self._raw or dict(safetensors.deserialize(self._path.read_bytes()))
-            halves = np.frombuffer(self._raw[name]["data"], "<u2").reshape(self.shapes[name])
+            halves = np.frombuffer(self._raw[key]["data"], "<u2").reshape(self.shapes[name])
             return np.asarray(halves.astype(np.uint32) << np.uint32(16)).view(np.float32)
         if dtype[0] == "F" and dtype not in ("F16", "F32", "F64"):
             raise ValueError(f"entry {name!r} of {self._path} has dtype {dtype}, which nbdiff cannot read")
-        return self._file.get_tensor(name)
+        return self._file.get_tensor(key)
 
 
 @contextmanager

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import optree
 
 from nbdiff.checkpoint import files
 from nbdiff.core.errors import TracingError, warn
+from nbdiff.core.interrupts import whole
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import from_array
@@ -21,6 +21,7 @@ from nbdiff.nn.module import Module, members
 from nbdiff.optim.base import Optimizer
 from nbdiff.optim.wrapper import innermost
 from nbdiff.random import Generator
+from nbdiff.transforms.structures import flatten
 
 VERSION = 1
 VERSION_KEY, STEPPED_KEY = "nbdiff.version", "nbdiff.stepped"
@@ -51,8 +52,8 @@ class _Tree:
             raise TracingError("save and restore use files, so they must be called outside of jit")
         variables: list[tuple[str, Variable]] = []
         optimizers: list[tuple[str, Optimizer]] = []
-        accessors, leaves, _ = optree.tree_flatten_with_accessor(tree)
-        for accessor, leaf in zip(accessors, map(innermost, leaves)):
+        leaves, structure = flatten(tree)
+        for accessor, leaf in zip(structure.accessors(), map(innermost, leaves)):
             path = _joined(*(getattr(entry, "field", entry.entry) for entry in accessor))
             if isinstance(leaf, Variable):
                 variables.append((path or "value", leaf))
@@ -73,6 +74,7 @@ class _Tree:
         for path, optimizer in self.optimizers.items():
             variables += [(_joined(path, name), x) for name, x in optimizer._own_variables().items()]
         self.variables: dict[str, Variable] = _once(variables)
+        self.left_out: list[Variable] = []  # those that an optimizer without state has updated
         self.stepped = {} if directly else {path: self._stepped(path) for path in self.optimizers}
 
     def _stepped(self, path: str) -> list[str]:
@@ -87,6 +89,8 @@ class _Tree:
                     f"the optimizer {path!r} has state for {label_of(variable)} of shape {variable.shape}, "
                     "which is not in the tree. Put an optimizer in one tree with all the variables that it updates."
                 )
+            elif record.settings:
+                self.left_out.append(variable)
         return sorted(found)
 
     def state(self) -> list[Variable]:
@@ -124,6 +128,9 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         raise ValueError("the tree holds no Variables")
     if "__metadata__" in arrays:
         raise ValueError("safetensors reserves the name '__metadata__'")
+    if named.left_out:
+        example = f"{label_of(named.left_out[0])} of shape {named.left_out[0].shape}"
+        warn(f"the checkpoint leaves out {example}, which an optimizer in the tree updates. Add it to the tree.")
     files.write(Path(path), arrays, {VERSION_KEY: str(VERSION), STEPPED_KEY: json.dumps(named.stepped)})
 
 
@@ -142,11 +149,10 @@ def restore(path: str | os.PathLike[str], tree: Any) -> None:
         arrays = {name: _converted(path, name, file.read(name), spec) for name, spec in specs.items()}
     entries = named.entries(stepped)
     restored = set(map(id, entries.values()))
-    for state in named.state():
-        if id(state) not in restored:  # it is newer than the file, so it starts again
-            state.assign(np.zeros(state.shape, state.dtype))
-    for name, variable in entries.items():
-        variable.assign(from_array(arrays.pop(name)))
+    values = [(variable, from_array(arrays[name])) for name, variable in entries.items()]
+    # State that is newer than the file starts again.
+    values += [(x, from_array(np.zeros(x.shape, x.dtype))) for x in named.state() if id(x) not in restored]
+    whole(lambda: [variable.assign(value) for variable, value in values])
 
 
 def _as_held_directly(

@@ -131,15 +131,35 @@ def _ordered(groups: list[_Group], consumers: list[list[tuple[int, bool]]], late
         is_late = any(buffer in late for step in steps for buffer in step.writes)
         return 2 if is_late else 0 if tiny else 1, max(group.members)  # tiny steps go early, out of the way of bands
 
+    readers: dict[Buffer, set[_Group]] = defaultdict(set)  # those that have not run yet
+    for group in users:
+        for buffer in group.reads:
+            readers[buffer].add(group)
+
+    def awaited(group: _Group) -> Buffer | None:
+        """An array that it updates and another group has yet to read. Going first would force a copy."""
+        bases = (base for step in group.members.values() for base in step.starts_from.values())
+        return next((base for base in bases if len(readers[base]) > 1), None)
+
     ready = [priority(group) for group, count in waiting.items() if not count]
     heapq.heapify(ready)
-    order = []
-    while ready:
-        order.append(group := groups[heapq.heappop(ready)[1]].root)
+    order: list[_Group] = []
+    held: dict[_Group, Buffer] = {}
+    while ready or held:
+        if not ready:
+            del held[group := min(held, key=priority)]
+        elif base := awaited(group := groups[heapq.heappop(ready)[1]].root):
+            held[group] = base
+            continue
+        order.append(group)
+        for buffer in group.reads:
+            readers[buffer].discard(group)
         for user in users[group]:
             waiting[user] -= 1
-            if not waiting[user]:
-                heapq.heappush(ready, priority(user))
+        released = [other for other, base in held.items() if len(readers[base]) == 1]
+        for other in *released, *(user for user in users[group] if not waiting[user]):
+            held.pop(other, None)
+            heapq.heappush(ready, priority(other))
     return order
 
 

@@ -29,6 +29,7 @@ from nbdiff.compiler.place import place
 from nbdiff.compiler.steps import Loop, Step, Strided, Write, whole
 from nbdiff.core.graph import Graph, Node, Var
 from nbdiff.core.op import Op
+from nbdiff.core.parts import is_small_share, updated_operand
 from nbdiff.core.protocols import ElementwiseOp, GatherOp, KernelOp, MatmulOp, ReductionOp, RegionOp, ReshapeOp, ViewOp
 from nbdiff.core.spec import DType, Shape, dense_strides
 from nbdiff.tuning import (
@@ -89,6 +90,8 @@ class Demand:
         self.repeated: set[Var] = set()  # broadcast, so each element is read many times
         self.updated: set[Var] = set()  # the base of an update, which goes in place only if no reader lingers
         for node in reversed(graph.nodes):
+            positions = (updated_operand(node, result) for result in range(len(node.outputs)))
+            self.updated.update(node.inputs[position] for position in positions if position is not None)
             for var in set(node.inputs):
                 self._note(node, var)
 
@@ -100,8 +103,6 @@ class Demand:
             self.repeated.add(var)
         elif is_view and out in self.repeated:
             self.repeated.add(var)
-        if op.updates and var is node.inputs[0]:
-            self.updated.add(var)
         if isinstance(op, ReshapeOp) and (out in self.dense or merges_axes(var.spec.shape, out.spec.shape)):
             self.dense.add(var)
         in_memory = isinstance(op, MatmulOp | KernelOp | RegionOp)
@@ -125,6 +126,7 @@ class Block:
         self.demand = Demand(graph)
         self.steps: list[Step] = []
         self.sources: dict[Var, Source] = {}
+        self.checks_first = False  # whether indices are checked ahead of their use, so that a write need not wait
         self.memo: dict[Hashable, Strided] = {}
 
     def lower(self, inputs: Sequence[Source], destinations: Sequence[Buffer], protected: bool = False) -> list[Step]:
@@ -133,6 +135,9 @@ class Block:
         If `protected`, such a buffer is written only once nothing can fail any more.
         """
         self.sources.update(zip(self.graph.inputs, inputs, strict=True))
+        targets = set(destinations)
+        overwritten = (var for var, x in self.sources.items() if isinstance(x, Strided) and x.buffer in targets)
+        self.checks_first = protected and not self.demand.updated.isdisjoint(overwritten)
         for node in self.graph.nodes:
             self._lower_node(node)
         results: dict[Buffer, Buffer] = {}
@@ -145,6 +150,8 @@ class Block:
                 results[view.buffer] = destination
         given = {source.buffer for source in inputs if isinstance(source, Strided)}
         late = {buffer for buffer, destination in results.items() if destination in given}
+        for step in reversed(self.steps if self.checks_first else ()):  # as are the writes that lead to those
+            late.update(base for buffer, base in step.starts_from.items() if buffer in late)
         return place(fuse(self.steps, set(results), late), results, given, protected, self.exprs)
 
     def _lower_node(self, node: Node) -> None:
@@ -156,6 +163,8 @@ class Block:
         for var, source in zip(node.outputs, made, strict=True):
             if isinstance(source, Lazy) and self._deserves_memory(node, var, source):
                 source = self.store(source, in_order=var in self.demand.dense)
+            elif isinstance(node.op, ViewOp) and (base := node.inputs[0]) in self.demand.updated:
+                source = self.store(source) if is_small_share(var.spec.nbytes, base.spec.nbytes) else source
             self.sources.setdefault(var, source)
 
     def _deserves_memory(self, node: Node, var: Var, lazy: Lazy) -> bool:

@@ -101,8 +101,9 @@ def _looked_up(block: Block, table: Strided, axis: int, positions: Sequence[Sour
 @lowering.register(GatherOp)
 def _gather(op: GatherOp, block: Block, node: Node, source: Source, *indices: Source, axis: int) -> Lazy:
     out, table = node.outputs[0].spec, block.in_memory(source)
+    is_shared = lambda var: block.specialised and var.spec.size > 1 and block.demand.uses[var] > 1
     positions = [
-        _positions(block, node, x, extent, block.specialised and var.spec.size > 1 and block.demand.uses[var] > 1)
+        _positions(block, node, x, extent, block.checks_first or is_shared(var))
         for x, var, extent in zip(indices, node.inputs[1:], table.shape[axis:])
     ]
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 
 from nbdiff.compiler.expr import Buffer
 from nbdiff.compiler.lower import Block, Lazy, Source, lowering
 from nbdiff.compiler.steps import Branch, History, MovingRow, Region, Repeat, Step, Strided
 from nbdiff.core.graph import Graph, Node
-from nbdiff.core.op import Mask
+from nbdiff.core.parts import updated_operand
 from nbdiff.core.protocols import CondOp, ScanOp, WhileOp, WhileVjpOp
 from nbdiff.core.spec import BOOL
+from nbdiff.tuning import SMALL_ARRAY_BYTES
 
 
 def _shared(block: Block, sources: Sequence[Source]) -> list[Source]:
@@ -44,8 +46,20 @@ def _cond(
 ) -> list[Strided]:
     flag, inputs = block.in_memory(predicate), _shared(block, operands)
     outputs = block.allocate_for(node.outputs)
-    then, otherwise = (_inner(block, graph, inputs, outputs) for graph in branches)
-    block.steps.append(Branch({flag.buffer, *_buffers(inputs)}, _buffers(outputs), flag, then, otherwise))
+    updated = {}  # a result that is a large operand with some writes starts as that, and is then written in place
+    for result, view in enumerate(outputs):
+        position = updated_operand(node, result)
+        if (
+            position is not None
+            and position - 1 not in updated
+            and node.outputs[result].spec.nbytes > SMALL_ARRAY_BYTES
+        ):
+            updated[position - 1] = view
+    reads = {flag.buffer, *_buffers([x for i, x in enumerate(inputs) if i not in updated])}
+    inner = [updated.get(i, x) for i, x in enumerate(inputs)]
+    then, otherwise = (_inner(block, graph, inner, outputs) for graph in branches)
+    step = Branch(reads, _buffers(outputs), flag, then, otherwise)
+    _add(block, step, list(updated.values()), [inputs[i] for i in updated])
     return outputs
 
 
@@ -80,11 +94,17 @@ def _scan(
 
 
 def _while_step(
-    block: Block, test: Graph, body: Graph, state: Sequence[Strided], constants: Sequence[Source]
+    block: Block,
+    test: Graph,
+    body: Graph,
+    state: Sequence[Strided],
+    constants: Sequence[Source],
+    extras: Sequence[Strided] = (),
 ) -> Repeat:
+    """`extras` take any further results of the body."""
     flag, inputs = block.allocate((), BOOL), [*state, *constants]
-    testing, steps = _inner(block, test, inputs, [flag]), _inner(block, body, inputs, state)
-    return Repeat(set(_buffers(constants)), _buffers([*state, flag]), steps, test=testing, flag=flag.buffer)
+    testing, steps = _inner(block, test, inputs, [flag]), _inner(block, body, inputs, [*state, *extras])
+    return Repeat(set(_buffers(constants)), _buffers([*state, *extras, flag]), steps, test=testing, flag=flag.buffer)
 
 
 @lowering.register(WhileOp)
@@ -97,21 +117,26 @@ def _while(op: WhileOp, block: Block, node: Node, *operands: Source, test: Graph
 
 @lowering.register(WhileVjpOp)
 def _while_vjp(
-    op: WhileVjpOp, block: Block, node: Node, *operands: Source, test: Graph, body: Graph, back: Graph, tracked: Mask
+    op: WhileVjpOp, block: Block, node: Node, *operands: Source, test: Graph, step: Graph, back: Graph, **_: object
 ) -> list[Strided]:
-    """Run the loop again, pushing each iteration's state. Then pop the iterations and run `back` on each."""
-    carries, count = len(body.outputs), len(body.inputs)
+    """Run the loop again, pushing what `back` reads of each iteration. Then pop the iterations and run that on each."""
+    count = len(step.inputs)
+    carries = len(step.outputs) - (len(back.inputs) - count - len(back.outputs))
     state, constants = _fresh(block, operands[:carries]), _shared(block, operands[carries:count])
     cotangents = list(operands[count:])
     cotangents += [block.filled(var.spec.shape, 0, var.spec.dtype) for var in node.outputs[len(cotangents) :]]
-    totals, flag, stack = _fresh(block, cotangents), block.allocate((), BOOL).buffer, object()
+    totals, flag = _fresh(block, cotangents), block.allocate((), BOOL).buffer
+    parts, is_read = block.allocate_for(step.outputs[carries:]), [var in back.used for var in back.inputs[:carries]]
+    earlier, earlier_parts = _fresh(block, state), _fresh(block, parts)
 
-    forward = _while_step(block, test, body, state, constants)
-    forward.body.insert(0, History(stack, _buffers(state)))
+    forward = _while_step(block, test, step, state, constants, parts)
+    forward.body.insert(0, History(before := object(), _buffers(list(compress(state, is_read)))))
+    pops: list[Step] = [History(before, _buffers(list(compress(earlier, is_read))), flag)]
+    if parts:
+        forward.body.append(History(after := object(), _buffers(parts)))
+        pops.append(History(after, _buffers(earlier_parts), flag))
     _add(block, forward, state, operands[:carries])
-    earlier = _fresh(block, state)
-    steps = _inner(block, back, [*earlier, *constants, *totals], totals)
-    reads, writes = {forward.outputs[-1], *_buffers(constants)}, [*_buffers([*totals, *earlier]), flag]
-    pop = History(stack, _buffers(earlier), flag)
-    _add(block, Repeat(reads, writes, steps, test=[pop], flag=flag), totals, cotangents)
+    steps = _inner(block, back, [*earlier, *constants, *totals, *earlier_parts], totals)
+    reads, writes = {forward.outputs[-1], *_buffers(constants)}, [*_buffers([*totals, *earlier, *earlier_parts]), flag]
+    _add(block, Repeat(reads, writes, steps, test=pops, flag=flag), totals, cotangents)
     return totals

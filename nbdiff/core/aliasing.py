@@ -9,15 +9,17 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable, Iterable
+from threading import get_ident
 from typing import NamedTuple
 
 import numpy as np
 
 from nbdiff.core.errors import TapeError
-from nbdiff.core.op import Op, Plan, ops
-from nbdiff.core.recorder import EAGER, Recorder, current, under
+from nbdiff.core.op import Op, Params, Plan, ops
+from nbdiff.core.recorder import EAGER, Recorder, current, under, unpaused
 from nbdiff.core.spec import Shape
 from nbdiff.core.tensor import Tensor, TensorLike, snapshot
+from nbdiff.core.updating import updating
 
 
 class OwnerLinks:
@@ -45,6 +47,30 @@ class ViewLinks:
         self.base, self.plan, self.owner = base, plan, owner
 
 
+class Origin:
+    """Where a new handle's value came from. It takes the place of the handle's links until there are any."""
+
+    frozen = ""
+    recorder: weakref.ref[Recorder]
+    steerings: int
+
+
+def set_origin(handle: Tensor, origin: Origin) -> Tensor:
+    """For a result that may be differentiated. Graphs of our own rules are left as they are written."""
+    recorder = current()
+    if handle.spec.has_derivative and (recorder.tracer.of_user if recorder.tracer else recorder.tracks(handle)):
+        origin.recorder, origin.steerings, handle._links = weakref.ref(recorder), recorder.steerings, origin
+    return handle
+
+
+def origin_of(handle: Tensor) -> Origin | None:
+    """Only while the recorders that saw it made are recording just as they were then."""
+    origin = handle._links
+    if not isinstance(origin, Origin):
+        return None
+    return origin if origin.recorder() is current() and origin.steerings == current().steerings else None
+
+
 class _Shown(NamedTuple):
     """Which value of a Variable a view shows, and the innermost recorder when it was taken."""
 
@@ -70,7 +96,7 @@ class _StaleView(Tensor):
             stale.append(base)
         for handle in reversed(stale):
             links = handle._links
-            with under(links.written_under):
+            with under(links.written_under), unpaused():
                 value = _apart(links.plan.op(links.base, **links.plan.params), links.owner)
             handle.__class__, links.written_under = Tensor, EAGER  # type: ignore[assignment]
             _point(handle, value)
@@ -141,7 +167,7 @@ def _apart(part: Tensor, owner: Tensor) -> Tensor:
 
 
 def freeze(handle: Tensor, reason: str) -> Tensor:
-    (handle._links or _owner_links(handle)).frozen = reason
+    (view_links(handle) or _owner_links(handle)).frozen = reason
     return handle
 
 
@@ -191,8 +217,19 @@ def owns_buffer(handle: Tensor) -> bool:
 
 def consume(op: Op, handle: Tensor, *others: TensorLike, **params: object) -> Tensor:
     """Apply an op to a handle whose old value the caller gives up. The buffer is reused if nothing else holds it."""
-    recorder = current()
     operands = op.admit((handle, *others))[1:]
+    if not handle._is_variable:
+        return _consume(op, handle, operands, params)
+    thread = get_ident()
+    try:
+        updating[thread] = [(handle,)]
+        return _consume(op, handle, operands, params)
+    finally:
+        updating.pop(thread, None)
+
+
+def _consume(op: Op, handle: Tensor, operands: tuple[Tensor, ...], params: Params) -> Tensor:
+    recorder = current()
     if (
         (recorder is EAGER or (op.updates and recorder.tracer is None))
         and owns_buffer(handle)

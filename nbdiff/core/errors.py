@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import inspect
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 
@@ -66,3 +68,12 @@ def name_of(function: object) -> str:
     while isinstance(function, functools.partial):
         function = function.func
     return getattr(function, "__name__", None) or type(function).__name__
+
+
+def signature_of(function: Callable[..., object]) -> inspect.Signature:
+    """From Python 3.14, `inspect` evaluates annotations unless told not to, and fails on names that only mypy sees."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+    return inspect.signature(function)

@@ -16,6 +16,7 @@ from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor, TensorLike, literal, operand
 
 if TYPE_CHECKING:
+    from nbdiff.core.graph import Node
     from nbdiff.runtime.abi import Dispatcher
 
 Params = dict[str, Any]
@@ -71,6 +72,11 @@ class Op:
     accumulate: Callable[..., Tensor] | None = None  # adds operand 0's gradient to a running total
     eager_vjp: Callable[[Plan, Mask, bool], RuleFunction] | None = None  # `vjp` in NumPy, where plans are too many
 
+    # For derivatives at singular points: see `kernels/smooth_forms.py` and `kernels/degeneracy.py`.
+    follow: Callable[..., Tensor] | None = None  # under a recorder, gives the result from it and the operands
+    has_twin = False  # the result has another's derivative, unless the parameter `as_written` is set
+    is_degenerate: Callable[..., Tensor] | None = None  # from the results: whether a tangent may not exist
+
     def __init__(self, name: str, register: bool = True) -> None:
         self.name = self.__name__ = name
         self.plans: Plans = {}
@@ -100,7 +106,10 @@ class Op:
             raise TypeError(f"{self.name}() takes no array or list by keyword, but got {list(params)}") from None
         plan = plan or self.plan(operands, params)
         recorder = current()
-        return plan.run(*operands) if recorder is EAGER else recorder.apply(plan, operands)
+        if recorder is EAGER:
+            return plan.run(*operands)
+        result = recorder.apply(plan, operands)
+        return self.follow(result, *operands, **params) if self.follow else result
 
     def admit(self, operands: Sequence[TensorLike]) -> tuple[Tensor, ...]:
         return tuple([operand(x, not self.aliases) for x in operands])
@@ -170,6 +179,10 @@ class Op:
         """The results from a cheaper op that leaves out unused ones, with None in their place. Or None."""
         return None
 
+    def added_onto(self, total: Tensor, node: Node, result: int) -> Tensor | None:
+        """`total` plus a result of the node that is mostly zeros, at the cost of the rest. Or None."""
+        return None
+
     def put_back(self, base: Tensor, value: Tensor, params: Params) -> Tensor:
         """For a view: its base after `value` is written through it."""
         raise NotImplementedError
@@ -207,7 +220,10 @@ def binary_operator(
             return otherwise(self, other)
         a, b = (other, self) if reflected else (self, other)
         plan, recorder = plans.get((a.spec, b.spec)) or op.plan((a, b), {}), current()
-        return plan.run(a, b) if recorder is EAGER else recorder.apply(plan, (a, b))
+        if recorder is EAGER:
+            return plan.run(a, b)
+        result = recorder.apply(plan, (a, b))
+        return op.follow(result, a, b) if (a._links or b._links) and op.follow else result
 
     return method
 

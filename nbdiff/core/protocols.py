@@ -190,8 +190,8 @@ class WhileOp(RegionOp):
 
 
 class WhileVjpOp(RegionOp):
-    """Runs a `WhileOp`'s `test` and `body`, and then `back` for each iteration in reverse.
+    """Runs a `WhileOp`'s `test` and `step`, and then `back` for each iteration in reverse.
 
-    The operands are the loop's, and then the first totals; the other totals start at zero. `back` maps an
-    iteration's inputs and the totals to new totals.
+    The operands are the loop's, and then the first totals; the other totals start at zero. `step` is the loop's
+    `body` with some more results. `back` maps an iteration's inputs, the totals and those results to new totals.
     """

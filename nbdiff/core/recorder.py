@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from nbdiff.core.errors import TapeError
+from nbdiff.core.interrupts import Exit
 from nbdiff.core.lazy import cached_property
 
 if TYPE_CHECKING:
@@ -60,7 +61,9 @@ class Recorder:
     parent: Recorder
     tracer: Tracer | None = None  # the innermost tracer at or outside this recorder
     depth = 0
-    is_open = False
+    is_open = paused = False
+    steerings = 0  # how often it, or a tape outside it, has been opened, paused, reset or told to watch
+    watchdog: object = None  # see `Exit`
     inspecting = False  # whether something at or outside this recorder needs the value of every op
 
     def apply(self, plan: Plan, operands: Sequence[Tensor]) -> Any:
@@ -100,6 +103,9 @@ class Recorder:
         """Keep the enclosing `jit` trace only while `observe()` gives what it gives when tracing ends."""
         self.parent.depend_on(observe)
 
+    def pause(self, paused: bool) -> None:
+        self.paused = paused
+
     def stack(self) -> Iterator[Recorder]:
         """This recorder and those outside it, innermost first."""
         recorder = self
@@ -114,18 +120,20 @@ class Recorder:
         if parent.depth >= MAX_NESTING:
             raise RecursionError(f"tapes, accumulators and traces nest at most {MAX_NESTING} deep")
         self.parent, self.tracer, self.inspecting = parent, parent.tracer, parent.inspecting
-        self.depth, self.is_open = parent.depth + 1, True
+        self.depth, self.steerings, self.is_open = parent.depth + 1, self.steerings + 1, True
         switch_to(self)
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.is_open = False
+    __exit__ = Exit()
+
+    def close(self, *_: object) -> None:
         if current() is self:
             switch_to(self.parent)
-            return
-        for recorder in current().stack():  # generators can close recorders out of order
-            if recorder.parent is self:
-                recorder.parent = self.parent
+        else:
+            for recorder in current().stack():  # generators can close recorders out of order
+                if recorder.parent is self:
+                    recorder.parent = self.parent
+        self.is_open, self.watchdog = False, None
 
 
 class _Eager(Recorder):
@@ -159,11 +167,34 @@ _innermost = ContextVar("nbdiff_recorder", default=EAGER)
 current, switch_to = _innermost.get, _innermost.set
 
 
-@contextmanager
-def under(recorder: Recorder) -> Iterator[None]:
+class under:
     """Run a block as if `recorder` were the innermost one."""
-    token = switch_to(recorder)
+
+    __slots__ = ("_inner", "_outer", "is_open", "watchdog")
+    watchdog: object
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._inner, self._outer, self.is_open = recorder, current(), False
+
+    def __enter__(self) -> None:
+        self.is_open = True
+        switch_to(self._inner)
+
+    __exit__ = Exit()
+
+    def close(self, *_: object) -> None:
+        switch_to(self._outer)
+        self.is_open, self.watchdog = False, None
+
+
+@contextmanager
+def unpaused() -> Iterator[None]:
+    """For work that was put off, and belongs to a time before the pause."""
+    paused = [recorder for recorder in current().stack() if recorder.paused]
     try:
+        for recorder in paused:
+            recorder.pause(False)
         yield
     finally:
-        _innermost.reset(token)
+        for recorder in paused:
+            recorder.pause(True)

@@ -17,12 +17,14 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from nbdiff.core import hooks
+from nbdiff.core.copies import private_copy
 from nbdiff.core.errors import GradientError, TracingError
+from nbdiff.core.foreign import warn_of_lost_meaning
 from nbdiff.core.recorder import EAGER, current, under
 from nbdiff.core.spec import BOOL, FLOAT64, INT64, DType, Shape, Spec, array_spec, make_spec, supported
 
 if TYPE_CHECKING:
-    from nbdiff.core.aliasing import OwnerLinks, ViewLinks
+    from nbdiff.core.aliasing import Origin, OwnerLinks, ViewLinks
     from nbdiff.core.graph import Var
 
     _Unary = Callable[["Tensor"], "Tensor"]
@@ -52,7 +54,7 @@ class Tensor:
         self.payload: Any = payload  # an ndarray, a graph's Var while tracing, or None where a rule needs only the spec
         self.spec = spec
         self.serial = serial or next(serials)  # names the value, for recorders; id() would be reused
-        self._links: ViewLinks | OwnerLinks | None = None
+        self._links: ViewLinks | OwnerLinks | Origin | None = None
 
     def __dir__(self) -> list[str]:
         return [name for name in super().__dir__() if name not in INTERNAL]
@@ -93,7 +95,9 @@ class Tensor:
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         data = untracked(self, "converting to an ndarray", _BUILD_TENSORS)
-        return np.array(self.numpy() if copy is False else data, dtype, copy=copy is not False, order="C")
+        return np.array(
+            self.numpy() if copy is False else data, dtype, copy=copy is not False, order="K" if copy is False else "C"
+        )
 
     def __float__(self) -> float:
         return float(_only_element(untracked(self, "float()", _AVOID_FLOATS)))
@@ -182,6 +186,8 @@ def value_of(handle: Tensor) -> Tensor:
 
 def snapshot(handle: Tensor) -> Tensor:
     """A second handle on the same value, which later writes to the first leave alone."""
+    if tracer := current().tracer:
+        tracer.meet(handle)
     return Tensor(handle.payload, handle.spec, handle.serial)
 
 
@@ -193,6 +199,8 @@ def is_concrete(tensor: Tensor) -> bool:
 def concrete(tensor: Tensor, use: str, advice: str = "") -> np.ndarray:
     """The elements, which nobody may change. If they are unknown, the error says that `use` needs them."""
     if type(tensor.payload) is np.ndarray:
+        if tracer := current().tracer:
+            tracer.depend_on_value(tensor)
         return tensor.payload
     if not tensor.payload.scope.is_open:
         raise escaped()
@@ -293,12 +301,23 @@ def operand(value: object, borrow: bool = False) -> Tensor:
     if type(value) is np.ndarray:
         if filled_arrays and (tracked := _still_holds(value)) is not None:
             return tracked
-        return from_array(value if borrow and current() is EAGER else value.copy())
+        return from_array(value if borrow and current() is EAGER else _kept(value))
     if type(value) is float or type(value) is int or type(value) is bool:
         return literal(value)
     if isinstance(value, list | tuple) and holds_tensor(value):
         return hooks.stack(value)
-    return from_array(to_array(value, copy=None if borrow and current() is EAGER else True))
+    warn_of_lost_meaning(value)
+    array = to_array(value, copy=None)
+    return from_array(array if borrow and current() is EAGER else _kept(array))
+
+
+def _kept(array: np.ndarray) -> np.ndarray:
+    """A user's array as an op may keep it."""
+    if (recorder := current()) is EAGER:
+        return array.copy()
+    if recorder.tracer:
+        recorder.tracer.copied(array)
+    return private_copy(array)
 
 
 def holds_tensor(items: Sequence[object]) -> bool:

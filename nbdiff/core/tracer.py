@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -31,6 +32,15 @@ class VariableState:
     written: bool = False
 
 
+@dataclass
+class Outside:
+    """What an outermost trace, and those inside it, have met of the world before it."""
+
+    start: int
+    handles: dict[int, Tensor] = field(default_factory=dict)  # by serial
+    arrays: list[weakref.ref[np.ndarray]] = field(default_factory=list)  # those whose elements were copied
+
+
 class Tracer(Recorder):
     """Turns each op into a node, and does not pass it on, so the recorders outside see nothing.
 
@@ -41,9 +51,11 @@ class Tracer(Recorder):
         self.of_user = of_user  # other graphs are shared by many of the user's lines, so they note none
         self.scope = Scope()
         self.start = next(serials)
-        self.captured: dict[int, tuple[Tensor, Var]] = {}
+        self.outside = Outside(self.start)
+        self.captured: dict[int, tuple[Tensor, Var]] = {}  # by serial, or by the negated id of an array made inside
         self.variables: dict[int, VariableState] = {}
         self.created: dict[int, Variable] = {}
+        self.started_from: dict[Variable, Var] = {}  # those of them whose first value is traced
         self.created_are_local = created_are_local
         self.dependencies: list[Observer] = []
         self.source: str | None = None  # the user's line, while a node that knows it is replayed
@@ -52,14 +64,16 @@ class Tracer(Recorder):
 
     def __enter__(self) -> Self:
         super().__enter__()
+        if self.tracer:
+            self.outside = self.tracer.outside
         self.tracer = self
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        super().__exit__()
+    def close(self, *_: object) -> None:
         self.scope.is_open = False
         self.first_values = {}
         self.tracer = None  # a cycle would keep captured arrays alive
+        super().close()
 
     def new_input(self, spec: Spec, first_value: Callable[[], Tensor] | None = None) -> Tensor:
         var = Var(spec.traced, self)
@@ -78,11 +92,30 @@ class Tracer(Recorder):
             raise TracingError("a derivative rule read a value that was not saved for it")
         elif spec.weak or (spec.ndim == 0 and tensor.serial > self.start):
             return Var(spec, self, constant=data)
-        if tensor.serial not in self.captured:
+        is_outside = tensor.serial < self.start
+        if (key := tensor.serial if is_outside else -id(data)) not in self.captured:
             # A handle from outside is kept as it is, so that a later call sees writes to it.
-            handle = tensor if tensor.serial < self.start else snapshot(tensor)
-            self.captured[tensor.serial] = handle, self.new_input(spec, lambda: handle).payload
-        return self.captured[tensor.serial][1]
+            handle = self._original(tensor) if is_outside else snapshot(tensor)
+            self.captured[key] = handle, self.new_input(spec, lambda: handle).payload
+        return self.captured[key][1]
+
+    def meet(self, handle: Tensor) -> None:
+        """Note a handle from outside, before a snapshot hides which one it was."""
+        if handle.serial < self.outside.start and type(handle) is Tensor:
+            self.outside.handles.setdefault(handle.serial, handle)
+
+    def _original(self, tensor: Tensor) -> Tensor:
+        self.meet(tensor)
+        return self.outside.handles.get(tensor.serial, tensor)
+
+    def depend_on_value(self, tensor: Tensor) -> None:
+        """Python code has looked at the elements, so a write to the tensor must select another trace."""
+        if tensor.serial < self.outside.start and not tensor.spec.weak:
+            handle = self._original(tensor)
+            self.depend_on(lambda: handle.serial)
+
+    def copied(self, array: np.ndarray) -> None:
+        self.outside.arrays += [weakref.ref(x) for x in (array, array.base) if isinstance(x, np.ndarray)]
 
     def has_captured(self, value: object) -> bool:
         return type(value) is Tensor and type(value.payload) is np.ndarray and value.serial in self.captured
@@ -102,6 +135,7 @@ class Tracer(Recorder):
             if isinstance(recorder, Tracer):
                 recorder.created[id(variable)] = variable
         if type(value.payload) is Var:
+            self.started_from[variable] = self.var(value)
             with under(self):
                 self.variables[id(variable)] = VariableState(variable, None, ops.stop_gradient(value))
 

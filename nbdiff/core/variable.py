@@ -9,7 +9,8 @@ import numpy as np
 from nbdiff.core.aliasing import consume
 from nbdiff.core.op import Mask, ops
 from nbdiff.core.recorder import current
-from nbdiff.core.tensor import Tensor, TensorLike, concrete, from_array, operand, serials, snapshot, to_array
+from nbdiff.core.tensor import Tensor, TensorLike, concrete, from_array, operand, serials, to_array
+from nbdiff.core.updating import updating, wait_for
 
 _trainable_changes = 0  # how often `trainable` has been set, on any Variable
 
@@ -84,7 +85,11 @@ class Variable(Tensor):
     def _read(self) -> Tensor:
         return current().read(self)
 
-    _eager_read = snapshot  # for `EAGER`, whose module is imported before this one
+    def _eager_read(self) -> Tensor:
+        value = Tensor(self.payload, self.spec, self.serial)
+        if updating:
+            wait_for(self)
+        return value
 
     def _eager_write(self, value: Tensor) -> None:
         data = concrete(value, "assigning to a Variable")

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import optree
 
 from nbdiff.core.errors import name_of
 from nbdiff.core.tensor import Tensor
@@ -17,6 +16,7 @@ from nbdiff.core.variable import Variable
 from nbdiff.ops.creation import asarray
 from nbdiff.transforms.custom.op import Substitution
 from nbdiff.transforms.functional import jvp, vjp
+from nbdiff.transforms.structures import flatten
 from nbdiff.transforms.trees import is_array
 from nbdiff.transforms.wrappers import as_function
 
@@ -137,7 +137,7 @@ def check_gradients(
     if not isinstance(args, tuple | list):
         raise TypeError("check_gradients takes the arguments as a tuple, such as (x,)")
     arguments: Any = tuple(args)
-    leaves, structure = optree.tree_flatten(arguments)
+    leaves, structure = flatten(arguments)
     chosen = [i for i, leaf in enumerate(leaves) if _has_derivative(leaf)]
     if not chosen:
         raise TypeError("check_gradients needs at least one floating-point argument")
@@ -147,7 +147,7 @@ def check_gradients(
         variables = [(leaves[i], given.pop(i)) for i in chosen if isinstance(leaves[i], Variable)]
         varied = structure.unflatten([given.get(i, x) for i, x in enumerate(leaves)])
         with Substitution(variables) if variables else nullcontext():
-            results = optree.tree_leaves(as_function(f)(*varied))
+            results = flatten(as_function(f)(*varied))[0]
             return [asarray(result) for result in results if _has_derivative(result)]
 
     point = [asarray(leaves[i]) for i in chosen]

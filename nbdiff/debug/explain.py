@@ -16,5 +16,5 @@ def explain_jit(f: Callable[..., object], /, *args: object, **kwargs: object) ->
     The text is for people, and its form may change.
     """
     with under(EAGER):
-        trace = Trace(as_function(f), Signature(args, kwargs), created_are_local=False)
+        trace = Trace(as_function(f), Signature(args, kwargs, originals=True), created_are_local=False)
     print(dump(Schedule(trace.graph, trace.graph.input_specs, len(trace.written))))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 from nbdiff.core.errors import TracingError
+from nbdiff.core.interrupts import Exit
 from nbdiff.core.op import Gradients, Plan
 from nbdiff.core.recorder import EAGER, CompiledFunction, DerivativeRule, Recorder, current, under
 from nbdiff.core.tensor import Tensor
@@ -30,8 +31,7 @@ class Profile:
         self._timer.__enter__()
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._timer.__exit__()
+    __exit__ = Exit("_timer")
 
     @property
     def rows(self) -> list[Row]:

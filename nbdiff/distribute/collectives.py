@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import optree
 
 from nbdiff.core.errors import TracingError
 from nbdiff.core.op import ops
@@ -22,6 +21,7 @@ from nbdiff.kernels.toolkit.rule_helpers import cast, reshape
 from nbdiff.nn.module import Module, members
 from nbdiff.ops.creation import asarray
 from nbdiff.random import Generator
+from nbdiff.transforms.structures import flatten
 
 _job = join()
 with under(EAGER):  # the first use of nd.distribute may be inside a trace
@@ -43,7 +43,7 @@ def size() -> int:
 def shard(batch: Any) -> Any:
     """This rank's rows of an array, or of each array in a nested structure. Lower ranks get any rows left over."""
     global _has_uneven_shards
-    arrays, structure = optree.tree_flatten(batch, is_leaf=_is_list_of_numbers)
+    arrays, structure = flatten(batch, is_leaf=_is_list_of_numbers)
     arrays = [x if isinstance(x, Tensor) else np.asarray(x) for x in arrays]
     if len(lengths := {x.shape[:1] for x in arrays}) != 1 or () in lengths:
         raise ValueError(f"shard needs arrays with one number of rows, not of shapes {[x.shape for x in arrays]}")
@@ -91,7 +91,7 @@ def exchange(
 
 def average(tree: Any) -> Any:
     """The weighted mean over all ranks of each array or number in a structure. No gradient passes through it."""
-    leaves, structure = optree.tree_flatten(tree)
+    leaves, structure = flatten(tree)
     arrays = [x if x.spec.real_floating else asarray(x, float) for x in map(asarray, leaves)]
     if _job and arrays:
         arrays, _ = exchange(arrays, np.result_type(*(x.dtype for x in arrays)))
@@ -112,7 +112,7 @@ def broadcast(tree: Any) -> None:
     """Give the Variables and modules in a structure the values that they have on rank 0."""
     if current().tracer:
         raise TracingError("broadcast, and data_parallel which calls it, must be called outside of jit")
-    variables = [x for leaf in optree.tree_leaves(tree) for x in _variables_in(leaf)]
+    variables = [x for leaf in flatten(tree)[0] for x in _variables_in(leaf)]
     if not _job:
         return
     layout = str([(x.shape, x.dtype.str) for x in variables])

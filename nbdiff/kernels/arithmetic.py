@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from nbdiff.core.graph import Var
 from nbdiff.core.op import ops
 from nbdiff.core.protocols import Check
 from nbdiff.core.spec import DType, Spec
@@ -13,7 +14,7 @@ from nbdiff.core.tracer import constant_of, producer
 from nbdiff.kernels.matmul import matmul
 from nbdiff.kernels.toolkit.families import Elementwise, copy, elementwise, flat, floating
 from nbdiff.kernels.toolkit.scalar import Number, kernel, like, select
-from nbdiff.tuning import LIBM
+from nbdiff.tuning import LIBM, SMALL_ARRAY_BYTES
 
 
 def _divisor_check(is_nonzero: Callable[..., bool]) -> Check:
@@ -59,7 +60,8 @@ def _added_onto(total: Tensor, x: Tensor, depth: int = 16) -> Tensor | None:
             (base, *others), params = source
             start = total if _is_symbolic_zero(base) else _added_onto(total, base, depth - 1)
             return None if start is None else op(start, *others, **params)
-    return None
+    node = x.payload.node if type(x.payload) is Var and x.spec.nbytes > SMALL_ARRAY_BYTES else None
+    return node.op.added_onto(total, node, node.outputs.index(x.payload)) if node else None
 
 
 def _rewrite_add(x: Tensor, y: Tensor) -> Tensor | None:

@@ -13,11 +13,14 @@ from nbdiff.core.op import Gradients, ops
 from nbdiff.core.spec import Spec, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.arithmetic import chain, chain_divide
+from nbdiff.kernels.degeneracy import is_negligible, unless_undefined
 from nbdiff.kernels.solvers import MATRIX, SQUARE, height, triangular_solve
 from nbdiff.kernels.toolkit import lapack
 from nbdiff.kernels.toolkit.families import opaque
 from nbdiff.kernels.toolkit.lapack import ASK, helper
 from nbdiff.kernels.toolkit.rule_helpers import reshape, swapped, total, zeros
+
+_TOO_LARGE = "the matrix is too large for LAPACK, which counts its workspace in 32 bits"
 
 
 def _row(x: Tensor) -> Tensor:
@@ -34,9 +37,29 @@ def _onto_lower(g: Tensor) -> Tensor:
     return _lower_half(g + swapped(g))
 
 
+def _largest(values: Tensor) -> Tensor:
+    return _row(ops.max(abs(values), axes=(values.ndim - 1,), keepdims=True))
+
+
+def _ties(values: Tensor) -> Tensor:
+    """Which pairs of values are equal, to rounding."""
+    gaps = _row(values) - swapped(_row(values))
+    return is_negligible(gaps, _largest(values)) & (height(gaps) != 0)
+
+
 def _over_gaps(x: Tensor, values: Tensor) -> Tensor:
-    """`x[i, j] / (values[j] - values[i])`, and 0 on the diagonal."""
-    return chain_divide(x, ops.where(height(x) == 0, math.inf, _row(values) - swapped(_row(values))))
+    """`x[i, j] / (values[j] - values[i])`, and 0 on the diagonal. At ties, x must be 0."""
+    gaps = ops.where(_ties(values), 1, _row(values) - swapped(_row(values)))
+    return chain_divide(x, ops.where(height(x) == 0, math.inf, gaps))
+
+
+def _is_mixed(of_values: Tensor | None, of_vectors: Tensor) -> Tensor | None:
+    """Pairs for which a function may weigh vectors by a value that is 0 just here, as `log` is at the identity."""
+    if of_values is None:
+        return None
+    row, last = _row(of_values), of_vectors.ndim - 1
+    is_idle = ops.max(abs(of_vectors), axes=(last - 1, last), keepdims=True) == 0
+    return (abs(row - swapped(row)) > 1e-3 * abs(row)) | (is_idle & (abs(row) > 0))
 
 
 def _undefined(g: Tensor | None, a: Tensor) -> Tensor | None:
@@ -68,31 +91,53 @@ def cholesky(a: np.ndarray, factor: np.ndarray) -> None:
 def _eigh_rule(g: Gradients, out: Sequence[Tensor], a: Tensor) -> Tensor:
     (of_values, of_vectors), (values, vectors) = g, out
     scaled = None if of_values is None else vectors * _row(of_values)
-    turned = None if of_vectors is None else vectors @ _over_gaps(swapped(vectors) @ of_vectors, values)
+    turned = None
+    if of_vectors is not None:
+        inside = unless_undefined(swapped(vectors) @ of_vectors, _ties(values), _is_mixed(of_values, of_vectors))
+        turned = vectors @ _over_gaps(inside, values)
     return _onto_lower(total([scaled, turned]) @ swapped(vectors))  # type: ignore[operator]
 
 
 @helper
-def _eigh(a: np.ndarray, values: np.ndarray, vectors: np.ndarray) -> int:
+def _eigh(a: np.ndarray, values: np.ndarray, vectors: np.ndarray, triangle: int) -> int:
     n = len(a)
     columns, integers = np.empty_like(a), np.empty(3 + 5 * n, np.int32)
-    lapack.copy_transposed(a, columns)
+    if triangle == lapack.LOWER:
+        lapack.copy_transposed(a, columns)
+    else:
+        lapack.copy(a, columns)
     size, info = ASK, 0
     for _ in range(2):
         work = np.empty(max(size, 1), a.dtype)
-        info = lapack.syevd(lapack.VECTORS, lapack.LOWER, n, columns, n, values, work, size, integers, len(integers))
+        info = lapack.syevd(lapack.VECTORS, triangle, n, columns, n, values, work, size, integers, len(integers))
         size = lapack.size_asked(work)
     lapack.copy_transposed(columns, vectors)
     return info
 
 
-@opaque(lambda a: (make_spec(a.shape[:1], a.dtype), a), _eigh_rule, cores=SQUARE, multiple=True)
-def eigh(a: np.ndarray, values: np.ndarray, vectors: np.ndarray) -> None:
+@helper
+def _checked_eigh(a: np.ndarray, values: np.ndarray, vectors: np.ndarray, triangle: int) -> None:
+    if 1 + 6 * len(a) + 2 * a.size > lapack.MAX_WORKSPACE:
+        raise ValueError(_TOO_LARGE)
     if not lapack.is_finite(a, True):
         values.fill(math.nan)
         vectors.fill(math.nan)
-    elif a.size and _eigh(a, values, vectors):
+    elif a.size and _eigh(a, values, vectors, triangle):
         raise LinAlgError("Eigenvalues did not converge")
+
+
+_symmetric = opaque(lambda a: (make_spec(a.shape[:1], a.dtype), a), _eigh_rule, cores=SQUARE, multiple=True)
+
+
+@_symmetric
+def eigh(a: np.ndarray, values: np.ndarray, vectors: np.ndarray) -> None:
+    _checked_eigh(a, values, vectors, lapack.LOWER)
+
+
+@_symmetric
+def eigh_of_transpose(a: np.ndarray, values: np.ndarray, vectors: np.ndarray) -> None:
+    """It too reads the lower triangle, but LAPACK sees that as an upper one, and so picks other signs."""
+    _checked_eigh(a, values, vectors, lapack.UPPER)
 
 
 def _svd_shapes(a: Spec, *, full: bool) -> tuple[Spec, ...]:
@@ -100,25 +145,29 @@ def _svd_shapes(a: Spec, *, full: bool) -> tuple[Spec, ...]:
     return tuple(make_spec(shape, a.dtype) for shape in ((m, m if full else k), (k,), (n if full else k, n)))
 
 
-def _one_side_rule(g: Tensor | None, u: Tensor, s: Tensor, vh: Tensor, a: Tensor) -> Tensor | None:
+def _one_side_rule(g: Tensor | None, of_s: Tensor | None, u: Tensor, s: Tensor, vh: Tensor, a: Tensor) -> Tensor | None:
     """The gradient through the left singular vectors."""
     if g is None:
         return None
     k = s.shape[-1]
     spare, g = g[..., k:], g[..., :k]
     inside = swapped(u) @ g
-    turned = _over_gaps(inside - swapped(inside), s)
+    checked = unless_undefined(inside, _ties(s), _is_mixed(of_s, g))
+    turned = _over_gaps(checked - swapped(checked), s)
     scaled = u @ chain(turned, chain_divide(_row(s), _row(s) + swapped(_row(s))))
-    outside = chain_divide(g - u @ inside, _row(s)) if u.shape[-2] > k else None
+    outside = None
+    if u.shape[-2] > k:
+        vanishes = is_negligible(_row(s), _largest(s))
+        outside = unless_undefined(g - u @ inside, vanishes) / ops.where(vanishes, 1, _row(s))
     return total([total([scaled, outside]) @ vh, _undefined(spare, a)])  # type: ignore[operator]
 
 
 def _svd_rule(g: Gradients, out: Sequence[Tensor], a: Tensor, *, full: bool) -> Tensor | None:
     (of_u, of_s, of_vh), (u, s, vh) = g, out
     u, vh = u[..., : s.shape[-1]], vh[..., : s.shape[-1], :]
-    right = None if of_vh is None else _one_side_rule(swapped(of_vh), swapped(vh), s, swapped(u), swapped(a))
+    right = None if of_vh is None else _one_side_rule(swapped(of_vh), of_s, swapped(vh), s, swapped(u), swapped(a))
     middle = None if of_s is None else (u * _row(of_s)) @ vh
-    return total([_one_side_rule(of_u, u, s, vh, a), middle, None if right is None else swapped(right)])
+    return total([_one_side_rule(of_u, of_s, u, s, vh, a), middle, None if right is None else swapped(right)])
 
 
 @helper
@@ -146,6 +195,8 @@ def _set_identity(x: np.ndarray) -> None:
 
 @opaque(_svd_shapes, _svd_rule, cores=MATRIX, multiple=True)
 def svd(a: np.ndarray, u: np.ndarray, s: np.ndarray, vh: np.ndarray, full: int) -> None:
+    if 4 * len(s) ** 2 + 7 * len(s) + max(a.shape) > lapack.MAX_WORKSPACE:
+        raise ValueError(_TOO_LARGE)
     if not a.size:
         _set_identity(u)
         _set_identity(vh)
@@ -163,6 +214,14 @@ def _qr_shapes(a: Spec, *, full: bool) -> tuple[Spec, Spec]:
     return make_spec((m, inner), a.dtype), make_spec((inner, n), a.dtype)
 
 
+def _dependent(r: Tensor) -> Tensor:
+    """A row that marks the first column that the earlier ones span, and all after it."""
+    rows = (r.ndim - 2,)
+    pivots = ops.sum(ops.where(height(r) == 0, r, 0), axes=rows, keepdims=True)
+    is_spanned = is_negligible(pivots, ops.sum(abs(r), axes=rows, keepdims=True))
+    return ops.max(swapped(is_spanned) & (height(r) >= 0), axes=rows, keepdims=True)
+
+
 def _qr_rule(g: Gradients, out: Sequence[Tensor], a: Tensor, *, full: bool) -> Tensor | None:
     of_q, of_r = (zeros(y.spec) if part is None else part for part, y in zip(g, out))
     k = min(a.shape[-2:])
@@ -171,7 +230,13 @@ def _qr_rule(g: Gradients, out: Sequence[Tensor], a: Tensor, *, full: bool) -> T
     is_wide = a.shape[-1] > k  # then the columns past k are just `q.T @ a[:, k:]`
     if is_wide:
         of_q = of_q + a[..., k:] @ swapped(of_r[..., k:])
-    half = _lower_half(r @ swapped(of_r[..., :k]) - swapped(of_q) @ q)
+    is_lost = _dependent(r)
+    of_q, of_square = (
+        unless_undefined(of_q, is_lost),
+        unless_undefined(of_r[..., :k], swapped(is_lost) & (height(r) >= 0)),
+    )
+    r = ops.where(is_lost & (height(r) == 0), 1, r)  # no cotangent meets those pivots, but the solver would
+    half = _lower_half(r @ swapped(of_square) - swapped(of_q) @ q)
     times_r = swapped(of_q + q @ (half + swapped(half)))
     of_a = swapped(triangular_solve(r, times_r, lower=False, transposed=False, unit=False))
     if is_wide:
@@ -194,3 +259,12 @@ def qr(a: np.ndarray, q: np.ndarray, r: np.ndarray) -> None:
             r[i, j] = columns[j, i] if j >= i else 0
     lapack.orgqr(m, inner, len(scales), columns, m, scales, work, len(work))
     lapack.copy_transposed(columns, q)
+
+
+def _any(flags: Tensor) -> Tensor:
+    return ops.max(flags, axes=tuple(range(flags.ndim)), keepdims=False)
+
+
+eigh.is_degenerate = eigh_of_transpose.is_degenerate = lambda values, _: _any(_ties(values))
+svd.is_degenerate = lambda u, s, vh: _any(_ties(s) | is_negligible(_row(s), _largest(s)))
+qr.is_degenerate = lambda q, r: _any(_dependent(r[..., : min(r.shape[-2:]), : min(r.shape[-2:])]))

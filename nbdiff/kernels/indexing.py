@@ -9,12 +9,14 @@ import numpy as np
 
 from nbdiff.core.aliasing import consume
 from nbdiff.core.op import Gradients, Mask, Plan, ops
+from nbdiff.core.parts import is_small_share
 from nbdiff.core.protocols import GatherOp, IotaOp, ScatterOp, UpdateOp
 from nbdiff.core.spec import INT64, DType, Shape, Spec, broadcast_shapes, make_spec
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.tensor import Tensor, literal
 from nbdiff.kernels import reductions
 from nbdiff.kernels.toolkit.families import Linear
-from nbdiff.kernels.toolkit.rule_helpers import aligned, move_axis, reshape, unbroadcast, with_batch, zeros
+from nbdiff.kernels.toolkit.rule_helpers import aligned, cast, move_axis, reshape, unbroadcast, with_batch, zeros
+from nbdiff.tuning import PAIRWISE_INDICES
 
 
 def scalar_zero(dtype: DType) -> Tensor:
@@ -82,6 +84,18 @@ class Gather(Linear, GatherOp):
         return move_axis(self(table, *wide, axis=axis), axis, 0)
 
 
+def _is_last(places: Tensor) -> Tensor:
+    """Which numbers of a vector do not occur again."""
+    count, turns = len(places), iota(size=len(places))
+    if count <= PAIRWISE_INDICES:
+        repeats = (reshape(places, (count, 1)) == places) & (reshape(turns, (count, 1)) < turns)
+        return ~ops.max(repeats, axes=(1,), keepdims=False)
+    order = ops.argsort(places)
+    ordered = gather(places, order, axis=0)
+    ends = (ordered != gather(ordered, ops.minimum(turns + 1, count - 1), axis=0)) | (turns == count - 1)
+    return scatter_set(zeros(ends.spec), ends, order, axis=0)
+
+
 class Scatter(Update, ScatterOp):
     """Writes where `gather` reads. Repeated positions add up or, when replacing, take the last value."""
 
@@ -105,9 +119,17 @@ class Scatter(Update, ScatterOp):
     def _wins(self, shape: Shape, indices: Sequence[Tensor], axis: int) -> Tensor:
         """Which writes are not overwritten by a later one."""
         picked, after = broadcast_shapes(*(index.shape for index in indices)), len(shape) - axis - len(indices)
-        turns = reshape(iota(size=math.prod(picked)), picked)
-        last = self(zeros(make_spec(shape[axis : axis + len(indices)], INT64)), turns, *indices, axis=0)
-        return reshape(gather(last, *indices, axis=0) == turns, picked + (1,) * after)
+        extents, count = shape[axis : axis + len(indices)], math.prod(picked)
+        if is_small_share(INT64.itemsize * count, INT64.itemsize * math.prod(extents)):
+            places = literal(0)
+            for index, extent in zip(indices, extents):
+                index = cast(index, INT64)
+                places = places * extent + ops.where(index < 0, index + extent, index)
+            wins = _is_last(reshape(places, (count,)))
+        else:
+            turns = reshape(iota(size=count), picked)
+            wins = gather(self(zeros(make_spec(extents, INT64)), turns, *indices, axis=0), *indices, axis=0) == turns
+        return reshape(wins, picked + (1,) * after)
 
     def batch(self, size: int, batched: Mask, base: Tensor, values: Tensor, *indices: Tensor, axis: int) -> Tensor:
         picked = max(index.ndim - is_batched for index, is_batched in zip(indices, batched[2:]))

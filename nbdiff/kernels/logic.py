@@ -4,42 +4,57 @@ import math
 
 import numpy as np
 
+from nbdiff.core.op import ops
 from nbdiff.core.protocols import Check
 from nbdiff.core.spec import BOOL, DType, Spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import constant_of
 from nbdiff.kernels.arithmetic import chain
-from nbdiff.kernels.toolkit.families import elementwise, flat, floating
-from nbdiff.kernels.toolkit.rule_helpers import common_dtype
+from nbdiff.kernels.toolkit.families import Rewrite, elementwise, flat, floating
+from nbdiff.kernels.toolkit.rule_helpers import cast, common_dtype
 from nbdiff.kernels.toolkit.scalar import Number, kernel, like, select
 
 
-@elementwise(np.equal, None, None, commutes=True)
+def _across_signs(ufunc: np.ufunc) -> Rewrite:
+    """No dtype holds both int64 and uint64, so a negative number is dealt with apart."""
+
+    def rewrite(x: Tensor, y: Tensor) -> Tensor | None:
+        compare = getattr(ops, ufunc.__name__)
+        kinds = "".join(dtype.kind for dtype in compare.dtypes(x.spec, y.spec)[0])
+        if kinds not in ("iu", "ui"):
+            return None
+        signed, verdict = (x, ufunc(-1, 0)) if kinds == "iu" else (y, ufunc(0, -1))
+        return where(signed < 0, bool(verdict), compare(*(cast(z, np.dtype("u8")) for z in (x, y))))
+
+    return rewrite
+
+
+@elementwise(np.equal, None, None, commutes=True, rewrite=_across_signs(np.equal))
 def equal(x: Number, y: Number) -> bool:
     return x == y
 
 
-@elementwise(np.not_equal, None, None, commutes=True)
+@elementwise(np.not_equal, None, None, commutes=True, rewrite=_across_signs(np.not_equal))
 def not_equal(x: Number, y: Number) -> bool:
     return x != y
 
 
-@elementwise(np.less, None, None)
+@elementwise(np.less, None, None, rewrite=_across_signs(np.less))
 def less(x: Number, y: Number) -> bool:
     return x < y
 
 
-@elementwise(np.less_equal, None, None)
+@elementwise(np.less_equal, None, None, rewrite=_across_signs(np.less_equal))
 def less_equal(x: Number, y: Number) -> bool:
     return x <= y
 
 
-@elementwise(np.greater, None, None)
+@elementwise(np.greater, None, None, rewrite=_across_signs(np.greater))
 def greater(x: Number, y: Number) -> bool:
     return x > y
 
 
-@elementwise(np.greater_equal, None, None)
+@elementwise(np.greater_equal, None, None, rewrite=_across_signs(np.greater_equal))
 def greater_equal(x: Number, y: Number) -> bool:
     return x >= y
 

@@ -59,6 +59,10 @@ class Matmul(MatmulOp):
         ).shape
         if batched == (False, True) and b.ndim == 2 and a.ndim <= 2:  # many vectors are one matrix
             return self(b, swapped(a) if a.ndim == 2 else a)
+        if batched == (False, True) and a.ndim == 2 and b.shape[-1] == 1 and b.ndim > 2:  # and so are many columns
+            return reshape(self(_folded(reshape(b, b.shape[:-1])), swapped(a)), (size, *shape))
+        if batched == (True, False) and b.ndim == 2:  # and many rows
+            return reshape(self(_folded(a), b), (size, *shape))
         a = reshape(a, (*a.shape[:-1], 1, a.shape[-1])) if a.ndim - batched[0] == 1 else a
         b = reshape(b, (*b.shape, 1)) if b.ndim - batched[1] == 1 else b
         ndim = max(a.ndim - batched[0], b.ndim - batched[1])

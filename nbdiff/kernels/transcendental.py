@@ -43,9 +43,16 @@ def cos(x: float) -> float:
     return vector_math.cos(x)
 
 
-@elementwise(np.tanh, lambda g, out, x: chain(g, 1 - square(out)), cost=HEAVY)
+@elementwise(np.tanh, lambda g, out, x: chain(g, tanh_slope(x)), cost=HEAVY)
 def tanh(x: float) -> float:
     return vector_math.tanh(x)
+
+
+@elementwise(floating, lambda g, out, x: chain(g, -2 * out * tanh(x)), cost=HEAVY)
+def tanh_slope(x: float) -> float:
+    """`1 - tanh(x) ** 2`, which written that way would lose the tails."""
+    power = vector_math.exp(like(x, -2) * abs(x))
+    return like(x, 4) * power / ((like(x, 1) + power) * (like(x, 1) + power))
 
 
 # `out * (1 - out)` would lose the upper tail.

@@ -23,12 +23,12 @@ def eigh(a: TensorLike, UPLO: str = "L") -> EighResult:
     """The ascending eigenvalues and the eigenvectors of symmetric matrices.
 
     It reads only the triangle that `UPLO` names, and the gradient is 0 in the other. Where eigenvalues repeat, the
-    gradient of a symmetric function of them is right. Other derivatives there, such as of the vectors, may be NaN.
+    gradient of a symmetric function of them is right. A derivative through their vectors raises GradientError.
     """
     if UPLO.upper() not in ("L", "U"):
         raise ValueError("UPLO argument must be 'L' or 'U'")
     a = squares(a)
-    return EighResult(*ops.eigh(a if UPLO.upper() == "L" else a.mT))
+    return EighResult(*(ops.eigh(a) if UPLO.upper() == "L" else ops.eigh_of_transpose(a.mT)))
 
 
 @linalg_function
@@ -51,8 +51,8 @@ def eigvals(a: TensorLike, /) -> Any:
 def svd(a: TensorLike, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     """The singular value decomposition `a = (U * S) @ Vh`, with `S` descending.
 
-    The vectors that `full_matrices` adds are arbitrary, and their derivatives are NaN. Those of the other vectors may
-    be NaN where singular values repeat or vanish. Input that is not finite gives NaN, where NumPy raises.
+    The vectors that `full_matrices` adds are arbitrary, and their derivatives are NaN. Those of the other vectors raise
+    where their singular values repeat or vanish. Input that is not finite gives NaN, where NumPy raises.
     """
     return SVDResult(*ops.svd(matrices(a), full=bool(full_matrices))) if compute_uv else svdvals(a)
 
@@ -67,7 +67,7 @@ def svdvals(x: TensorLike, /) -> Tensor:
 def qr(a: TensorLike, mode: str = "reduced") -> Any:
     """The factorization `a = Q @ R`, in mode "reduced", "complete" or "r".
 
-    Derivatives need the leading columns of `a` to be independent. Those of the columns that "complete" adds are NaN.
+    Derivatives raise from the first dependent column of `a` on. Those of the columns that "complete" adds are NaN.
     """
     if mode not in ("reduced", "complete", "r"):
         raise ValueError(f"the mode of qr must be 'reduced', 'complete' or 'r', not {mode!r}")

@@ -10,6 +10,7 @@ from nbdiff.kernels.toolkit.rule_helpers import cast, reshape
 from nbdiff.linalg.arguments import linalg_function, matrices
 from nbdiff.linalg.decompositions import svdvals
 from nbdiff.ops.arguments import Axes, all_axes, inexact
+from nbdiff.ops.scaling import sum_of_squares
 from nbdiff.ops.shapes import moveaxis
 
 
@@ -20,12 +21,18 @@ def vector_norm(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False, 
         raise ValueError(f"Invalid norm order {ord!r} for vectors")
     x = inexact(x)
     if ord == 2:
-        return ops.sqrt(ops.square(x).sum(axis, keepdims=keepdims))
+        squares = sum_of_squares(x, all_axes(axis, x.ndim), keepdims)
+        return squares.unscaled(ops.sqrt(squares.total))
     if ord == -math.inf or (ord == math.inf and x.size):
         return (abs(x).max if ord > 0 else abs(x).min)(axis, keepdims=keepdims)
     if ord in (0, 1, math.inf):
         return (abs(x) if ord else cast(x != 0, x.dtype)).sum(axis, keepdims=keepdims)
-    return (abs(x) ** float(ord)).sum(axis, keepdims=keepdims) ** (1 / float(ord))
+    if not x.size:
+        return (abs(x) ** float(ord)).sum(axis, keepdims=keepdims) ** (1 / float(ord))
+    leading = ops.stop_gradient(vector_norm(x, axis=axis, keepdims=True, ord=math.copysign(math.inf, ord)))
+    scale = ops.where((leading > 0) & ops.isfinite(leading), leading, 1)
+    result = ((abs(x) / scale) ** float(ord)).sum(axis, keepdims=keepdims) ** (1 / float(ord))
+    return result * reshape(scale, result.shape)
 
 
 @linalg_function

@@ -126,7 +126,7 @@ def pinv(a: TensorLike, rcond: Any = None, *, rtol: Any = None) -> Tensor:
     """The pseudo-inverse. Singular values up to `rtol`, or `rcond`, times the largest count as 0.
 
     The default is the array API's, `max(M, N) * eps`, and not NumPy's 1e-15. Derivatives hold the rank fixed. If `rtol`
-    cuts off more than rounding errors, they may be NaN where singular values repeat or vanish.
+    cuts off more than rounding errors, they raise where the values that it cuts off repeat.
     """
     if rcond is not None and rtol is not None:
         raise ValueError("`rtol` and `rcond` can't be both set.")

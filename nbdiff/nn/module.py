@@ -9,6 +9,7 @@ from functools import partial
 from types import FunctionType, MethodType, NoneType, SimpleNamespace
 from typing import Any, NamedTuple, Self, SupportsIndex
 
+from nbdiff.core.errors import warn
 from nbdiff.core.graph import Scope
 from nbdiff.core.recorder import STALE, current
 from nbdiff.core.tensor import TensorLike, serials
@@ -27,6 +28,7 @@ class _Reader(NamedTuple):
 
     scope: Scope
     training: bool  # the mode that selects the trace
+    names: set[str]  # the attributes that it has read
 
 
 class _Watch:
@@ -40,16 +42,17 @@ class _Watch:
         self.writer: Scope | None = None  # the latest trace that set attributes
         self.written: set[str] = set()  # those that it set
 
-    def read_by(self, tracer: Tracer) -> None:
+    def read_by(self, tracer: Tracer, name: str) -> None:
         readers = [reader for reader in self.readers if reader.scope.is_open]
-        if any(reader.scope is tracer.scope for reader in readers):
-            return
+        for reader in readers:
+            if reader.scope is tracer.scope:
+                return reader.names.add(name)
         # Traced code may itself switch the mode. What selects its trace is the mode that it started in.
         enclosing = [recorder.scope for recorder in tracer.stack() if isinstance(recorder, Tracer)]
         mode = next((reader.training for reader in readers if reader.scope in enclosing), self._mode())
-        self.readers = [*readers, _Reader(tracer.scope, mode)]
+        self.readers = [*readers, _Reader(tracer.scope, mode, {name})]
         attributes = self.attributes
-        current().depend_on(lambda: self.version if attributes.get("training", True) is mode else STALE)
+        return current().depend_on(lambda: self.version if attributes.get("training", True) is mode else STALE)
 
     def _mode(self) -> Any:
         return self.attributes.get("training", True)
@@ -63,6 +66,12 @@ class _Watch:
             if isinstance(before, bool | None) or tracer.has_captured(before):
                 current().depend_on(lambda: None if self.attributes.get(name) is before else STALE)
         self.written.add(name)
+
+    def is_carried(self, tracer: Tracer, name: str) -> bool:
+        """Whether a trace that sets an attribute has read the value that an earlier call left there."""
+        is_read = any(reader.scope is tracer.scope and name in reader.names for reader in self.readers)
+        is_set = self.writer is tracer.scope and name in self.written
+        return is_read and not is_set and self.created_at < tracer.start
 
 
 class Module:
@@ -119,7 +128,7 @@ class Module:
 
     def __getattribute__(self, name: str) -> Any:
         if tracer := current().tracer:
-            _lookup(self, "_watch").read_by(tracer)
+            _lookup(self, "_watch").read_by(tracer, name)
         return _lookup(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -128,6 +137,12 @@ class Module:
             value = bool(value)
         elif name not in watch.attributes or watch.attributes[name] is not value:
             if tracer := current().tracer:
+                before = watch.attributes.get(name, getattr(type(self), name, None))
+                if type(before) in (int, float) and watch.is_carried(tracer, name):
+                    warn(
+                        f"{type(self).__name__} changes its own attribute {name!r}, which a traced function does only "
+                        "while it is traced. Keep that state in a Variable."
+                    )
                 watch.set_by(tracer, name)
             watch.version = object()
         object.__setattr__(self, name, value)

@@ -13,11 +13,7 @@ from nbdiff.core.variable import Variable
 from nbdiff.nn.arguments import between, features, layer_dtype, positive
 from nbdiff.nn.module import Module
 from nbdiff.ops.reductions import mean
-
-
-def _moments(x: Tensor, axes: Shape, keepdims: bool) -> tuple[Tensor, Tensor]:
-    average = mean(x, axes, keepdims=keepdims)
-    return average, mean(ops.square(x - average), axes, keepdims=keepdims)
+from nbdiff.ops.scaling import sum_of_squares
 
 
 class _Normalization(Module):
@@ -35,8 +31,20 @@ class _Normalization(Module):
         self.gamma = Variable(np.ones(input_size, self.dtype), name="gamma") if scale else None
         self.beta = Variable(np.zeros(input_size, self.dtype), name="beta") if center else None
 
-    def _normalize(self, x: Tensor, average: Tensor, variance: Tensor) -> Tensor:
-        y = (x - average) * (1 / ops.sqrt(variance + self.epsilon))
+    def _standardize(self, x: Tensor, axes: Shape, keepdims: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """The result for the statistics of `x` itself, and its mean and variance."""
+        average = mean(x, axes, keepdims=keepdims)
+        squares = sum_of_squares(x - average, axes, keepdims, least_scale=math.sqrt(self.epsilon))
+        variance, scale = squares.total / float(math.prod(x.shape[axis] for axis in axes)), squares.scale
+        epsilon = self.epsilon if scale is None else self.epsilon / scale / scale
+        return (
+            self._normalize(squares.scaled, variance + epsilon),
+            average,
+            squares.unscaled(squares.unscaled(variance)),
+        )
+
+    def _normalize(self, deviations: Tensor, variance: Tensor) -> Tensor:
+        y = deviations * (1 / ops.sqrt(variance))
         y = y if self.gamma is None else y * self.gamma
         return y if self.beta is None else y + self.beta
 
@@ -49,7 +57,7 @@ class LayerNorm(_Normalization):
 
     def call(self, x: TensorLike) -> Tensor:
         x = features(self, x, self.input_size, self.dtype)
-        return self._normalize(x, *_moments(x, (-1,), keepdims=True))
+        return self._standardize(x, (x.ndim - 1,), keepdims=True)[0]
 
 
 class BatchNorm(_Normalization):
@@ -69,8 +77,8 @@ class BatchNorm(_Normalization):
     def call(self, x: TensorLike) -> Tensor:
         x = features(self, x, self.input_size, self.dtype, ndim=2)
         if not self.training or not x.size:  # an empty batch has no statistics
-            return self._normalize(x, self.moving_mean, self.moving_variance)
-        moments = _moments(x, tuple(range(x.ndim - 1)), keepdims=False)
+            return self._normalize(x - self.moving_mean, self.moving_variance + self.epsilon)
+        y, *moments = self._standardize(x, tuple(range(x.ndim - 1)), keepdims=False)
         for moving, now in zip((self.moving_mean, self.moving_variance), moments):
             moving.assign(self.momentum * moving + (1 - self.momentum) * ops.stop_gradient(now))
-        return self._normalize(x, *moments)
+        return y

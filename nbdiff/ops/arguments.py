@@ -9,9 +9,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from nbdiff.core.errors import TracingError
 from nbdiff.core.op import ops
-from nbdiff.core.recorder import current
 from nbdiff.core.spec import FLOAT64, Shape
-from nbdiff.core.tensor import Tensor, is_concrete, operand, value_of
+from nbdiff.core.tensor import Tensor, concrete, is_concrete, operand, value_of
 from nbdiff.kernels.toolkit.families import floating
 from nbdiff.kernels.toolkit.rule_helpers import cast
 
@@ -52,17 +51,19 @@ def ufunc_float(value: Any) -> Tensor:
     return cast(x, floating(x.spec)[1])
 
 
+def unknown_shape(what: str) -> TracingError:
+    return TracingError(
+        f"the shape of this result depends on the values of {what}, which are unknown while tracing. "
+        "Use nd.where(mask, x, 0), which keeps the shape."
+    )
+
+
 def shaping(value: Any, what: str) -> np.ndarray:
     """The elements of an argument that decides the shape of a result."""
     x = value_of(tensor(value))
     if not is_concrete(x):
-        raise TracingError(
-            f"the shape of this result depends on the values of {what}, which are unknown while tracing. "
-            "Use nd.where(mask, x, 0), which keeps the shape."
-        )
-    if x is value and current().tracer:  # captured, and a later write may point the handle at other values
-        current().depend_on(lambda: x.serial)
-    return x.payload
+        raise unknown_shape(what)
+    return concrete(x, what)
 
 
 def check_device(device: Any) -> None:

@@ -23,6 +23,8 @@ def asarray(obj: Any, dtype: DTypeLike | None = None, *, device: str | None = No
     if isinstance(obj, list | tuple) and holds_tensor(obj):
         obj = operand(obj)
     if not isinstance(obj, Tensor):
+        if isinstance(obj, np.ndarray) and (tracer := current().tracer):
+            tracer.copied(obj)
         array = to_array(obj, dtype, copy is not False)
         return from_array(array.view() if copy is False else array)  # a view is never written in place
     if dtype is None or dtype == obj.dtype:
@@ -143,7 +145,9 @@ def eye(
 ) -> Tensor:
     """Ones on a diagonal."""
     rows = ops.reshape(arange(N), shape=(N, 1))
-    return asarray(rows + k == arange(N if M is None else M), np.dtype(dtype), device=device)
+    columns = arange(N if M is None else M)
+    k = min(max(k, -N), len(columns))  # so that it cannot overflow
+    return asarray(rows + k == columns, np.dtype(dtype), device=device)
 
 
 @numpy_function()
@@ -161,4 +165,5 @@ def logspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, base: 
 @numpy_function()
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
     """A Tensor of another library's array. Like `asarray`, it copies unless `copy=False`."""
-    return asarray(x if isinstance(x, Tensor) else np.from_dlpack(x), device=device, copy=copy)
+    check_device(device)
+    return asarray(x if isinstance(x, Tensor) else np.from_dlpack(x, device="cpu" if device else None), copy=copy)

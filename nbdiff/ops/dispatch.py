@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections import UserList
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import optree
 
+from nbdiff.core.foreign import takes_precedence
 from nbdiff.core.op import Op, ops
 from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.tensor import Tensor, TensorLike, operand, untracked
@@ -62,8 +64,12 @@ _IDLE: dict[str, tuple[Any, ...]] = {
 def _in_numpy(name: str, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
     """Call NumPy's own function on plain arrays, unless that would lose a gradient."""
 
-    def plain(x: TensorLike) -> Any:
-        return untracked(x, name).copy() if isinstance(x, Tensor) else x
+    def plain(x: Any) -> Any:
+        if isinstance(x, Tensor):
+            return untracked(x, name).copy()
+        is_sequence = isinstance(x, list | tuple | UserList) or (type(x) is np.ndarray and x.dtype == object and x.ndim)
+        # NumPy finds tensors in any sequence, and would dispatch to us again.
+        return [optree.tree_map(plain, y) for y in x] if is_sequence and any(isinstance(y, Tensor) for y in x) else x
 
     if any(isinstance(out, Tensor) for out in optree.tree_leaves(kwargs.get("out"))):
         raise TypeError(f"{name} cannot write into a Tensor through `out`. Assign the result with `t[...] =`.")
@@ -168,6 +174,9 @@ def _bound_ufunc(ours: Any, ufunc: np.ufunc, method: str, inputs: Arguments, opt
 
 
 def array_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    for x in (*inputs, *kwargs.get("out", ())):
+        if type(x) is not Tensor and takes_precedence(type(x)):
+            return NotImplemented
     if method in ("__call__", "outer"):
         ours = _counterpart(ufunc)
     else:
@@ -211,6 +220,8 @@ def _taking_as_is(function: Callable[..., Any], count: int, *keywords: str) -> C
 
 
 def array_function(self: Tensor, function: Callable[..., Any], types: Any, args: Arguments, kwargs: Keywords) -> Any:
+    if len(types) > 1 and any(takes_precedence(kind, "__array_function__") for kind in types):
+        return NotImplemented
     if function in _OF_THE_SPEC:
         return function(*map(_blank, args), **{key: _blank(value) for key, value in kwargs.items()})
     if current() is not EAGER and (direct := _taking_as_is(function, len(args), *kwargs)):

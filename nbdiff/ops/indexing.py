@@ -1,21 +1,24 @@
 """NumPy's indexing, for reading and writing: a window, then a gather or scatter for the arrays in the index."""
 
+import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from nbdiff.core.aliasing import consume, view, view_links, write
 from nbdiff.core.op import Op, ops
+from nbdiff.core.parts import is_small_share
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import INT64, Shape
-from nbdiff.core.tensor import Tensor, TensorLike, from_array, literal, operand, snapshot, to_array
+from nbdiff.core.tensor import Tensor, TensorLike, from_array, is_concrete, literal, operand, snapshot, to_array
 from nbdiff.core.variable import Variable
 from nbdiff.kernels.slicing import WindowIndex
 from nbdiff.kernels.toolkit.rule_helpers import cast, reshape
 from nbdiff.ops.arguments import numpy_function, one_axis, shaping, tensor
+from nbdiff.ops.masked import MaskedPart
 
 
 @dataclass(slots=True)
@@ -122,7 +125,7 @@ def _as_arrays(entry: Tensor | int, axis: int, covered: Shape) -> list[Tensor]:
         return [literal(_position(entry, axis, covered[0]))]
     if not _is_mask(entry):
         return [entry]
-    if entry.shape != covered:
+    if any(n not in (0, m) for n, m in zip(entry.shape, covered)):  # as in NumPy, an empty axis fits any
         raise IndexError(f"a boolean index of shape {entry.shape} does not match axes of sizes {covered}")
     return true_positions(entry)
 
@@ -135,13 +138,36 @@ def _element(window: Sequence[Any]) -> list[Tensor]:
     return [] if current().tracer else [literal(entry) for entry in window]
 
 
-def _arranged(x: Tensor, index: _Index) -> tuple[Tensor, int]:
-    """The view of `x` in which the arrays index adjacent axes, and the first of those."""
-    if index.window != tuple(map(range, x.shape)):
+def _arranged(x: Tensor, index: _Index) -> tuple[Tensor, list[Tensor], int]:
+    """A view of `x`, arrays that index adjacent axes of it, and the first of those axes."""
+    is_whole = index.window == tuple(map(range, x.shape))
+    if not (is_whole and index.adjacent) and (direct := _as_arrays_alone(x, index)):
+        return x, *direct
+    if not is_whole:
         x = view(ops.window, x, index=index.window)
     if index.adjacent:
-        return x, index.axes[0]
-    return view(ops.transpose, x, axes=(*index.axes, *(axis for axis in range(x.ndim) if axis not in index.axes))), 0
+        return x, index.arrays, index.axes[0]
+    others = (axis for axis in range(x.ndim) if axis not in index.axes)
+    return view(ops.transpose, x, axes=(*index.axes, *others)), index.arrays, 0
+
+
+def _as_arrays_alone(x: Tensor, index: _Index) -> tuple[list[Tensor], int] | None:
+    """For a small part, the slices as arrays too. Going through a view would cost the whole of that."""
+    spans = [span for span in index.window if isinstance(span, range)]
+    free = [axis for axis in range(len(spans)) if axis not in index.axes]
+    size = math.prod(len(spans[axis]) for axis in free) * math.prod(array.size for array in index.arrays)
+    if len(spans) != len(index.window) or not size or not is_small_share(size * x.dtype.itemsize, x.spec.nbytes):
+        return None
+    touched = [axis for axis, span in enumerate(spans) if axis in index.axes or span != range(x.shape[axis])]
+    first = touched[0] if index.adjacent else 0
+    before = [axis for axis in free if first <= axis < index.axes[0]] if index.adjacent else []
+    after = [axis for axis in free if first <= axis <= touched[-1] and axis not in before]
+    picked = max(array.ndim for array in index.arrays)
+    arrays = {axis: reshape(array, array.shape + (1,) * len(after)) for axis, array in zip(index.axes, index.arrays)}
+    for place, axis in (*enumerate(reversed(after)), *enumerate(reversed(before), len(after) + picked)):
+        span = spans[axis]
+        arrays[axis] = reshape(ops.iota(size=len(span)) * span.step + span.start, (len(span), *(1,) * place))
+    return [arrays[axis] for axis in sorted(arrays)], first
 
 
 def get_item(x: Tensor, key: Any) -> Tensor:
@@ -154,10 +180,12 @@ def get_item(x: Tensor, key: Any) -> Tensor:
         return ops.gather(x, literal(_position(key, 0, shape[0])), axis=0)
     if type(key) is Tensor and key.spec.dtype.kind == "i":
         return ops.gather(x, key, axis=0)
+    if type(key) is Tensor and _is_mask(key) and not is_concrete(key) and key.ndim and key.shape == shape[: key.ndim]:
+        return MaskedPart(x, key)
     index = _parse(key, shape)
     if index.arrays:
-        table, axis = _arranged(x, index)
-        return ops.gather(table, *index.arrays, axis=axis)
+        table, arrays, axis = _arranged(x, index)
+        return ops.gather(table, *arrays, axis=axis)
     if position := _element(index.window):
         return ops.gather(x, *position, axis=0)
     return view(ops.window, x, index=index.window)
@@ -201,13 +229,14 @@ def add_at(x: Tensor, key: Any, value: Any) -> None:
 
 
 def _scatter(op: Op, x: Tensor, index: _Index, value: Any) -> None:
-    arrays = [snapshot(array) for array in index.arrays]
-    target, axis = _arranged(x, index)
+    target, arrays, axis = _arranged(x, replace(index, arrays=[snapshot(array) for array in index.arrays]))
     values = _values(value, x, target.ndim - len(arrays) + max(array.ndim for array in arrays))
     write(target, lambda old: consume(op, old, values, *arrays, axis=axis))
 
 
 def set_item(x: Tensor, key: Any, value: Any) -> None:
+    if isinstance(value, MaskedPart) and value.fits(x, key):
+        return write(x, lambda old: ops.where(value.condition(), cast(value.whole, x.dtype), old))
     if type(key) not in (int, slice):
         key = tuple(map(_entry, key if isinstance(key, tuple) else (key,)))
         if _fill_masked(x, list(key), value):

@@ -53,7 +53,7 @@ def _below(m: Tensor, k: int) -> Tensor:
     if not m.ndim:
         raise ValueError("a triangle needs an array of at least 1 dimension")
     rows, columns = m.shape[-2:] if m.ndim > 1 else m.shape * 2
-    return arange(rows)[:, None] + operator.index(k) >= arange(columns)
+    return arange(rows)[:, None] + min(max(operator.index(k), -rows), columns) >= arange(columns)
 
 
 @numpy_function()

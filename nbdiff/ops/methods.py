@@ -1,10 +1,13 @@
 """Attaches the operators and NumPy's methods to Tensor."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from nbdiff.core.aliasing import consume, view, view_links, write
+from nbdiff.core.foreign import takes_precedence
 from nbdiff.core.op import Op, binary_operator, ops
 from nbdiff.core.spec import BOOL, INT64
 from nbdiff.core.tensor import Tensor, operand, snapshot, value_of
@@ -41,13 +44,24 @@ def _like_python(op: Callable[..., Tensor], *operands: Any) -> Tensor:
     return ops.weaken(op(*operands))
 
 
+def _is_array_like(x: object) -> bool:
+    protocols = "__array__", "__array_interface__", "__array_ufunc__", "__float__", "__complex__"
+    return any(hasattr(x, name) for name in protocols) or (isinstance(x, Sequence) and not isinstance(x, str))
+
+
 def _binary(op: Op, reflected: bool = False) -> Callable[[Tensor, object], Tensor]:
     def in_general(x: Tensor, other: object) -> Tensor:
-        operands = (other, x) if reflected else (x, other)
+        operands: tuple[Any, ...] = (other, x) if reflected else (x, other)
         if op is ops.matmul and sparse.is_sparse(other):
             return sparse.product(*operands)
-        if other is None or isinstance(other, str) or getattr(other, "__array_ufunc__", True) is None:
+        if isinstance(other, np.matrix):
+            if op in (ops.multiply, ops.power):
+                raise TypeError("np.matrix means a matrix product by `*`. Write `@`, or convert it with np.asarray.")
+            operands = tuple(y.A if y is other and op is ops.matmul else y for y in operands)
+        if not _is_array_like(other) or getattr(other, "__array_ufunc__", True) is None:
             return NotImplemented
+        if takes_precedence(type(other)):
+            return getattr(np, op.name)(*operands)
         return _like_python(op, *operands) if x.spec.weak else op(*operands)
 
     return binary_operator(op, in_general, reflected)
@@ -57,9 +71,14 @@ def _unary(op: Op) -> Callable[[Tensor], Tensor]:
     return lambda self: _like_python(op, self) if self.spec.weak else op(self)
 
 
+_general_power = _binary(ops.power)
+
+
 def _power(self: Tensor, other: Any) -> Tensor:
     if type(other) is int and other == 2 and self.spec.real_floating and not self.spec.weak:  # by far the commonest
         return ops.square(self)
+    if type(other) not in (int, float, Tensor):
+        return _general_power(self, other)
     return _like_python(elementwise.power, self, other) if self.spec.weak else elementwise.power(self, other)
 
 

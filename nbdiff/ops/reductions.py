@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from nbdiff.core.op import Op, ops
-from nbdiff.core.spec import BOOL, FLOAT64, INT64, supported
+from nbdiff.core.spec import BOOL, FLOAT64, INT64, Shape, supported
 from nbdiff.core.tensor import Tensor, TensorLike, operand
 from nbdiff.kernels.toolkit.rule_helpers import broadcast, cast, reshape
 from nbdiff.ops.arguments import Axes, all_axes, inexact, numpy_function, one_axis, tensor
+from nbdiff.ops.scaling import sum_of_squares
 
 
 def widened(a: Tensor, dtype: DTypeLike | None) -> Tensor:
@@ -153,6 +154,14 @@ def var(
     correction: float = 0,
 ) -> Tensor:
     """The variance over some axes. The first element is subtracted first, so that a constant gives exactly 0."""
+    deviations, axes, freedom = _centred(a, axis, dtype, ddof, correction)
+    return sum(ops.square(deviations), axes, keepdims=keepdims) / freedom
+
+
+def _centred(
+    a: TensorLike, axis: Axes, dtype: DTypeLike | None, ddof: float, correction: float
+) -> tuple[Tensor, Shape, float]:
+    """The deviations from the mean, its axes, and the degrees of freedom."""
     if ddof and correction:
         raise ValueError("`ddof` and `correction` are two names for one argument: give only one")
     a = operand(a, borrow=True)
@@ -161,9 +170,8 @@ def var(
     if a.size:
         first = tuple(range(1 if i in axes else extent) for i, extent in enumerate(a.shape))
         a = a - ops.stop_gradient(ops.window(a, index=first))
-    squares = sum(ops.square(a - mean(a, axes, keepdims=True)), axes, keepdims=keepdims)
     freedom = _count(a, axes) - (ddof or correction)
-    return squares / (float(freedom) if freedom > 0 else 0.0)
+    return a - mean(a, axes, keepdims=True), axes, float(freedom) if freedom > 0 else 0.0
 
 
 @numpy_function()
@@ -177,7 +185,9 @@ def std(
     correction: float = 0,
 ) -> Tensor:
     """The standard deviation over some axes. Its gradient at a constant is 0."""
-    return ops.sqrt(var(a, axis, dtype, ddof=ddof, keepdims=keepdims, correction=correction))
+    deviations, axes, freedom = _centred(a, axis, dtype, ddof, correction)
+    squares = sum_of_squares(deviations, axes, keepdims)
+    return squares.unscaled(ops.sqrt(squares.total / freedom))
 
 
 def _position_of(extreme: Op, a: TensorLike, axis: int | None, keepdims: bool) -> Tensor:

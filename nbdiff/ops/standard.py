@@ -56,6 +56,8 @@ def to_device(self: Tensor, device: Any, /, *, stream: Any = None) -> Tensor:
 def to_dlpack(self: Tensor, /, *, copy: bool | None = None, **options: Any) -> Any:
     """Export a copy unless `copy=False`, as some libraries write to memory that is marked read-only."""
     data = untracked(self, "exporting through DLPack")
+    if copy:  # NumPy then also sets the flag that says so
+        return data.__dlpack__(copy=True, **options)
     return (self.numpy() if copy is False else data.copy()).__dlpack__(**options)
 
 

@@ -19,6 +19,7 @@ from nbdiff.ops.arguments import Axes, all_axes, inexact, numpy_function, shapin
 from nbdiff.ops.assembly import atleast_2d
 from nbdiff.ops.creation import asarray, full, zeros
 from nbdiff.ops.indexing import index_array
+from nbdiff.ops.scaling import sum_of_squares
 from nbdiff.ops.searching import sort
 from nbdiff.ops.shapes import concatenate, expand_dims, moveaxis
 
@@ -177,13 +178,21 @@ def nanvar(
     a: TensorLike, axis: Axes = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
 ) -> Tensor:
     """The variance of the elements that are not NaN. The largest is subtracted first, so a constant gives exactly 0."""
+    deviations, freedom = _nan_centred(a, axis, dtype, ddof, keepdims)
+    return ops.square(deviations).sum(axis, keepdims=keepdims) / freedom
+
+
+def _nan_centred(
+    a: TensorLike, axis: Axes, dtype: DTypeLike | None, ddof: float, keepdims: bool
+) -> tuple[Tensor, Tensor]:
+    """The deviations from the mean, with 0 for NaN, and the degrees of freedom."""
     a = inexact(asarray(a, dtype))
     present = a == a
     if a.size:
         a = a - ops.stop_gradient(nanmax(a, axis, keepdims=True))
-    squares = ops.square(a - a.mean(axis, keepdims=True, where=present)).sum(axis, keepdims=keepdims, where=present)
     freedom = present.sum(axis, a.dtype, keepdims=keepdims) - ddof
-    return squares / ops.where(freedom > 0, freedom, math.nan)
+    deviations = ops.where(present, a - a.mean(axis, keepdims=True, where=present), 0)
+    return deviations, ops.where(freedom > 0, freedom, math.nan)
 
 
 @numpy_function()
@@ -191,7 +200,9 @@ def nanstd(
     a: TensorLike, axis: Axes = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
 ) -> Tensor:
     """The standard deviation of the elements that are not NaN."""
-    return ops.sqrt(nanvar(a, axis, dtype, ddof=ddof, keepdims=keepdims))
+    deviations, freedom = _nan_centred(a, axis, dtype, ddof, keepdims)
+    squares = sum_of_squares(deviations, all_axes(axis, deviations.ndim), keepdims)
+    return squares.unscaled(ops.sqrt(squares.total / freedom))
 
 
 def _nan_extreme(extreme: Callable[..., Tensor], worst: float, a: TensorLike, axis: Axes, keepdims: bool) -> Tensor:

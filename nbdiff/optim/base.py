@@ -12,6 +12,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from nbdiff.core.errors import signature_of
+from nbdiff.core.interrupts import whole
 from nbdiff.core.recorder import EAGER, current, under
 from nbdiff.core.spec import INT64, Spec, make_spec
 from nbdiff.core.tensor import Tensor, from_array, literal, operand
@@ -20,7 +22,7 @@ from nbdiff.core.variable import Variable
 from nbdiff.ops.creation import asarray
 from nbdiff.optim.gradients import Pair, SparseGradient, as_loss_function, as_variables, checked, elements, squares
 from nbdiff.optim.settings import NOT_NEGATIVE, POSITIVE, Range, number
-from nbdiff.optim.step import STEP, Recipe, Shared, advance, update, update_rows
+from nbdiff.optim.step import STEP, Recipe, Shared, advance, are_finite, prepare_rows, update
 from nbdiff.transforms.tape import GradientTape
 
 LearningRate = float | Tensor | Callable[[Tensor], Any]
@@ -44,7 +46,7 @@ class _Record:
 def _keywords(rule: Callable[..., Any]) -> list[str]:
     if inspect.ismethod(rule):  # what it read from `self` would be frozen in its kernel
         raise TypeError("an optimizer's `rule` must be a static method. It gets attributes as keyword-only parameters.")
-    return [x.name for x in inspect.signature(rule).parameters.values() if x.kind is x.KEYWORD_ONLY]
+    return [x.name for x in signature_of(rule).parameters.values() if x.kind is x.KEYWORD_ONLY]
 
 
 class Optimizer:
@@ -161,15 +163,16 @@ class Optimizer:
             else:
                 dense.append(((variable, *record.ordered), (gradient, record.decay, *measure)))
 
-        (is_finite,) = advance((self._iterations, self._skipped), sums if self.skip_nonfinite else squares(()))
-        if not recipe.skips and self.skip_nonfinite and not is_finite:
-            return
-        limit = literal(self.clipvalue or self.clipnorm or self.global_clipnorm or 0.0)
-        numbers = (literal(float(getattr(self, name))) for name in recipe.numbers)
-        shared = *Shared(limit=limit, is_finite=is_finite, learning_rate=rate), *numbers
-        update.each(dense, shared, recipe=recipe)
-        for rows, variables, inputs in sparse:
-            update_rows(rows, variables, (*inputs, *shared), recipe)
+        (is_finite,) = are_finite((), sums) if self.skip_nonfinite else (literal(True),)
+        writes: list[Callable[[], object]] = [advance.prepare([((self._iterations, self._skipped), ())], (is_finite,))]
+        if recipe.skips or not self.skip_nonfinite or is_finite:
+            limit = literal(self.clipvalue or self.clipnorm or self.global_clipnorm or 0.0)
+            numbers = (literal(float(getattr(self, name))) for name in recipe.numbers)
+            shared = *Shared(limit=limit, is_finite=is_finite, learning_rate=rate), *numbers
+            writes.append(update.prepare(dense, shared, recipe=recipe))
+            for rows, variables, inputs in sparse:
+                writes += prepare_rows(rows, variables, (*inputs, *shared), recipe)
+        whole(lambda: [write() for write in writes])
 
     def _measures(self, pairs: Sequence[Pair], total: Iterable[Tensor]) -> list[Iterable[Tensor]]:
         """For each gradient, the squares of the norm that it is clipped by, if any."""

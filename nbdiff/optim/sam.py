@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -123,9 +122,9 @@ class SAM(OptimizerWrapper):
         first = _Statistics()
         loss, gradients = self.base._value_and_gradients(partial(first.run, loss_fn), variables)
         second = _Statistics(variable for variable, _ in first.before.values())
-        with self._uphill(checked(zip(gradients, variables)), second):
-            del gradients
-            _, gradients = self.base._value_and_gradients(partial(second.run, loss_fn), variables)
+        pairs = checked(zip(gradients, variables))
+        del gradients
+        gradients = self._uphill(pairs, second, partial(second.run, loss_fn), variables)
         innermost(self).apply_gradients(zip(gradients, variables))
         return loss
 
@@ -133,21 +132,29 @@ class SAM(OptimizerWrapper):
         """Refuses, since one gradient would make SAM its base optimizer."""
         raise TypeError("SAM computes the loss twice, so it needs minimize(loss_fn, variables), not apply_gradients")
 
-    @contextmanager
-    def _uphill(self, pairs: list[Pair], statistics: _Statistics) -> Iterator[None]:
-        """Move the variables for a block. Afterwards they, and any running statistics, are exactly as before it."""
+    def _uphill(
+        self, pairs: list[Pair], statistics: _Statistics, loss_fn: Callable[[], Tensor], variables: Sequence[Variable]
+    ) -> Any:
+        """The gradients uphill. Afterwards the variables, and any running statistics, are exactly as before."""
         places = [_Place(variable, g if isinstance(g, SparseGradient) else None) for g, variable in pairs]
         weights = [place.read() for place in places]
-        try:
-            for place, value in zip(places, self._destinations(pairs, weights)):
-                place.write(value)
-            pairs.clear()  # the second pass has no use for the first gradients
-            yield
-        finally:
+
+        def put_back() -> None:
             for variable, value in statistics.before.values():
                 variable.assign(value)
             for place, value in zip(places, weights):
                 place.write(value)
+
+        try:
+            for place, value in zip(places, self._destinations(pairs, weights)):
+                place.write(value)
+            pairs.clear()  # the second pass has no use for the first gradients
+            _, gradients = self.base._value_and_gradients(loss_fn, variables)
+            put_back()
+        except BaseException:  # unlike `finally`, this also covers an interrupt that comes while they are put back
+            put_back()
+            raise
+        return gradients
 
     def _destinations(self, pairs: Sequence[Pair], weights: Sequence[Tensor]) -> list[Tensor]:
         measured: Iterable[Tensor] = (elements(g) for g, _ in pairs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from nbdiff.core.masks import split
@@ -81,18 +82,22 @@ def update(*inputs: Tensor, recipe: Recipe) -> Sequence[Tensor]:
     return [ops.where(shared.is_finite, after, before) for after, before in zip(new, old)] if recipe.skips else new
 
 
-def update_rows(rows: SparseGradient, variables: Sequence[Variable], inputs: Sequence[Tensor], recipe: Recipe) -> None:
-    """`update`, of only the rows that a sparse gradient names. `inputs` are those after the gradient."""
+def prepare_rows(
+    rows: SparseGradient, variables: Sequence[Variable], inputs: Sequence[Tensor], recipe: Recipe
+) -> list[Callable[[], object]]:
+    """The writes that `update` only the rows that a sparse gradient names. `inputs` are those after the gradient."""
     old = [rows.read(x) if x.ndim else value_of(x) for x in variables]
-    for variable, value in zip(variables, update((), (*old, rows.values(), *inputs), recipe=recipe)):
-        if variable.ndim:
-            rows.write(variable, value)
-        else:
-            variable.assign(value)
+    new = update((), (*old, rows.values(), *inputs), recipe=recipe)
+    return [partial(rows.write, x, value) if x.ndim else partial(x.assign, value) for x, value in zip(variables, new)]
 
 
 @InPlace
-def advance(iterations: Tensor, skipped: Tensor, ordinary: Tensor, huge: Tensor) -> Sequence[Tensor]:
-    """Count a step as taken or as skipped, given the `squares` of its gradients, and say whether it is taken."""
-    is_finite = ops.isfinite(ordinary + huge)
-    return iterations + is_finite, skipped + ~is_finite, is_finite
+def are_finite(ordinary: Tensor, huge: Tensor) -> Sequence[Tensor]:
+    """Of gradients, given their `squares`."""
+    return [ops.isfinite(ordinary + huge)]
+
+
+@InPlace
+def advance(iterations: Tensor, skipped: Tensor, is_finite: Tensor) -> Sequence[Tensor]:
+    """Count a step as taken or as skipped."""
+    return iterations + is_finite, skipped + ~is_finite

@@ -1,4 +1,4 @@
-"""All that nbdiff assumes about the insides of CPython, NumPy, Numba and llvmlite.
+"""All that nbdiff assumes about the insides of CPython, NumPy, Numba, llvmlite and optree.
 
 No other module imports a private name of theirs, or knows an offset, an API slot or a calling convention. A wrong
 offset would corrupt memory in silence, so `verify` holds each against a live object before any native code runs.
@@ -61,12 +61,14 @@ try:
     from numba.np.ufunc.dufunc import DUFunc
     from numpy._core._multiarray_umath import _ARRAY_API  # type: ignore[import-not-found, unused-ignore]
     from numpy.linalg._linalg import EighResult, QRResult, SlogdetResult, SVDResult
+    from optree.registry import _NODETYPE_REGISTRY as OPTREE_REGISTRY
 
     llvm_lock = llvm.ffi.lib._lock._lock
 except (ImportError, AttributeError) as error:
     raise incompatible(str(error)) from error
 
 __all__ = [
+    "OPTREE_REGISTRY",
     "BaseContext",
     "CPUDispatcher",
     "DUFunc",

@@ -39,12 +39,27 @@ def _write_take(module: Unit) -> None:
         slot = count - 1 - age
         with f.when(f.field(f.field(free_list, BUFFERS + slot, "ptr"), SIZE) == size):
             f.ret(f.call("remove", "ptr", slot))
-    allocation = f.call("malloc", "ptr", size + 2 * ALIGNMENT)
+    attempt = f.cell(0, "ptr")
+    with f.forever() as continue_if:  # where memory is short, the free buffers go back to the system
+        attempt.set(f.call("malloc", "ptr", size + 2 * ALIGNMENT))
+        continue_if((attempt.get() == 0) & (f.field(free_list, COUNT) > 0))
+        _release(f, f.call("remove", "ptr", 0))
+    allocation = attempt.get()
     with f.when(allocation == 0):
         f.ret(allocation)
     buffer = f.at(allocation, 2 * ALIGNMENT - (f.convert("ptrtoint", allocation, "i64") & ALIGNMENT - 1), "i8")
     f.store(allocation, f.at(buffer, ALLOCATION))
     f.store(size, f.at(buffer, SIZE))
+    f.ret(buffer)
+
+
+def _write_take_zeroed(module: Unit) -> None:
+    """The garbage collector may run any Python code while the handler is set."""
+    f = module.define("take_zeroed", "ptr", "ptr", "i64", "i64", public=True)
+    size = f.arguments[1] * f.arguments[2]
+    buffer = f.call("take", "ptr", f.arguments[0], size)
+    with f.when(buffer != 0):
+        f.call("memset", "ptr", buffer, f.constant(0, "i32"), size)
     f.ret(buffer)
 
 
@@ -70,6 +85,7 @@ def _write() -> Unit:
     module.reserve("free_list", 8 * (BUFFERS + MAX_FREE_BUFFERS))
     _write_remove(module)
     _write_take(module)
+    _write_take_zeroed(module)
     _write_give_back(module)
     module.define("refuse", "ptr", public=True).ret(0)
     return module
@@ -78,13 +94,13 @@ def _write() -> Unit:
 @native.once
 def handler() -> object:
     """The capsule that `PyDataMem_SetHandler` takes."""
-    library = native.library("buffers", _write, ["take", "give_back", "refuse"], {})
+    library = native.library("buffers", _write, ["take", "take_zeroed", "give_back", "refuse"], {})
     record = abi.MemoryHandler(
         b"nbdiff",
         abi.HANDLER_VERSION,
         None,
         library["take"],
-        library["refuse"],
+        library["take_zeroed"],
         library["refuse"],
         library["give_back"],
     )

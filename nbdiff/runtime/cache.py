@@ -14,6 +14,7 @@ from nbdiff.core.errors import warn
 SUFFIX = ".nbdiff"
 MAX_BYTES = 512 << 20
 _DIGEST_BYTES = 20
+_UNUSABLE = OSError, RuntimeError  # the second says that there is no home directory
 _warned = False
 
 
@@ -42,15 +43,14 @@ def entries() -> dict[Path, os.stat_result]:
 
 def fetch(key: str, build: Callable[[], bytes]) -> bytes:
     """The entry for `key`. One that is missing, damaged or not ours is built and stored."""
-    path = folder() / (key + SUFFIX)
-    with suppress(OSError), path.open("rb") as file:
+    with suppress(*_UNUSABLE), (folder() / (key + SUFFIX)).open("rb") as file:
         stored = file.read() if _is_ours(os.fstat(file.fileno())) else b""
         if stored[:_DIGEST_BYTES] == _checksum(key, stored[_DIGEST_BYTES:]):
             return stored[_DIGEST_BYTES:]
     content = build()
     try:
-        _store(path, _checksum(key, content) + content)
-    except OSError as error:
+        _store(folder() / (key + SUFFIX), _checksum(key, content) + content)
+    except _UNUSABLE as error:
         global _warned
         if not _warned:
             _warned = True

@@ -7,15 +7,17 @@ import time
 from typing import Any
 
 _SIZES = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"
+_SLURM_SIZE = "SLURM_STEP_NUM_TASKS"
 
 
 def announced_ranks() -> int:
     """How many ranks the launcher says that it started. Those that speak PMIx do not say."""
-    return max(int(os.environ.get(name, 0)) for name in _SIZES)
+    return max(int(os.environ.get(name) or 0) for name in _SIZES)
 
 
 def is_launched() -> bool:
-    if announced_ranks() <= 1 and "PMIX_RANK" not in os.environ:
+    may_have_others = "PMIX_RANK" in os.environ and not announced_ranks() and os.environ.get(_SLURM_SIZE) != "1"
+    if announced_ranks() <= 1 and not may_have_others:
         return False
     import multiprocessing
 
@@ -27,6 +29,9 @@ class _Abort:
         self.report = report
 
     def __call__(self, *exception: Any) -> None:
+        if sys.flags.inspect or hasattr(sys, "ps1"):  # at a prompt, the rank lives on
+            self.report(*exception)
+            return
         try:
             self.report(*exception)
             sys.stdout.flush()

@@ -8,7 +8,6 @@ from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
-import optree
 
 from nbdiff.core.errors import GradientError
 from nbdiff.core.op import ops
@@ -17,6 +16,7 @@ from nbdiff.core.tensor import Tensor, to_array, value_of
 from nbdiff.core.variable import Variable, label_of
 from nbdiff.ops.creation import asarray
 from nbdiff.transforms.custom.op import Substitution
+from nbdiff.transforms.structures import flatten
 
 
 class _Unassignable(Substitution):
@@ -30,14 +30,14 @@ class _Unassignable(Substitution):
 
 def _literal_shape(node: Any) -> Shape | None:
     """The shape of an array that is written out as lists of numbers, or None for anything else."""
-    if isinstance(node, Number):
+    if isinstance(node, Number) or (type(node) is np.ndarray and not node.ndim):
         return ()
     shapes = set(map(_literal_shape, node)) if type(node) in (list, tuple) else set()
     return (len(node), *shape) if len(shapes) == 1 and (shape := shapes.pop()) is not None else None
 
 
 def _flatten(tree: Any) -> tuple[list[Any], Any]:
-    return optree.tree_flatten(tree, is_leaf=lambda node: _literal_shape(node) is not None)
+    return flatten(tree, is_leaf=lambda node: _literal_shape(node) is not None)
 
 
 def _contents(leaf: Any) -> Sequence[Any]:
@@ -99,7 +99,7 @@ class Parameters:
                 else:
                     values.append((variable, asarray(value, variable.dtype)))
             with _Unassignable(values):
-                results, structure = optree.tree_flatten(f(self.structure.unflatten(leaves)))
+                results, structure = flatten(f(self.structure.unflatten(leaves)))
                 return structure.unflatten([value_of(x) if isinstance(x, Variable) else x for x in results])
 
         return of_vector

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import copy
-import inspect
 from typing import Any
 
 import numpy as np
 from scipy.optimize import BFGS, Bounds, NonlinearConstraint, OptimizeResult
 
-from nbdiff.core.errors import TracingError, name_of
+from nbdiff.core.errors import TracingError, name_of, signature_of
 from nbdiff.core.tensor import Tensor
 from nbdiff.ops.creation import asarray
 from nbdiff.scipy.parameters import Parameters
@@ -75,6 +74,8 @@ class Problem(Parameters):
         run = jit(f) if self.compiled else f
 
         def call(*vectors: Any) -> Any:
+            if any(map(np.iscomplexobj, vectors)):
+                raise ValueError("nbdiff takes no complex steps. Leave out 'cs', and it gives the exact derivative.")
             try:
                 result = run(*(np.array(vector, float) for vector in vectors))
             except TracingError as error:
@@ -124,7 +125,7 @@ class Problem(Parameters):
         """SciPy tells its two kinds of callback apart by the name of their parameter."""
         if given is None:
             return None
-        if set(inspect.signature(given).parameters) == {"intermediate_result"}:
+        if set(signature_of(given).parameters) == {"intermediate_result"}:
             return lambda intermediate_result: given(intermediate_result=self.result(intermediate_result))
         return lambda vector, *state: given(self.at(vector), *state)
 

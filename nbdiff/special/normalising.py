@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
+from nbdiff.core.aliasing import set_origin
 from nbdiff.core.op import ops
-from nbdiff.core.tensor import Tensor, TensorLike, operand
+from nbdiff.core.tensor import Tensor, TensorLike, operand, snapshot
+from nbdiff.kernels.smooth_forms import KnownLogarithm
 from nbdiff.kernels.toolkit.rule_helpers import reshape
 from nbdiff.ops.arguments import Axes, all_axes, ufunc_float
 
@@ -43,7 +46,7 @@ def softmax(x: TensorLike, axis: Axes = None) -> Tensor:
     x = ufunc_float(x)
     axes = all_axes(axis, x.ndim)
     weights = ops.exp(x - _shift(x, axes))
-    return weights / _normaliser(weights, axes)
+    return set_origin(weights / _normaliser(weights, axes), KnownLogarithm(partial(log_softmax, snapshot(x), axes)))
 
 
 def log_softmax(x: TensorLike, axis: Axes = None) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from nbdiff.autodiff.tangents import Tangents
 from nbdiff.core.aliasing import make_sources
+from nbdiff.core.interrupts import Exit
 from nbdiff.kernels.toolkit.rule_helpers import zeros
 from nbdiff.transforms.trees import tensors_of, unconnected, vectors_for
 
@@ -22,8 +23,7 @@ class ForwardAccumulator:
         self._tangents.__enter__()
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._tangents.__exit__()
+    __exit__ = Exit("_tangents")
 
     def jvp(self, y: Any, unconnected_gradients: str = "none") -> Any:
         """The tangent of each tensor in `y`: None, or zeros if so asked, where it does not depend on the primals."""

@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from numbers import Integral
 from typing import Any
 
 from nbdiff.autodiff import explain
-from nbdiff.autodiff.linearity import Linearity
 from nbdiff.autodiff.recording import Recording
-from nbdiff.autodiff.tangents import Tangents, transposed
-from nbdiff.core.errors import GradientError, name_of, warn
-from nbdiff.core.op import Gradients, ops
+from nbdiff.autodiff.tangents import Tangents
+from nbdiff.core.errors import name_of, warn
+from nbdiff.core.foreign import warn_of_lost_meaning
+from nbdiff.core.op import Gradients
 from nbdiff.core.recorder import EAGER, current
-from nbdiff.core.spec import make_spec
 from nbdiff.core.tensor import Tensor, snapshot
 from nbdiff.core.variable import Variable
-from nbdiff.kernels.toolkit.rule_helpers import cast, move_axis, unit, zeros
+from nbdiff.kernels.toolkit.rule_helpers import unit, zeros
 from nbdiff.ops.creation import asarray
-from nbdiff.transforms.jacobians import over_basis
-from nbdiff.transforms.trees import LEAF, flatten, own_handle, tree_map, vectors_for
+from nbdiff.transforms import jacobians
+from nbdiff.transforms.structures import LEAF, flatten, tree_map
+from nbdiff.transforms.trees import own_handle, vectors_for
 from nbdiff.transforms.wrappers import Function, as_function, transform
 
 Argnums = int | Sequence[int]
@@ -34,6 +33,7 @@ def _own(leaf: Any) -> Tensor:
     elif hasattr(leaf, "trainable_variables"):
         raise TypeError("to differentiate by a module, pass its trainable_variables or use nd.implicit_value_and_grad")
     else:
+        warn_of_lost_meaning(leaf)
         value = leaf if isinstance(leaf, Variable) else asarray(leaf)
     if not value.spec.has_derivative:
         raise TypeError(f"cannot differentiate by an argument of dtype {value.dtype}. Pass floats, such as 2.0 for 2.")
@@ -193,42 +193,10 @@ def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functi
         def pull(seeds: Gradients) -> Gradients:
             return flatten(pullback(layout.unflatten(seeds)))[0]
 
-        table: list[Any] = []
-        if sum(x.size for x in outs) >= sum(x.size for x in sources):
-            with suppress(GradientError):  # a user's backward rule may have no transpose
-                table = list(zip(*(_forward_column(pull, outs, sources, j) for j in range(len(sources)))))
-        table = table or [_reverse_row(pull, outs, i, sources) for i in range(len(outs))]
+        table = jacobians.table(pull, outs, sources, wants_zeros=True)
         found = layout.unflatten([structure.unflatten(row) for row in table])
         return (found, *aux) if has_aux else found
 
-    return blocks
-
-
-def _only(count: int, position: int, vector: Tensor) -> Gradients:
-    return [vector if i == position else None for i in range(count)]
-
-
-def _reverse_row(pull: Function, outs: Sequence[Tensor], i: int, sources: Sequence[Tensor]) -> Sequence[Tensor]:
-    rows: Any = over_basis(lambda seed: pull(_only(len(outs), i, seed)), outs[i].shape, outs[i].dtype)
-    return [ops.reshape(row, shape=outs[i].shape + x.shape) for row, x in zip(rows, sources)]
-
-
-def _forward_column(pull: Function, outs: Sequence[Tensor], sources: Sequence[Tensor], j: int) -> Sequence[Tensor]:
-    """Tangents come from transposing the recorded pass, so `f` runs once, whatever it branches on or assigns."""
-
-    def checked(*seeds: Tensor) -> Gradients:
-        with Linearity("the backward pass", seeds):
-            return pull(seeds)
-
-    def push(tangent: Tensor) -> Gradients:
-        return transposed(checked, [x.spec for x in outs], _only(len(sources), j, tangent))
-
-    source, blocks = sources[j], []
-    for column, out in zip(over_basis(push, source.shape, source.dtype), outs):
-        spec = make_spec(out.shape + source.shape, source.dtype)
-        blocks.append(
-            zeros(spec) if column is None else cast(ops.reshape(move_axis(column, 0, -1), shape=spec.shape), spec.dtype)
-        )
     return blocks
 
 

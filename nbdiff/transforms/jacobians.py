@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import suppress
 
+from nbdiff.autodiff.linearity import Linearity
 from nbdiff.autodiff.recording import Recording
-from nbdiff.core.errors import TracingError
+from nbdiff.autodiff.tangents import transposed
+from nbdiff.core.errors import GradientError, TracingError
 from nbdiff.core.op import Gradients, ops
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import DType, Shape, make_spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels.toolkit.rule_helpers import broadcast, move_axis, reshape, zeros
+from nbdiff.kernels.toolkit.rule_helpers import broadcast, cast, move_axis, reshape, zeros
 from nbdiff.ops.creation import eye
 from nbdiff.ops.shapes import stack
 from nbdiff.transforms.vmap import vmap
+
+Pull = Callable[[Gradients], Gradients]  # from the results' cotangents to the sources' gradients
 
 
 def over_basis(linear: Callable[[Tensor], Gradients], shape: Shape, dtype: DType) -> Gradients:
@@ -30,6 +34,47 @@ def over_basis(linear: Callable[[Tensor], Gradients], shape: Shape, dtype: DType
     return [None if column[0] is None else stack(column) for column in zip(*map(linear, basis))]  # a rule needs values
 
 
+def table(pull: Pull, outs: Sequence[Tensor], sources: Sequence[Tensor], wants_zeros: bool) -> list[Gradients]:
+    """For each result, a block for each source. The mode is the one that needs the smaller basis."""
+    rows: Sequence[Gradients] = []
+    if sum(x.size for x in outs) >= sum(x.size for x in sources):
+        with suppress(GradientError):  # a user's backward rule may have no transpose
+            rows = list(zip(*(_forward_column(pull, outs, sources, j) for j in range(len(sources)))))
+    rows = rows or [_reverse_row(pull, outs, i) for i in range(len(outs))]
+    return [
+        [_block(found, y.shape + x.shape, x.dtype, wants_zeros) for found, x in zip(row, sources)]
+        for row, y in zip(rows, outs)
+    ]
+
+
+def _block(found: Tensor | None, shape: Shape, dtype: DType, wants_zeros: bool) -> Tensor | None:
+    if found is None:
+        return zeros(make_spec(shape, dtype)) if wants_zeros else None
+    return cast(ops.reshape(found, shape=shape), dtype)
+
+
+def _only(count: int, position: int, vector: Tensor) -> Gradients:
+    return [vector if i == position else None for i in range(count)]
+
+
+def _reverse_row(pull: Pull, outs: Sequence[Tensor], i: int) -> Gradients:
+    return over_basis(lambda seed: pull(_only(len(outs), i, seed)), outs[i].shape, outs[i].dtype)
+
+
+def _forward_column(pull: Pull, outs: Sequence[Tensor], sources: Sequence[Tensor], j: int) -> Gradients:
+    """Tangents come from transposing the recorded pass, so `f` runs once, whatever it branches on or assigns."""
+
+    def checked(*seeds: Tensor) -> Gradients:
+        with Linearity("the backward pass", seeds):
+            return pull(seeds)
+
+    def push(tangent: Tensor) -> Gradients:
+        return transposed(checked, [x.spec for x in outs], _only(len(sources), j, tangent))
+
+    columns = over_basis(push, sources[j].shape, sources[j].dtype)
+    return [None if column is None else move_axis(column, 0, -1) for column in columns]
+
+
 def of_recording(
     tape: Recording, target: Tensor, sources: Sequence[Tensor], wants_zeros: bool, per_example: bool
 ) -> Gradients:
@@ -37,19 +82,17 @@ def of_recording(
         raise ValueError(
             f"batch_jacobian needs a common first axis, not shapes {[x.shape for x in (target, *sources)]}"
         )
-
-    def pull(seed: Tensor) -> Gradients:
-        return tape.backward([target], [broadcast(seed, target.shape)], sources)
-
     tape.begin_answer(sources)
-    rows: Sequence[Any] = over_basis(pull, target.shape[per_example:], target.dtype)
+    if per_example:
+        blocks = _per_example(tape, target, sources, wants_zeros)
+    else:
+        (blocks,) = table(lambda seeds: tape.backward([target], seeds, sources), [target], sources, wants_zeros)
     if not tape.persistent:
         tape.saved.clear()
-    blocks = []
-    for row, source in zip(rows, sources):
-        spec = make_spec(target.shape + source.shape[per_example:], source.dtype)
-        if row is None:
-            blocks.append(zeros(spec) if wants_zeros else None)
-        else:
-            blocks.append(ops.reshape(move_axis(row, 0, 1) if per_example else row, shape=spec.shape))
     return blocks
+
+
+def _per_example(tape: Recording, target: Tensor, sources: Sequence[Tensor], wants_zeros: bool) -> Gradients:
+    pull = lambda seed: tape.backward([target], [broadcast(seed, target.shape)], sources)
+    rows = [None if row is None else move_axis(row, 0, 1) for row in over_basis(pull, target.shape[1:], target.dtype)]
+    return [_block(row, target.shape + x.shape[1:], x.dtype, wants_zeros) for row, x in zip(rows, sources)]

@@ -7,14 +7,13 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
-import optree
-
 from nbdiff.core.graph import Graph
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor, TensorLike, operand, snapshot, value_of
 from nbdiff.core.tracer import Tracer
 from nbdiff.core.variable import trainable_flags
+from nbdiff.transforms.structures import flatten
 
 FlatFunction = Callable[..., Sequence[Tensor]]
 FirstValues = Sequence[Callable[[], Tensor] | None]  # of the arguments, for an op whose shape depends on them
@@ -37,7 +36,7 @@ class Flattened:
         self._function, self._convert = function, convert
 
     def __call__(self, *arguments: Tensor) -> list[Tensor]:
-        leaves, self.layout = optree.tree_flatten(self._function(*arguments))
+        leaves, self.layout = flatten(self._function(*arguments))
         return [self._convert(leaf) for leaf in leaves]
 
 
@@ -70,6 +69,8 @@ class Staged:
         self.writes = [not outside.keys().isdisjoint(values) for values in assigned]
         unchanged = [x for x in outside if not any(x in values for values in assigned)]
         self.hidden: list[Tensor] = [*unchanged, *(x for x, _ in tracer.captured.values())]
+        self.started_from = tracer.started_from
+        self._outside = tracer.outside
         self._unread = {state.variable for state in tracer.variables.values() if not state.read}
         self.is_first_call = bool(tracer.created) and not created_are_local
         self.dependencies = [*tracer.dependencies, *([trainable_flags(list(outside))] if outside else [])]
@@ -83,6 +84,11 @@ class Staged:
     @property
     def graph(self) -> Graph:
         return self.graphs[0]
+
+    def used(self) -> list[object]:
+        """The tensors that the functions read or assign, and those of the ndarrays they read that somebody holds."""
+        arrays = [x for reference in self._outside.arrays if (x := reference()) is not None]
+        return [*self.written, *self.hidden, *self._outside.handles.values(), *arrays]
 
     def operands(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         """The graphs' inputs. Open tapes do not hear of a Variable that is only overwritten."""

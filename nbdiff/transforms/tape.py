@@ -10,6 +10,7 @@ from nbdiff.autodiff.explain import explain
 from nbdiff.autodiff.recording import Recording
 from nbdiff.core.aliasing import make_sources
 from nbdiff.core.errors import TracingError
+from nbdiff.core.interrupts import Exit
 from nbdiff.core.op import Gradients
 from nbdiff.core.recorder import current
 from nbdiff.core.tensor import Tensor, value_of
@@ -17,6 +18,11 @@ from nbdiff.core.variable import Variable
 from nbdiff.kernels.toolkit.rule_helpers import unit, zeros
 from nbdiff.transforms import jacobians
 from nbdiff.transforms.trees import tensors_of, unconnected, vectors_for
+
+
+def _note_steering() -> None:
+    for recorder in current().stack():
+        recorder.steerings += 1
 
 
 class GradientTape:
@@ -33,8 +39,7 @@ class GradientTape:
         self._recording.__enter__()
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._recording.__exit__()
+    __exit__ = Exit("_recording")
 
     def watch(self, tensors: Any) -> None:
         """Follow these tensors from now on. Integer ones have no gradient."""
@@ -56,6 +61,7 @@ class GradientTape:
             yield
         finally:
             recording.pause(paused)
+            _note_steering()
 
     def reset(self) -> None:
         """Forget all that was watched and recorded."""
@@ -119,4 +125,5 @@ class GradientTape:
                 f"{method}() was called inside a traced function, on a tape that is open outside it. "
                 "That tape sees the function as one op. Call it outside, or use nd.stop_gradient."
             )
+        _note_steering()
         return self._recording

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import optree
 
 from nbdiff.core.errors import GradientError
 from nbdiff.core.op import ops
@@ -12,9 +11,7 @@ from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor, operand, snapshot
 from nbdiff.kernels.toolkit.rule_helpers import cast
 from nbdiff.ops.creation import asarray
-
-flatten, tree_map = optree.tree_flatten, optree.tree_map
-LEAF = optree.treespec_leaf()
+from nbdiff.transforms.structures import LEAF, flatten, tree_map
 
 
 def is_array(leaf: Any) -> bool:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from operator import attrgetter
+from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -16,15 +19,22 @@ from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor, concrete, value_of
 from nbdiff.core.tracer import trace
+from nbdiff.core.updating import updating
 from nbdiff.core.variable import Variable
 
 Update = tuple[Sequence[Variable], Sequence[Tensor]]
+Commit = Callable[[], list[Sequence[Tensor]]]
+_Call = tuple[Callable[..., Any], Sequence[Variable], Sequence[Tensor], int]  # with the first Variable's serial
 MAX_ATTEMPTS = 1000
 _spec = attrgetter("spec")
 
 
 def run_updating(run: Callable[..., Any], variables: Sequence[Variable], inputs: Sequence[Any]) -> Any:
-    """Call a program that refused its arguments, with dense inputs and Variables that share no memory."""
+    """Call a program. If it refuses, give it dense inputs and Variables that share no memory."""
+    try:
+        return run(*variables, *inputs)
+    except Refused:
+        pass  # what goes wrong next is not this exception's fault
     inputs = [_dense(x) if isinstance(x, Tensor) else x for x in inputs]
     for _ in range(MAX_ATTEMPTS):
         for variable in variables:
@@ -38,6 +48,30 @@ def run_updating(run: Callable[..., Any], variables: Sequence[Variable], inputs:
 def _dense(x: Tensor) -> np.ndarray:
     data = concrete(x, "calling a compiled function")
     return data if x.spec.contiguous else data.copy()
+
+
+def _assign(found: Sequence[Update]) -> list[Sequence[Tensor]]:
+    for variables, outs in found:
+        for variable, value in zip(variables, outs):
+            variable.assign(value)
+    return [outs[len(variables) :] for variables, outs in found]
+
+
+def _run(calls: Sequence[_Call], attempts: Iterator[int]) -> list[Sequence[Tensor]]:
+    recorder, thread, is_resumed, results = current(), get_ident(), next(attempts), []
+    try:
+        updating[thread] = [call[1] for call in calls]
+        for kernel, variables, inputs, serial in calls:
+            if is_resumed and variables and variables[0].serial != serial:  # which the kernel has replaced
+                continue
+            results.append(run_updating(kernel, variables, inputs))
+            if recorder is not EAGER:  # a tape that follows an input must learn that an assignment cut it off
+                cause = next((x.serial for x in inputs if recorder.tracks(x)), 0)
+                for variable in variables:
+                    recorder.write(variable, Tensor(variable.payload, variable.spec, cause))
+    finally:
+        updating.pop(thread, None)
+    return results
 
 
 class InPlace:
@@ -58,30 +92,22 @@ class InPlace:
 
     def each(self, updates: Iterable[Update], shared: Sequence[Tensor], **options: Hashable) -> list[Sequence[Tensor]]:
         """The results of many updates, whose inputs all end with `shared`."""
-        recorder, results = current(), []
+        return self.prepare(updates, shared, **options)()
+
+    def prepare(self, updates: Iterable[Update], shared: Sequence[Tensor], **options: Hashable) -> Commit:
+        """Compile the updates, which may raise. The function returned makes those that it has not made yet."""
+        recorder = current()
         if recorder.tracer or recorder.inspecting:
-            for variables, inputs in updates:
-                outs = self._rule(*(value_of(x) for x in variables), *inputs, *shared, **options)
-                for variable, value in zip(variables, outs):
-                    variable.assign(value)
-                results.append(outs[len(variables) :])
-            return results
-        kernels = self._kernels.setdefault((*map(_spec, shared), *options.items()), {})
+            found = [(xs, self._rule(*map(value_of, xs), *inputs, *shared, **options)) for xs, inputs in updates]
+            return partial(_assign, found)
+        kernels, calls = self._kernels.setdefault((*map(_spec, shared), *options.items()), {}), []
         for variables, inputs in updates:
-            own = (*variables, *inputs)
-            if (kernel := kernels.get(key := tuple(map(_spec, own)))) is None:
+            if (kernel := kernels.get(key := tuple(map(_spec, (*variables, *inputs))))) is None:
                 if len(kernels) >= MAX_PLANS:
                     kernels.clear()
                 kernel = kernels[key] = self._compile([*key, *map(_spec, shared)], len(variables), options)
-            try:
-                results.append(kernel(*own, *shared))
-            except Refused:
-                results.append(run_updating(kernel, variables, (*inputs, *shared)))
-            if recorder is not EAGER:  # a tape that follows an input must learn that an assignment cut it off
-                cause = next((x.serial for x in (*inputs, *shared) if recorder.tracks(x)), 0)
-                for variable in variables:
-                    recorder.write(variable, Tensor(variable.payload, variable.spec, cause))
-        return results
+            calls.append((kernel, variables, (*inputs, *shared), variables[0].serial if variables else 0))
+        return partial(_run, calls, itertools.count())
 
     def _compile(self, specs: Sequence[Spec], count: int, options: Mapping[str, Hashable]) -> Callable[..., Any]:
         specs = [spec.traced for spec in specs]

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
-import optree
 from numpy.exceptions import AxisError
 
 from nbdiff.core.aliasing import freeze
@@ -20,6 +19,7 @@ from nbdiff.core.tracer import trace
 from nbdiff.kernels.toolkit.rule_helpers import cast, move_axis, with_batch
 from nbdiff.ops.arguments import one_axis, tensor
 from nbdiff.transforms.staging import Flattened, first_rows, stage
+from nbdiff.transforms.structures import flatten
 from nbdiff.transforms.wrappers import transform
 
 
@@ -87,12 +87,19 @@ def batched_graph(graph: Graph, size: int, batched: Mask) -> Graph:
 
 def _axes_for(axes: Any, tree: Any, role: str) -> list[int | None]:
     """One axis for each leaf of a tree, from axes for a prefix of it."""
-    given, structure = optree.tree_flatten(axes, none_is_leaf=True)
+    given, prefix = flatten(axes, none_is_leaf=True)
     try:
-        subtrees = structure.flatten_up_to(tree)
+        subtrees = prefix.flatten_up_to(tree)
     except ValueError as error:
         raise ValueError(f"vmap's {role} does not fit the structure that it describes: {error}") from None
-    return [axis for axis, subtree in zip(given, subtrees) for _ in optree.tree_leaves(subtree)]
+    return [axis for axis, subtree in zip(given, subtrees) for _ in flatten(subtree)[0]]
+
+
+def _with_originals(axes: Any, rebuilt: Any, original: Any) -> Any:
+    """An object that is not mapped must arrive as itself, even if it is a structure."""
+    given, prefix = flatten(axes, none_is_leaf=True)
+    parts = zip(given, prefix.flatten_up_to(rebuilt), prefix.flatten_up_to(original))
+    return prefix.unflatten([new if axis is not None else old for axis, new, old in parts])
 
 
 @transform
@@ -106,7 +113,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
 
     def mapped(*args: Any, **kwargs: Any) -> Any:
         arguments: Any = args, kwargs
-        leaves, structure = optree.tree_flatten(arguments)
+        leaves, structure = flatten(arguments)
         axes = _axes_for((in_axes, 0), arguments, "in_axes")
         arrays = [(operand(leaf), axis) for leaf, axis in zip(leaves, axes) if axis is not None]
         if not all(x.ndim for x, _ in arrays):
@@ -124,6 +131,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         def on_example(*given: Tensor) -> Any:
             remaining = (freeze(x, "it is an argument of vmap") for x in given)
             one: Any = structure.unflatten([x if axis is None else next(remaining) for x, axis in zip(leaves, axes)])
+            one = _with_originals((in_axes, 0), one, arguments)
             return f(*one[0], **one[1])
 
         example = Flattened(on_example, tensor)

@@ -9,12 +9,19 @@ import pytest
 
 import nbdiff as nd
 from support.processes import run_script
-from support.random_programs import NUMPY_NAMES, ArrayVariable, random_program
+from support.random_programs import NUMPY_NAMES, ArrayVariable, put, random_program
 
 COUNT = int(os.environ.get("NBDIFF_TEST_PROGRAMS", 9))
 TOLERANCE = {"f8": 1e-10, "f4": 2e-4}
 STEP = np.finfo(np.longdouble).eps ** 0.55  # so short that it seldom crosses a kink, even in a large array
-NBDIFF_NAMES = {"xp": nd, "fresh": lambda x: x, "cond": nd.cond, "scan": nd.scan, "while_loop": nd.while_loop}
+NBDIFF_NAMES = {
+    "xp": nd,
+    "fresh": lambda x: x,
+    "cond": nd.cond,
+    "scan": nd.scan,
+    "while_loop": nd.while_loop,
+    "put": put,
+}
 
 
 def eager(f):
@@ -27,6 +34,22 @@ def batched(evaluate):
     def run(arguments):
         varying = {name: nd.stack([nd.flip(x), x, nd.zeros_like(x)]) for name, x in list(arguments.items())[::2]}
         return [out[1] for out in nd.vmap(lambda example: evaluate(arguments | example))(varying)]
+
+    return run
+
+
+def captured(evaluate):
+    """Compiles a program for other values of the arrays that it captures. They are then overwritten or replaced."""
+
+    def run(arguments):
+        held = {name: nd.zeros_like(x) for name, x in arguments.items()}
+        (f := nd.jit(lambda: evaluate(held)))()
+        for k, (name, x) in enumerate(arguments.items()):
+            if k % 4 == 3:
+                held[name] = x
+            else:
+                held[name][...] = x
+        return f()
 
     return run
 
@@ -61,6 +84,7 @@ WAYS = {
     "accumulator": (eager, slopes_by_accumulator, eager),
     "accumulator inside jit": (eager, slopes_by_accumulator, nd.jit),
     "jit under an accumulator": (nd.jit, slopes_by_accumulator, eager),
+    "captured by jit, under a tape": (captured, slopes_by_tape, eager),
     "vmap under a tape": (batched, slopes_by_tape, eager),
     "vmap and tape inside jit": (batched, slopes_by_tape, nd.jit),
     "vmap and accumulator inside jit": (batched, slopes_by_accumulator, nd.jit),
@@ -157,7 +181,7 @@ def minimised(program, way, error):
 def test_random_program_agrees_with_numpy(seed):
     ways = [list(WAYS)[(seed * WAYS_PER_PROGRAM + i) % len(WAYS)] for i in range(WAYS_PER_PROGRAM)]
     for way in ways:
-        program = random_program(seed, assigns=WAYS[way][0] is not batched)  # vmap refuses assignments
+        program = random_program(seed, assigns=WAYS[way][0] in (eager, nd.jit))  # the others refuse or repeat them
         if error := failure(program, way):
             program, error = minimised(program, way, error)
             raise AssertionError(f"{way}:\n{program}") from error

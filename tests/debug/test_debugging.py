@@ -139,7 +139,7 @@ def test_a_long_run_keeps_only_the_recent_lines(monkeypatch):
 
 def test_a_limit_that_the_zero_convention_hides_is_reported():
     with pytest.raises(FloatingPointError, match="sqrt"), nd.detect_anomaly():
-        nd.grad(lambda x: nd.sqrt(x) ** 2)(0.0)
+        nd.grad(lambda x: nd.cos(nd.sqrt(x)))(0.0)
 
 
 def test_healthy_code_and_given_infinities_pass():

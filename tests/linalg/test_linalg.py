@@ -112,10 +112,10 @@ def test_derivatives_at_the_identity(function, scale, mode):
 
 
 def test_a_cutoff_that_drops_only_zeros_leaves_the_second_derivatives():
-    plain, cut = (
-        nd.hessian(lambda a, r=rtol: nd.linalg.pinv(a, rtol=r).sum())(np.ones((3, 2))) for rtol in (None, 0.1)
-    )
-    assert_allclose(cut, plain, equal_nan=False)
+    a, direction = np.ones((3, 2)), np.sin(np.arange(6)).reshape(3, 2)
+    totals = [lambda a, r=rtol: nd.linalg.pinv(a, rtol=r).sum() for rtol in (None, 0.1)]
+    for product in nd.hvp, lambda f: lambda a, v: nd.vjp(nd.grad(f), a)[1](v)[0]:
+        assert_allclose(*(product(f)(a, direction) for f in totals), equal_nan=False)
 
 
 @pytest.mark.parametrize("basis", [lambda a: nd.linalg.svd(a).U, lambda a: nd.linalg.qr(a, "complete").Q])

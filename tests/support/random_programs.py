@@ -58,7 +58,14 @@ class ArrayVariable:
         self.assign(total)
 
 
+def put(array, key, values):
+    array = array.copy()
+    array[key] = values
+    return array
+
+
 NUMPY_NAMES = {
+    "put": put,
     "xp": np,
     "fresh": lambda x: np.array(x, order="C")[()],
     "cond": plain.cond,
@@ -261,9 +268,24 @@ class _Writer:
         step = f"lambda a, b: (0.3 * {self.body(shape[1:], depth)}, a * b)"
         return f"scan({step}, {b}[0], {a}, reverse={self.chance(0.3)})[{self.pick([0, 1])}]"
 
+    def fill(self, a, b, shape, depth):
+        """A loop that writes parts of its carry, in some rounds or in all."""
+        axis = self.pick([axis for axis, extent in enumerate(shape) if extent >= 3])
+        others = [self.pick(["slice(None)", "slice(-2, None)", "0"]) for _ in shape]
+        spread = self.pick(["", "", " - xp.arange(3) // 2"])
+        at = lambda i: f"({', '.join([*others[:axis], i + spread, *others[axis + 1 :]])},)"
+        step = f"put(a, {at('i')}, xp.sin(a[{at('i - 1')}] + {b}[{at('i')}]))"
+        if self.chance(0.4):
+            test = self.pick(["i != 1", f"a[{at('i')}].sum() > 0.1237"])
+            step = f"cond({test}, lambda a: {step}, lambda a: a, a)"
+        if self.chance(0.5):
+            return f"scan(lambda a, i: ({step}, None), {a}, xp.arange(3))[0]"
+        return f"while_loop(lambda s: s[0] < 3, lambda s: (lambda i, a: (i + 1, {step}))(*s), (0, {a}))[1]"
+
     def control(self):
         name, shape = self.value()
         kinds = [self.branch, self.loop] + [self.fold] * 2 * bool(shape and 0 < shape[0] < 20)
+        kinds += [self.fill] * 3 * (all(shape) and max(shape, default=0) >= 3)
         self.let(self.pick(kinds)(name, self.fitting(shape, True), shape, depth=1))
 
     def variable(self, shape):

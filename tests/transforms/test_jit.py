@@ -75,21 +75,21 @@ def test_rebinding_a_name_that_the_function_reads_is_noticed(monkeypatch):
     assert slope(1.0) == 7
 
 
-def test_a_name_that_only_a_callee_reads_is_frozen():
+def test_a_name_that_only_a_callee_reads_selects_a_trace():
     shift = 1.0
     helper = lambda x: x + shift
     f = nd.jit(lambda x: helper(x))
     assert f(1.0) == 2
     shift = 2.0
-    assert f(1.0) == 2
+    assert f(1.0) == 3
 
 
-def test_a_captured_ndarray_is_copied_and_a_captured_tensor_is_live():
+def test_writes_to_captured_arrays_are_seen():
     array, tensor = X.copy(), nd.asarray(X)
     f = nd.jit(lambda x: (x * array, x * tensor))
     f(1.0)
     array[0] = tensor[0] = 9.0
-    assert_array_equal(f(1.0), [X, [9, -1, 2]])
+    assert_array_equal(f(1.0), [[9, -1, 2]] * 2)
 
 
 def test_a_captured_view_sees_writes_to_its_base():

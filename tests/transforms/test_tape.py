@@ -272,7 +272,7 @@ def test_only_the_requested_source_is_differentiated(op, peak_bytes):
         (nd.std, [0.1, 0.1, 0.1], [0, 0, 0]),
         (lambda x: nd.sum(nd.where(x > 0, nd.sqrt(x), 0)), [-1.0, 0.0, 4.0], [0, 0, 0.25]),
         (lambda x: nd.sqrt(nd.sum((x - 1) ** 2)), [1.0, 1.0], [0, 0]),
-        (lambda x: nd.sum(nd.sqrt(x) ** 2), [0.0], [0]),
+        (lambda x: nd.sum(nd.sqrt(x) ** 2), [0.0], [1]),
     ],
 )
 def test_conventions_at_singular_points(f, x, expected, mode):

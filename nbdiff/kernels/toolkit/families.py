@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from itertools import compress
@@ -13,7 +14,7 @@ import numpy as np
 from nbdiff.core.op import Gradients, Mask, Op, Params, Plan, ops
 from nbdiff.core.protocols import Check, DTypes, ElementwiseOp, KernelOp, ReductionOp
 from nbdiff.core.spec import FLOAT32, DType, Shape, Spec, broadcast_shapes, make_spec
-from nbdiff.core.tensor import Tensor, TensorLike, operand
+from nbdiff.core.tensor import WEAK_INT, Tensor, TensorLike, literal, operand
 from nbdiff.core.tracer import constant_of, producer, trace_optional
 from nbdiff.kernels.toolkit.rule_helpers import (
     aligned,
@@ -102,13 +103,16 @@ class Elementwise(ElementwiseOp):
 
     def admit(self, operands: Sequence[TensorLike]) -> tuple[Tensor, ...]:
         admitted = tuple([operand(x, borrow=True) for x in operands])
-        for x in operands:
+        for position, x in enumerate(operands):
             if type(x) is int and not 0 <= x <= 127:
-                dtypes, result = self.dtypes(*(y.spec for y in admitted))
+                dtypes, result = self.dtypes(*(WEAK_INT if i == position else y.spec for i, y in enumerate(admitted)))
                 if result.kind in "iu":
-                    np.array(x, result)  # raises OverflowError, as NumPy does
-                elif dtypes[0].kind in "iu" and dtypes[0].itemsize < 8:  # a comparison, which must not wrap
-                    return tuple(strong(y) for y in admitted)
+                    if not all(y.spec.weak for y in admitted) or admitted[position].spec is WEAK_INT:
+                        np.array(x, result)  # raises OverflowError, as NumPy does
+                elif dtypes[0].kind in "iu" and not np.iinfo(dtypes[0]).min <= x <= np.iinfo(dtypes[0]).max:
+                    # A comparison, which must not wrap. A number past 64 bits is beyond any that it meets.
+                    far = literal(math.copysign(math.inf, x)) if (own := admitted[position]).spec.real_floating else own
+                    return tuple(map(strong, (*admitted[:position], far, *admitted[position + 1 :])))
         return admitted
 
     def dtypes(self, *specs: Spec, **params: object) -> DTypes:

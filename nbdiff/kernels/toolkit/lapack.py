@@ -60,6 +60,7 @@ getrf, potrf, syevd, gesdd, geqrf, orgqr = map(_routine, ["getrf", "potrf", "sye
 _trsm, _trsv = _routine("trsm", "blas"), _routine("trsv", "blas")
 
 ALL, SOME, VECTORS, LOWER, UPPER, RIGHT, NO, TRANSPOSE, UNIT = np.frombuffer(b"ASVLURNTU", np.uint8)
+MAX_WORKSPACE = 2**31 - 2**12  # with room for the rounding in `size_asked`
 ASK = -1  # as the size of a workspace, has a routine write the size that it wants there
 
 

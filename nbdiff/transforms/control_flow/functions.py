@@ -6,7 +6,6 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import optree
 from optree import PyTreeSpec
 
 from nbdiff.core.aliasing import freeze
@@ -23,12 +22,13 @@ from nbdiff.ops.creation import asarray
 from nbdiff.ops.shapes import stack
 from nbdiff.transforms.control_flow import scan_op, while_op
 from nbdiff.transforms.staging import Flattened, Staged, first_rows, given, stage
+from nbdiff.transforms.structures import flatten, tree_map
 from nbdiff.transforms.vmap import example_spec
 from nbdiff.transforms.wrappers import Function, transform
 
 
 def _tensors(tree: object) -> tuple[list[Tensor], PyTreeSpec]:
-    leaves, structure = optree.tree_flatten(tree)
+    leaves, structure = flatten(tree)
     return [operand(leaf) for leaf in leaves], structure
 
 
@@ -74,7 +74,7 @@ def cond(pred: TensorLike, true_fun: Function, false_fun: Function, *operands: A
     flag = _flag(pred, "the predicate of cond")
 
     def branch(function: Function) -> Flattened:
-        return Flattened(lambda: function(*optree.tree_map(_operand_of_cond, operands)))
+        return Flattened(lambda: function(*tree_map(_operand_of_cond, operands)))
 
     first, second = branch(true_fun), branch(false_fun)
     if current().tracer is None:

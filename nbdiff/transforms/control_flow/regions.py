@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
-from nbdiff.autodiff.derived import backward_graph, or_zeros, pull_back, push_forward, with_residuals
-from nbdiff.compiler.simplify import replay_pruned
-from nbdiff.core.graph import Graph
+from nbdiff.autodiff.derived import backward_graph, or_zeros, pull_back, push_forward, with_parts, with_residuals
+from nbdiff.compiler.simplify import replay_pruned, simplify
+from nbdiff.core.graph import Graph, Node
 from nbdiff.core.masks import mask_of, present, spread
 from nbdiff.core.op import Gradients, Mask, Params, Plan, Plans, Runner, WithTangents, ops
+from nbdiff.core.parts import updated_input
 from nbdiff.core.protocols import CondOp, RegionOp
 from nbdiff.core.recorder import EAGER, under
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import trace
-from nbdiff.kernels.toolkit.rule_helpers import aligned, with_batch
+from nbdiff.kernels.toolkit.rule_helpers import aligned, with_batch, zeros
 from nbdiff.transforms.vmap import batched_graph, replay_batched
 
 
@@ -108,7 +110,10 @@ class Recompute(Call):
 
 
 class Cond(Region, CondOp):
-    """`branches[0](*inputs) if predicate else branches[1](*inputs)`. The backward pass runs the branch again."""
+    """`branches[0](*inputs) if predicate else branches[1](*inputs)`.
+
+    The backward pass runs the branch again, from its inputs and from the small parts that it has read of large ones.
+    """
 
     graph_parameter = "branches"
 
@@ -121,20 +126,48 @@ class Cond(Region, CondOp):
     def inner_graphs(self, plan: Plan, varies: Mask) -> list[tuple[Graph, Mask]]:
         return [(graph, varies[1:]) for graph in plan.params["branches"]]
 
+    def recorded_as(self, plan: Plan, tracked: Mask) -> Plan:
+        """Each branch gives its own parts, and zeros for the other's."""
+        count, longer = len(plan.results), [with_parts(graph, tracked[1:]) for graph in plan.params["branches"]]
+        if all(len(graph.outputs) == count for graph in longer):
+            return plan
+
+        def run(own: int, *inputs: Tensor) -> list[Tensor]:
+            outs = longer[own].replay(inputs)
+            parts = [outs[count:] if i == own else map(zeros, x.output_specs[count:]) for i, x in enumerate(longer)]
+            return [*outs[:count], *parts[0], *parts[1]]
+
+        branches = tuple(trace(partial(run, i), graph.input_specs) for i, graph in enumerate(longer))
+        return Plan(self, plan.specs, {"branches": branches})
+
     def vjp(
         self, needed: Mask, g: Gradients, out: Sequence[Tensor], *operands: Tensor, branches: Sequence[Graph]
     ) -> Gradients:
-        given, count = mask_of(g), len(operands) - 1
+        given, values = mask_of(g), [*operands[1:], *out, *present(g)]
 
         def backward(graph: Graph) -> Graph:
-            def run(*values: Tensor) -> list[Tensor]:
-                _, gradients = pull_back(graph.replay, values[:count], needed[1:], spread(given, values[count:]))
-                return or_zeros(gradients, graph.input_specs, needed[1:])
+            sparse, found = backward_graph(graph, needed[1:], given)
+            run = lambda *values: or_zeros(spread(found, sparse.replay(values)), graph.input_specs, needed[1:])
+            return sparse.memo("with zeros", lambda: trace(run, sparse.input_specs))
 
-            specs = [*graph.input_specs, *compress(graph.output_specs, given)]
-            return graph.memo(("branch backward", needed, given), lambda: trace(run, specs))
+        graphs = list(map(backward, branches))
+        used = tuple(any(graph.inputs[i] in graph.used for graph in graphs) for i in range(len(values)))
+        smaller = tuple(x.memo(used, partial(Graph, compress(x.inputs, used), x.outputs)) for x in graphs)
+        return spread(needed, self(operands[0], *compress(values, used), branches=smaller))
 
-        return spread(needed, self(*operands, *present(g), branches=tuple(map(backward, branches))))
+    def added_onto(self, total: Tensor, node: Node, result: int) -> Tensor | None:
+        """Where each branch adds a little to zeros, it can add that to the total."""
+
+        def run(graph: Graph, *inputs: Tensor) -> list[Tensor]:
+            return [inputs[-1] + Graph(graph.inputs, [graph.outputs[result]]).replay(inputs[:-1])[0]]
+
+        branches = [
+            simplify(trace(partial(run, graph), [*graph.input_specs, total.spec.dense]), True)
+            for graph in node.params["branches"]
+        ]
+        if any(updated_input(graph, graph.outputs[0]) != len(graph.inputs) - 1 for graph in branches):
+            return None
+        return self(*(var.as_tensor() for var in node.inputs), total, branches=tuple(branches))[0]
 
     def with_tangents(self, plan: Plan, operands: Sequence[Tensor], tangents: Gradients) -> WithTangents:
         given, count = mask_of(tangents), len(plan.results)

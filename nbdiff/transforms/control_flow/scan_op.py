@@ -12,7 +12,8 @@ from nbdiff.autodiff.derived import backward_graph, or_zeros, with_residuals
 from nbdiff.core.graph import Graph
 from nbdiff.core.masks import mask_of, present, split, spread
 from nbdiff.core.op import Gradients, Mask, Params, Plan, WithTangents
-from nbdiff.core.protocols import ScanOp
+from nbdiff.core.parts import uses_parts
+from nbdiff.core.protocols import CondOp, ScanOp
 from nbdiff.core.spec import Spec, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import trace
@@ -38,6 +39,16 @@ class Parts(Generic[T]):
 
     def flat(self) -> list[T]:
         return [*self.carries, *self.sequences, *self.constants]
+
+
+def _branches_over_parts(body: Graph, batched: Mask) -> bool:
+    """Whether examples may branch apart around indexing a large array, which in a batch would copy it each time."""
+    varying = set(compress(body.inputs, batched))
+    for node in body.nodes:
+        if isinstance(node.op, CondOp) and node.inputs[0] in varying and any(map(uses_parts, node.params["branches"])):
+            return True
+        varying.update(() if varying.isdisjoint(node.inputs) else node.outputs)
+    return False
 
 
 class Scan(Region, ScanOp):
@@ -130,8 +141,10 @@ class Scan(Region, ScanOp):
         inputs = interleaved(operands, or_zeros(tangents, plan.specs, tracked), tracked, carries, scanned)
         return separated(self(*inputs, **plan.params | changed), flows, carries)
 
-    def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Sequence[Tensor]:
+    def batch(self, size: int, batched: Mask, *operands: Tensor, **params: Any) -> Any:
         carries, scanned = params["carries"], params["scanned"]
+        if _branches_over_parts(params["body"], (*[True] * carries, *batched[carries:])):
+            return NotImplemented
         state, sequences, constants = split(list(zip(operands, batched)), carries, scanned)
         results = self(
             *(with_batch(x, is_batched, size) for x, is_batched in state),

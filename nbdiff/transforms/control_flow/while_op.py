@@ -10,6 +10,7 @@ from nbdiff.autodiff.derived import ListFunction, or_zeros, pull_back, push_forw
 from nbdiff.core.graph import Graph
 from nbdiff.core.masks import mask_of, present, split, spread
 from nbdiff.core.op import Gradients, Mask, Plan, WithTangents
+from nbdiff.core.parts import parts_read
 from nbdiff.core.protocols import WhileOp, WhileVjpOp
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
@@ -17,6 +18,23 @@ from nbdiff.core.tracer import trace
 from nbdiff.kernels.toolkit.rule_helpers import total
 from nbdiff.transforms.control_flow.loops import interleaved, separated, settled, tangent_body
 from nbdiff.transforms.control_flow.regions import Region
+
+
+def _step_and_back(body: Graph, tracked: Mask) -> tuple[Graph, Graph]:
+    """The `step` and `back` of a `WhileVjpOp`."""
+    carries, count = len(body.outputs), len(body.inputs)
+
+    def both(*values: Tensor) -> list[Tensor]:
+        inputs, cotangents, sums = split(values, count, sum(tracked[:carries]))
+        outs, gradients = pull_back(body.replay, inputs, tracked, spread(tracked[:carries], cotangents))
+        sums = present(map(total, zip(sums, compress(gradients[carries:], tracked[carries:]))))
+        return [*outs, *or_zeros(gradients, body.input_specs, tracked[:carries]), *sums]
+
+    joint = trace(both, [*body.input_specs, *(spec.dense for spec in compress(body.input_specs, tracked))])
+    inputs, (state, gradients) = joint.inputs[:count], split(joint.outputs, carries)
+    parts = parts_read(Graph(inputs, state).nodes, inputs[:carries])
+    parts = list(filter(Graph([*joint.inputs, *parts], gradients).used.__contains__, parts))
+    return Graph(inputs, [*state, *parts]), Graph([*joint.inputs, *parts], gradients)
 
 
 class While(Region, WhileOp):
@@ -51,17 +69,9 @@ class While(Region, WhileOp):
         body, carries = params["body"], len(g)
         tracked = settled(body, carries, needed)
 
-        def back(*values: Tensor) -> list[Tensor]:
-            inputs, cotangents, sums = split(values, len(tracked), sum(tracked[:carries]))
-            _, gradients = pull_back(body.replay, inputs, tracked, spread(tracked[:carries], cotangents))
-            sums = present(map(total, zip(sums, compress(gradients[carries:], tracked[carries:]))))
-            return [*or_zeros(gradients, body.input_specs, tracked[:carries]), *sums]
-
-        specs = [*body.input_specs, *(spec.dense for spec in compress(body.input_specs, tracked))]
-        graph = body.memo(("back", tracked), lambda: trace(back, specs))
-        results = while_vjp(
-            *operands, *or_zeros(g, body.output_specs, tracked[:carries]), **params, back=graph, tracked=tracked
-        )
+        step, back = body.memo(("back", tracked), lambda: _step_and_back(body, tracked))
+        cotangents = or_zeros(g, body.output_specs, tracked[:carries])
+        results = while_vjp(*operands, *cotangents, **params, step=step, back=back, tracked=tracked)
         return [gradient if wanted else None for gradient, wanted in zip(spread(tracked, results), needed)]
 
 
@@ -74,7 +84,7 @@ class WhileVjp(Region, WhileVjpOp):
 
     graph_parameter = "back"
 
-    def infer(self, *specs: Spec, test: Graph, body: Graph, back: Graph, tracked: Mask) -> tuple[Spec, ...]:
+    def infer(self, *specs: Spec, back: Graph, **params: object) -> tuple[Spec, ...]:
         return back.output_specs
 
     def reads(self, plan: Plan, tracked: Mask) -> Sequence[int]:
@@ -83,7 +93,8 @@ class WhileVjp(Region, WhileVjpOp):
     def inner_graphs(self, plan: Plan, varies: Mask) -> list[tuple[Graph, Mask]]:
         body, back = plan.params["body"], plan.params["back"]
         of_loop = settled(body, len(body.outputs), varies[: len(body.inputs)])
-        return [(plan.params["test"], of_loop), (body, of_loop), (back, (*of_loop, *[True] * len(back.outputs)))]
+        of_back = *of_loop, *[True] * len(back.outputs), *plan.params["step"].flows(of_loop)[len(body.outputs) :]
+        return [(plan.params["test"], of_loop), (body, of_loop), (back, of_back)]
 
     @staticmethod
     def _with_tangents(tangents: Gradients, test: Graph, body: Graph, tracked: Mask, **_: object) -> ListFunction:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Sequence
 from types import MethodType
 from typing import Any
@@ -11,12 +10,13 @@ from typing import Any
 import optree
 
 from nbdiff.autodiff.derived import renamed
-from nbdiff.core.errors import GradientError, name_of
+from nbdiff.core.errors import GradientError, name_of, signature_of
 from nbdiff.core.op import Gradients, ops
 from nbdiff.core.recorder import current
 from nbdiff.core.tensor import Tensor, operand, snapshot, value_of
 from nbdiff.kernels.toolkit.rule_helpers import cast
 from nbdiff.transforms.custom.op import Captures, CustomRule, attach
+from nbdiff.transforms.structures import flatten
 from nbdiff.transforms.trees import is_array, own_handle
 from nbdiff.transforms.wrappers import Function
 
@@ -56,7 +56,7 @@ def _instance(args: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
 
 
 def _run_body(body: Function, args: Any, kwargs: Any) -> tuple[Any, list[Tensor], Any, Captures]:
-    leaves, structure = optree.tree_flatten(args)
+    leaves, structure = flatten(args)
     inputs = [renamed(operand(leaf)) for leaf in leaves]
     with Captures() as captures:
         result = body(*structure.unflatten([snapshot(x) for x in inputs]), **kwargs)
@@ -64,7 +64,7 @@ def _run_body(body: Function, args: Any, kwargs: Any) -> tuple[Any, list[Tensor]
 
 
 def _results(tree: Any) -> tuple[list[Tensor], Any]:
-    leaves, layout = optree.tree_flatten(tree)
+    leaves, layout = flatten(tree)
     return [own_handle(leaf) for leaf in leaves], layout
 
 
@@ -125,11 +125,11 @@ def _is_singleton(answer: Any, argument: Any) -> bool:
 
 
 def _takes_variables(rule: Function) -> bool:
-    return any(p.name == "variables" or p.kind is p.VAR_KEYWORD for p in inspect.signature(rule).parameters.values())
+    return any(p.name == "variables" or p.kind is p.VAR_KEYWORD for p in signature_of(rule).parameters.values())
 
 
 def _no_variables(rule: Function) -> dict[str, Any]:
-    parameter = inspect.signature(rule).parameters.get("variables")
+    parameter = signature_of(rule).parameters.get("variables")
     return {"variables": []} if parameter and parameter.default is parameter.empty else {}
 
 

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from nbdiff.autodiff.derived import or_zeros
-from nbdiff.autodiff.linearity import Linearity
+from nbdiff.autodiff.linearity import Linearity, check_results
 from nbdiff.autodiff.tangents import transposed
 from nbdiff.core.errors import GradientError, user_line
 from nbdiff.core.graph import Graph
@@ -141,11 +141,15 @@ class Custom(Op):
 
         def linear(*points: Tensor) -> Gradients:
             with Linearity(f"the rule of {rule.name}", points):
-                return rule.linear(points, extras)
+                return in_its_mode(points)
+
+        def in_its_mode(vectors: Sequence[Tensor]) -> Gradients:
+            check_results(vectors, results := rule.linear(vectors, extras))
+            return results
 
         with Captures() as captures:
             if forward == rule.forward:
-                found = rule.linear(or_zeros(vectors, domain, [True] * len(domain)), extras)
+                found = in_its_mode(or_zeros(vectors, domain, [True] * len(domain)))
             else:
                 found = _pruned(partial(transposed, linear, domain, vectors))
         if current() is not EAGER and (rule.leaked or captures.leaked):

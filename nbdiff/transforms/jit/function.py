@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from threading import get_ident
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,13 +18,15 @@ from nbdiff.core.forks import Locking
 from nbdiff.core.graph import Graph
 from nbdiff.core.lazy import cached_property
 from nbdiff.core.op import ops
-from nbdiff.core.recorder import EAGER, current
+from nbdiff.core.recorder import EAGER, current, under
 from nbdiff.core.spec import array_spec
-from nbdiff.core.tensor import WEAK_FLOAT, Tensor, operand
+from nbdiff.core.tensor import WEAK_FLOAT, Tensor, is_concrete, operand
+from nbdiff.core.updating import updating
 from nbdiff.core.variable import Variable
 from nbdiff.transforms.control_flow.regions import call
 from nbdiff.transforms.jit.guards import Guards
 from nbdiff.transforms.jit.signature import Signature, flatten, is_live
+from nbdiff.transforms.jit.stand_ins import NeedsOriginal
 from nbdiff.transforms.staging import Staged, given
 from nbdiff.transforms.update import run_updating
 from nbdiff.transforms.wrappers import Wrapper, as_function
@@ -52,12 +56,12 @@ class Trace(Locking):
             return [operand(leaf) for leaf, value in zip(leaves, by_value) if value]
 
         super().__init__()  # the lock keeps one thread's update from undoing another's
-        self.name, self.guards = name_of(f), Guards(f, signature.leaves)
+        self.name, self.guards = name_of(f), Guards(f, signature.static)
         self.staged = staged = Staged([run], signature.specs, created_are_local, given(signature.live))
         # A tensor that is being differentiated, and came through a dict or an attribute, is another one next time.
         if tracked := [x for x in staged.hidden if not isinstance(x, Variable) and current().tracks(x)]:
             staged.dependencies.append(lambda: all(map(current().tracks, tracked)))
-        self.guards.settle(staged.dependencies, is_kept=not staged.is_first_call)
+        self.guards.settle(staged.dependencies, staged.used(), is_kept=not staged.is_first_call)
         self.written, self.hidden = staged.written, staged.hidden
         self.graph = Graph(staged.graph.inputs, [*staged.graph.outputs, *(var for _, var in staged.initialised)])
         self.count = sum(x is None for x in self.leaves)
@@ -86,17 +90,22 @@ class Trace(Locking):
 
     def call(self, live: Sequence[Any], run: Callable[..., Any] | None = None) -> Any:
         """Run with no recorder open, updating Variables in place."""
-        try:
-            if self.written:
-                with self._lock:
-                    outs = (run or self.run)(*self.written, *live, *self.hidden)
-            else:
-                outs = (run or self.run)(*live, *self.hidden)
-        except Refused:
-            outs = Refused  # what goes wrong next is not this exception's fault
-        if outs is Refused:
+        run = run or self.run
+        if self.written:
+            thread = get_ident()
             with self._lock:
-                outs = run_updating(run or self.run, self.written, (*live, *self.hidden))
+                try:
+                    updating[thread] = [self.written]
+                    outs = run_updating(run, self.written, (*live, *self.hidden))
+                finally:
+                    updating.pop(thread, None)
+        else:
+            try:
+                outs = run(*live, *self.hidden)
+            except Refused:
+                outs = Refused  # what goes wrong next is not this exception's fault
+            if outs is Refused:
+                outs = run_updating(run, (), (*live, *self.hidden))
         return outs if self.is_direct else self._result(outs)
 
     def call_timed(self, live: Sequence[Tensor]) -> tuple[object, list[tuple[str, int, float]]]:
@@ -108,6 +117,15 @@ class Trace(Locking):
     def record(self, live: Sequence[Tensor]) -> Any:
         """Run as one op, which tapes and accumulators can differentiate."""
         return self._result(self.staged.finish(call(*self.staged.operands(live), graph=self.graph)))
+
+    def initialise(self, live: Sequence[Tensor]) -> None:
+        """After a first call has failed, give the Variables that it made their first values, for the next call."""
+        with under(EAGER):
+            inputs = [x if x.spec.weak else ops.alias(x) for x in self.staged.operands(live)]
+            for variable, first in self.staged.started_from.items():
+                if not is_concrete(variable):
+                    with suppress(Exception):  # that value is what failed, and eager code would have made no Variable
+                        EAGER.write(variable, Graph(self.graph.inputs, [first]).replay(inputs)[0])
 
     def _result(self, outs: Sequence[Tensor]) -> Any:
         if self.is_plain:
@@ -127,6 +145,7 @@ class Jitted(Wrapper, Locking):
         self._f = f
         self._traces: dict[tuple[object, ...], list[Trace]] = {}
         self._count = 0
+        self._needs_originals = False  # see `stand_ins`
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not kwargs and current() is EAGER:
@@ -154,13 +173,14 @@ class Jitted(Wrapper, Locking):
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], views_by_reference: bool = False) -> Any:
         recorder = current()
         if recorder.tracer or recorder.inspecting:
-            signature = Signature(args, kwargs, views_by_reference=True)
+            signature = Signature(args, kwargs, views_by_reference=True, originals=True)
             leaves, structure = flatten(signature.call(self._f, signature.live))
             return structure.unflatten([ops.alias(leaf) if _is_result(leaf) else leaf for leaf in leaves])
-        signature = Signature(args, kwargs, views_by_reference)
+        signature = Signature(args, kwargs, views_by_reference, self._needs_originals)
         if (trace := self._find(signature)) is None:
             with self._lock:
-                trace = self._find(signature) or Trace(self._f, signature, created_are_local=False)
+                if (trace := self._find(signature) or self._trace(signature)) is None:
+                    return self._call(args, kwargs, views_by_reference)
                 if trace.staged.is_first_call:
                     return self._first_call(trace, signature)
                 self._keep(signature, trace)
@@ -168,13 +188,26 @@ class Jitted(Wrapper, Locking):
             return self._call(args, kwargs, views_by_reference=True)
         return recorder.run_compiled(trace, signature.live)
 
+    def _trace(self, signature: Signature) -> Trace | None:
+        try:
+            return Trace(self._f, signature, created_are_local=False)
+        except NeedsOriginal:
+            if self._needs_originals:
+                raise TracingError("a pandas argument of a jit function was used after its trace ended") from None
+            self._needs_originals = True
+            return None
+
     def _first_call(self, trace: Trace, signature: Signature) -> Any:
         """Run a trace that made Variables. Tracing again shows which of them every call makes anew."""
         if trace.assigns(signature.viewed):
             raise TracingError(f"{trace.name} makes Variables, and assigns one whose slice it is given. Pass a copy.")
         if current() is not EAGER and any(variable.trainable for variable, _ in trace.staged.initialised):
             warn(f"{trace.name} made Variables that open tapes miss in this call. Call it once before.")
-        result = current().run_compiled(trace, signature.live)
+        try:
+            result = current().run_compiled(trace, signature.live)
+        except BaseException:
+            trace.initialise(signature.live)
+            raise
         self._keep(signature, Trace(self._f, signature, created_are_local=True))
         return result
 
@@ -187,7 +220,8 @@ class Jitted(Wrapper, Locking):
         self._count += 1
         if self._count == WARN_AFTER:
             warn(f"{name_of(self._f)} has been traced {WARN_AFTER} times, {self._cause(signature)}", RetraceWarning)
-        self._traces[signature.key] = [trace, *self._traces.pop(signature.key, ())]
+        others = [x for x in self._traces.pop(signature.key, ()) if not x.guards.is_outdated()]
+        self._traces[signature.key] = [trace, *others]
         if sum(map(len, self._traces.values())) > MAX_TRACES:
             oldest = next(iter(self._traces))
             self._traces[oldest] = self._traces[oldest][:-1]
@@ -197,7 +231,7 @@ class Jitted(Wrapper, Locking):
     def _cause(self, signature: Signature) -> str:
         last = next(reversed(self._traces))
         if last == signature.key:
-            return "because a global, a closure value or a module's attribute keeps changing. Pass it as an argument."
+            return "because a global, an attribute, an item or an ndarray that it reads keeps changing. Pass it in."
         for (kind, place, *_), old, new in zip(signature.structure.paths(), last, signature.key):
             if old != new:
                 code = getattr(inspect.unwrap(self._f), "__code__", None)
@@ -210,6 +244,6 @@ class Jitted(Wrapper, Locking):
 def jit(f: Callable[..., Any]) -> Callable[..., Any]:
     """Compile `f`, for each shape and dtype of its arguments, into one native call with the same results.
 
-    Arrays, floats and Variables are live. Other arguments, and the names that `f` itself reads, select a trace.
+    Arrays, floats and Variables are live. Other arguments, and the Python state that `f` reads, select a trace.
     """
     return Jitted(as_function(f))

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import dis
-import functools
-import inspect
+import math
 import pickle
-from collections.abc import Iterator, Sequence
-from operator import attrgetter
-from types import CellType, CodeType, FunctionType
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -17,50 +13,18 @@ from nbdiff.core.errors import name_of, warn
 from nbdiff.core.graph import Var
 from nbdiff.core.recorder import STALE, Observer
 from nbdiff.core.tensor import Tensor
+from nbdiff.transforms.jit.reach import Link, links_from
 
-_UNBOUND = object()
-
-
-def _functions(f: Any) -> Iterator[FunctionType]:
-    """The user's function, under any wrappers."""
-    while f is not None:
-        f = getattr(f, "__func__", f)
-        if isinstance(f, FunctionType) and not f.__globals__.get("__name__", "").startswith("nbdiff."):
-            yield f
-        elif isinstance(method := inspect.getattr_static(type(f), "__call__", None), FunctionType):
-            yield from _functions(method)
-        f = f.func if isinstance(f, functools.partial) else getattr(f, "__wrapped__", None)
+WATCHED_BYTES = 32 << 10  # a captured ndarray up to this size is compared whole at each call
+WATCHED_SAMPLE = 128  # so many elements of a larger one are
 
 
-@functools.lru_cache(256)
-def _global_names(code: CodeType) -> frozenset[str]:
-    own = frozenset(x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL")
-    return own.union(*(_global_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
-
-
-def _content(cell: CellType) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _UNBOUND
-
-
-def _observers(f: object) -> Iterator[Observer]:
-    """One for each global and closure name that `f` itself reads."""
-    for function in _functions(f):
-        for name in _global_names(function.__code__):
-            yield functools.partial(function.__globals__.get, name, _UNBOUND)
-        for cell in function.__closure__ or ():
-            read = _content if _content(cell) is _UNBOUND else attrgetter("cell_contents")  # the second is faster
-            yield functools.partial(read, cell)
-
-
-def _same(a: Any, b: Any) -> bool:
+def _same(a: object, b: object) -> bool:
     if a is b or type(a) is not type(b):
         return a is b
-    if type(a) is tuple:
+    if type(a) is tuple and type(b) is tuple:
         return len(a) == len(b) and all(map(_same, a, b))
-    return type(a) in (int, float, str) and repr(a) == repr(b)
+    return a == b if type(a) in (int, str) else isinstance(a, float) and repr(a) == repr(b)
 
 
 def _is_traced(value: object) -> bool:
@@ -71,41 +35,97 @@ def _is_known_array(value: object) -> bool:
     return isinstance(value, Tensor | np.ndarray | float) and not _is_traced(value)
 
 
+def _sample(array: np.ndarray) -> np.ndarray:
+    """A view of elements from all over an array."""
+    if array.nbytes <= WATCHED_BYTES:
+        return array
+    if array.flags.forc:
+        step = array.size // WATCHED_SAMPLE
+        while math.gcd(step, array.size) > 1:  # so that it does not keep to a few columns
+            step += 1
+        return array.ravel("K")[::step]
+    count = math.ceil(WATCHED_SAMPLE ** (1 / array.ndim))
+    return array[tuple(slice(None, None, math.ceil(extent / count)) for extent in array.shape)]
+
+
+def _comparer(array: np.ndarray) -> Callable[[], bool]:
+    """A function that tells whether an array still holds what it does now."""
+    part = _sample(array.view(np.ndarray))
+    if part.flags.forc:
+        return partial(part.tobytes("A").startswith, part.ravel("K").data)  # which compares without a copy
+    content = part.tobytes()
+    return lambda: part.tobytes() == content
+
+
+def _comparers(values: Iterable[object]) -> dict[int, Callable[[], bool]]:
+    return {id(x): _comparer(x) for x in values if isinstance(x, np.ndarray) and x.dtype.kind in "biuf"}
+
+
+def _leading_to(links: Sequence[Link], used: Iterable[object]) -> list[Link]:
+    """The links that the code names, and those on the way to something that the trace has used."""
+    targets = set(map(id, used))
+    for link in reversed(links):
+        if id(link.value) in targets:
+            targets.add(id(link.holder))
+    return [link for link in links if link.is_named or id(link.value) in targets]
+
+
+def _has_grown(link: Link) -> bool:
+    """Whether this is the length of a list that the function appends to."""
+    return type(link.holder) is list and link.observe == link.holder.__len__ and link.value != len(link.holder)
+
+
 class Guards:
     """Made before `f` is traced, and settled afterwards."""
 
-    def __init__(self, f: object, arguments: Sequence[object]) -> None:
+    def __init__(self, f: object, static_arguments: Sequence[object]) -> None:
         self._function = name_of(f)
-        self._names = [(observe, observe()) for observe in _observers(f)]
-        reachable = [*arguments, *(value for _, value in self._names)]
-        self._generators = [x for x in reachable if isinstance(x, np.random.Generator | np.random.RandomState)]
+        self._reached = links_from([f, *static_arguments])
+        named = [link.value for link in self._reached if link.is_named]
+        self._arrays = _comparers(named)
+        self._generators = [x for x in named if isinstance(x, np.random.Generator | np.random.RandomState)]
         self._random_states = pickle.dumps(self._generators)
         self._expected: list[tuple[Observer, object]] = []
 
-    def settle(self, dependencies: Sequence[Observer], is_kept: bool) -> None:
-        """Expect what is so now. A name that the function itself rebinds is left out if it is, say, a counter.
+    def settle(self, dependencies: Sequence[Observer], used: Sequence[object], is_kept: bool) -> None:
+        """Expect what is so now. What the function itself rebinds is left out if it is, say, a counter.
 
-        A trace that changes a flag, or replaces an array with a traced one, serves only this call.
+        A trace that changes a flag or an ndarray, or replaces an array with a traced one, serves only this call.
         """
-        for observe, before in self._names:
-            if (now := observe()) is before:
+        links = _leading_to(self._reached, used)
+        logs = {id(link.holder) for link in links if _has_grown(link)}
+        for before, observe, *_ in (link for link in links if id(link.holder) not in logs):
+            if observe and _same(now := _observed(observe), before):
                 self._expected.append((observe, now))
-            elif isinstance(before, bool | None) or (_is_traced(now) and _is_known_array(before)):
+            elif observe and (isinstance(before, bool | None) or (_is_traced(now) and _is_known_array(before))):
                 self._expected.append((lambda: STALE, None))
         for observe in dependencies:
             self._expected.append((observe, None if (now := observe()) is STALE else now))
+        self._arrays = _comparers(used) | self._arrays
+        self._expected += [(is_unchanged, True) for is_unchanged in self._arrays.values()]
         if is_kept and pickle.dumps(self._generators) != self._random_states:
             warn(
                 f"{self._function} draws from a NumPy generator, so under jit every call gets the same numbers. "
                 "Use nd.random.default_rng, or pass the numbers in."
             )
-        del self._names, self._generators
+        del self._reached, self._generators
 
     def hold(self) -> bool:
         try:
             for observe, value in self._expected:
                 if observe() is not value and not _same(observe(), value):
                     return False
-        except ValueError:  # a closure's name was deleted
+        except (ValueError, IndexError):  # a closure's name was deleted, or a list has shrunk
             return False
         return True
+
+    def is_outdated(self) -> bool:
+        """Whether an ndarray has been changed. The trace holds a copy of it, which is unlikely to serve again."""
+        return not all(is_unchanged() for is_unchanged in self._arrays.values())
+
+
+def _observed(observe: Observer) -> object:
+    try:
+        return observe()
+    except (ValueError, IndexError):
+        return STALE

@@ -3,31 +3,49 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from functools import partial
 from operator import is_
 from typing import Any
 
 import numpy as np
 import optree
+from optree import PyTreeSpec
 
 from nbdiff.autodiff.slices import IndexedSlices
 from nbdiff.core.aliasing import freeze, lineage, viewed_variable
+from nbdiff.core.foreign import takes_precedence
+from nbdiff.core.graph import Var
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor, operand, snapshot
 from nbdiff.core.variable import Variable
+from nbdiff.transforms import structures
+from nbdiff.transforms.jit.stand_ins import StandIn, digest_of, means_more
 
-# In the trees that cross a jit boundary, sparse gradients stay sparse and the order of a dict's keys counts.
-_TREES = "nbdiff.jit"
-_forever = ExitStack()
-_forever.enter_context(optree.dict_insertion_ordered(True, namespace=_TREES))
+# In the trees that cross a jit boundary, sparse gradients stay sparse.
 optree.register_pytree_node(
     IndexedSlices,
     lambda slices: ((slices.values, slices.indices), slices.dense_shape),
     lambda shape, parts: IndexedSlices(parts[0], parts[1], shape),
-    namespace=_TREES,
+    namespace=structures.ORDERED,
 )
-flatten = partial(optree.tree_flatten, namespace=_TREES)
+
+
+def _is_setting(node: object) -> bool:
+    """A dataclass that can be hashed selects a trace, so Python code can still branch on its floats."""
+    if type(node) not in structures.adopted_dataclasses:
+        return False
+    try:
+        hash(node)
+    except TypeError:
+        return False
+    return not any(isinstance(x, Tensor) and type(x.payload) is Var for x in structures.flatten(node)[0])
+
+
+def flatten(tree: object) -> tuple[list[Any], PyTreeSpec]:
+    if not structures.adopted_dataclasses:  # then the test of each node can be spared
+        found = structures.flatten(tree, namespace=structures.ORDERED)
+        if not structures.adopted_dataclasses:
+            return found
+    return structures.flatten(tree, _is_setting, namespace=structures.ORDERED)
 
 
 class _Same:
@@ -60,18 +78,25 @@ def _static_key(leaf: Any) -> Any:
     if type(leaf).__hash__ is None:
         raise TypeError(
             f"jit cannot take an argument of type {type(leaf).__name__}: it is no array, and is not hashable. "
-            "Hold arrays in a tuple, a list, a dict, a NamedTuple or an nd.nn.Module."
+            "Hold arrays in a tuple, a list, a dict, a NamedTuple, a dataclass or an nd.nn.Module."
         )
     return type(leaf), leaf
+
+
+def _needs_original(leaf: object, always: bool) -> bool:
+    return means_more(leaf) and (always or isinstance(leaf, np.matrix) or takes_precedence(type(leaf)))
 
 
 class Signature:
     """One call's arguments, split into live values and a key.
 
     A view of a Variable is a live value, unless it must see assignments and so is taken by reference.
+    With `originals`, objects such as pandas columns select a trace by their content, and are passed as they are.
     """
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], views_by_reference: bool = False) -> None:
+    def __init__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], views_by_reference: bool = False, originals: bool = False
+    ) -> None:
         self.leaves, self.structure = flatten((args, kwargs))
         self.live: list[Tensor] = []
         self.specs: list[Spec] = []
@@ -83,6 +108,8 @@ class Signature:
             place, value = None, leaf
             if type(leaf) is not Tensor and not is_live(leaf):
                 parts.append(_static_key(leaf))
+            elif type(leaf) is not Tensor and _needs_original(leaf, originals):
+                parts.append((type(leaf), digest_of(leaf)))
             elif views_by_reference and viewed_variable(leaf) is not None:
                 variable, plans = lineage(leaf)
                 parts.append((_Same(variable), *plans))
@@ -96,16 +123,24 @@ class Signature:
                     value = operand(leaf, borrow=True)
                     if (viewed := viewed_variable(leaf)) is not None:
                         self.viewed.append(viewed)
-                parts.append(spec := value.spec if value.spec.contiguous else value.spec.dense)
+                spec = value.spec if value.spec.contiguous else value.spec.dense
+                parts.append(spec if type(leaf) is Tensor or not means_more(leaf) else (type(leaf), spec))
                 self.live.append(value)
                 self.specs.append(spec)
             self.places.append(place)
         is_flat = not kwargs and len(args) == len(parts) and all(map(is_, self.leaves, args))
         self.key = tuple(parts) if is_flat else (*parts, self.structure)
 
+    @property
+    def static(self) -> list[object]:
+        return [leaf for leaf, place in zip(self.leaves, self.places) if place is None]
+
     def call(self, f: Callable[..., Any], live: Sequence[Tensor]) -> Any:
         """Call `f` with these values for the live arguments."""
         given = [freeze(snapshot(x), "it is an argument of a jit function; write to a copy") for x in live]
         leaves = [leaf if place is None else given[place] for leaf, place in zip(self.leaves, self.places)]
+        for i, (leaf, place) in enumerate(zip(self.leaves, self.places)):
+            if place is not None and (type(leaf) is StandIn or means_more(leaf)):
+                leaves[i] = StandIn(given[place].payload, given[place].spec, given[place].serial)
         args, kwargs = self.structure.unflatten(leaves)
         return f(*args, **kwargs)

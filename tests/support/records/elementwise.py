@@ -73,6 +73,7 @@ RECORDS = [
         points=[[AWKWARD]],
         slopes=[([[-40.0, 40.0]], [np.exp(-40)] * 2)],
     ),
+    Record("tanh_slope", primitive("tanh_slope"), UNARY, reference=lambda x: np.cosh(x) ** -2, points=[[AWKWARD]]),
     Record(
         "chain",
         primitive("chain"),

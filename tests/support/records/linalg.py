@@ -87,6 +87,7 @@ RECORDS = [
     ),
     Record("cholesky", each(lambda linalg, a: linalg.cholesky(a)), SQUARE, dominant, points=[[np.eye(2) * 1e-300]]),
     Record("eigh", each(eigh), SQUARE, dominant, ulps=200),
+    Record("eigh_of_transpose", each(lambda linalg, a: tuple(linalg.eigh(a, "U"))), SQUARE, dominant, ulps=200),
     Record("svd", each(svd), TALL_AND_WIDE, ulps=200),
     Record("qr", each(lambda linalg, a: linalg.qr(a)), TALL_AND_WIDE, points=[[np.zeros((2, 2)), np.eye(2)]]),
     Record(

@@ -1,0 +1,193 @@
+"""Expressions that are smooth although a step of them is not, such as `sqrt(s) ** 2` at 0 or `log(1 + exp(x))` at 800.
+
+The chain rule meets zero times infinity there. So while a recorder is open, the first step notes where its result came
+from. If the last step then completes a known form, the value stays as written and the derivative comes from a smooth
+twin. The note is on the handle, so a write or a view drops it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import TypeVar
+
+from nbdiff.core.aliasing import Origin, origin_of, set_origin
+from nbdiff.core.op import Gradients, Mask, Op, ops
+from nbdiff.core.spec import Spec
+from nbdiff.core.tensor import Tensor, is_concrete, snapshot
+from nbdiff.kernels import arithmetic, powers, transcendental
+from nbdiff.kernels.toolkit.rule_helpers import cast, conform
+from nbdiff.kernels.views import Reassigned
+
+Form = TypeVar("Form", bound=Origin)
+_MAX_FACTORS = 4
+
+
+class Smoothed(Reassigned):
+    """Operand 0, with the derivative of operand 1. With `as_written` it has its own, for whoever asks about a step."""
+
+    has_twin = True
+
+    def differentiable(self, *specs: Spec, **params: object) -> Mask:
+        return (True, False) if params.get("as_written") else (False, True)
+
+    def infer(self, value: Spec, twin: Spec, as_written: bool = False) -> Spec:
+        return value.dense
+
+    def vjp(self, needed: Mask, g: Tensor, out: Tensor, *operands: Tensor, **params: object) -> Gradients:
+        return [g if wanted else None for wanted in needed]
+
+
+smoothed = Smoothed("smoothed")
+
+
+@dataclass
+class _Root(Origin):
+    """A square root, multiplied or divided by some factors."""
+
+    square: Callable[[], Tensor]
+    factors: Sequence[tuple[Op, Tensor]] = ()
+
+
+@dataclass
+class _Exponential(Origin):
+    """`exp(x)`, or with `plus_one`, `1 + exp(x)`."""
+
+    x: Tensor
+    plus_one: bool = False
+
+
+@dataclass
+class _Logistic(Origin):
+    """`sigmoid(sign * x)`."""
+
+    x: Tensor
+    sign: int
+
+
+@dataclass
+class KnownLogarithm(Origin):
+    logarithm: Callable[[], Tensor]
+
+
+def _form(x: Tensor, kind: type[Form]) -> Form | None:
+    return origin if isinstance(origin := origin_of(x), kind) else None
+
+
+def _is_one(x: Tensor) -> bool:
+    return x.spec.weak and is_concrete(x) and x.payload == 1
+
+
+def _with_twin(value: Tensor, twin: Tensor) -> Tensor:
+    return smoothed(value, conform(twin, value.spec))
+
+
+def _kept(x: Tensor, result: Tensor) -> Tensor:
+    return snapshot(x) if x.dtype == result.dtype else cast(x, result.dtype)
+
+
+# Squares
+
+
+def _after_sqrt(result: Tensor, x: Tensor) -> Tensor:
+    return set_origin(result, _Root(partial(cast, snapshot(x), result.dtype)))
+
+
+def _after_length(result: Tensor, *sides: Tensor) -> Tensor:
+    return set_origin(result, _Root(partial(_sum_of_squares, [_kept(x, result) for x in sides])))
+
+
+def _sum_of_squares(sides: Sequence[Tensor]) -> Tensor:
+    return reduce(ops.add, map(ops.square, sides))
+
+
+def _product(first: _Root, second: _Root) -> Tensor:
+    """Of two multiples of one root."""
+    product = first.square()
+    for op, factor in (*first.factors, *second.factors):
+        product = op(product, factor)
+    return product
+
+
+def _scaled(result: Tensor, root: _Root | None, op: Op, factor: Tensor) -> Tensor:
+    if root is None or len(root.factors) >= _MAX_FACTORS:
+        return result
+    return set_origin(result, _Root(root.square, (*root.factors, (op, snapshot(factor)))))
+
+
+def _after_square(result: Tensor, x: Tensor, exponent: float = 2) -> Tensor:
+    if exponent <= 0 or exponent % 2 or not (root := _form(x, _Root)):
+        return result
+    square = _product(root, root)
+    return _with_twin(result, square if exponent == 2 else ops.constant_power(square, exponent=exponent / 2))
+
+
+def _after_power(result: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return _after_square(result, x, y.payload.item()) if y.spec.weak and is_concrete(y) else result
+
+
+def _after_multiply(result: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    first, second = _form(x, _Root), _form(y, _Root)
+    if first and second and first.square is second.square:
+        return _with_twin(result, _product(first, second))
+    return _scaled(result, first or second, ops.multiply, y if first else x)
+
+
+# Logarithms
+
+
+def _after_add(result: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    for one, other in (x, y), (y, x):
+        if _is_one(one) and (power := _form(other, _Exponential)) and not power.plus_one:
+            return set_origin(result, _Exponential(power.x, plus_one=True))
+    return result
+
+
+def _after_subtract(result: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    logistic = _form(y, _Logistic)
+    return set_origin(result, _Logistic(logistic.x, -logistic.sign)) if logistic and _is_one(x) else result
+
+
+def _after_reciprocal(result: Tensor, x: Tensor) -> Tensor:
+    power = _form(x, _Exponential)
+    return set_origin(result, _Logistic(power.x, -1)) if power and power.plus_one else result
+
+
+def _after_divide(result: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    above, below = _form(x, _Exponential), _form(y, _Exponential)
+    if above and below and above.x is below.x and below.plus_one and not above.plus_one:
+        return set_origin(result, _Logistic(above.x, 1))
+    return _after_reciprocal(result, y) if _is_one(x) else _scaled(result, _form(x, _Root), ops.divide, y)
+
+
+def _after_log(result: Tensor, x: Tensor, base: float = math.e) -> Tensor:
+    origin = origin_of(x)
+    if isinstance(origin, _Exponential):
+        twin = ops.logaddexp(origin.x, 0.0) if origin.plus_one else origin.x
+    elif isinstance(origin, _Logistic):
+        twin = -ops.logaddexp(-origin.x if origin.sign > 0 else origin.x, 0.0)
+    elif isinstance(origin, KnownLogarithm):
+        twin = origin.logarithm()
+    else:
+        return result
+    return _with_twin(result, twin if base == math.e else twin / math.log(base))
+
+
+def _after_log1p(result: Tensor, x: Tensor) -> Tensor:
+    power = _form(x, _Exponential)
+    return _with_twin(result, ops.logaddexp(power.x, 0.0)) if power and not power.plus_one else result
+
+
+arithmetic.sqrt.follow = _after_sqrt
+arithmetic.absolute.follow = transcendental.hypot.follow = _after_length
+arithmetic.square.follow = powers.constant_power.follow = _after_square
+powers.power.follow = _after_power
+arithmetic.add.follow, arithmetic.subtract.follow = _after_add, _after_subtract
+arithmetic.multiply.follow, arithmetic.divide.follow = _after_multiply, _after_divide
+arithmetic.reciprocal.follow = _after_reciprocal
+transcendental.exp.follow = lambda result, x: set_origin(result, _Exponential(_kept(x, result)))
+transcendental.sigmoid.follow = lambda result, x: set_origin(result, _Logistic(_kept(x, result), 1))
+transcendental.log.follow, transcendental.log1p.follow = _after_log, _after_log1p
+transcendental.log2.follow, transcendental.log10.follow = partial(_after_log, base=2), partial(_after_log, base=10)
