@@ -10,6 +10,7 @@ from typing import Any
 from nbdiff.autodiff import explain
 from nbdiff.autodiff.recording import Recording
 from nbdiff.autodiff.rules import TracedRule
+from nbdiff.core.aliasing import consume
 from nbdiff.core.errors import GradientError, TapeError
 from nbdiff.core.masks import mask_of, present, spread
 from nbdiff.core.op import Gradients, Plan, ops
@@ -54,6 +55,12 @@ def _push_forward(plan: Plan, tangents: Gradients, values: Sequence[Tensor]) -> 
             [*filter(None, specs), *(x.spec for x in values)],
         )
     return current().run_rule(rule, [*present(tangents), *values])
+
+
+def _written(plan: Plan, tangents: Sequence[Any], operands: Sequence[Tensor]) -> Tensor:
+    """The tangent of a write, over that of the array if nothing else holds it."""
+    part = zeros(plan.specs[1]) if tangents[1] is None else tangents[1]
+    return consume(plan.op, tangents[0], part, *operands[2:], **plan.params)
 
 
 def _forget(table: weakref.ref[_Table], serial: int, _: object) -> None:
@@ -108,15 +115,18 @@ class Tangents(Recorder):
         found: Sequence[Tensor | GradientError | None]
         with under(parent):
             try:
-                for tangent in tangents:
-                    if isinstance(tangent, GradientError):
-                        raise tangent
+                if failure := next((t for t in tangents if isinstance(t, GradientError)), None):
+                    raise failure
                 if (both := plan.op.with_tangents(plan, operands, tangents)) is not None:
                     outs, pushed = both
                     result = plan.pack(outs)
                 else:
                     result = parent.apply(plan, operands)
-                    pushed = _push_forward(plan, tangents, [*operands, *plan.unpack(result)])
+                    if plan.in_place and tangents[0] is not None:  # so the old tangent is spent too
+                        tangents[0] = snapshot(known.pop(operands[0].serial)[0])
+                        pushed = [_written(plan, tangents, operands)]
+                    else:
+                        pushed = _push_forward(plan, tangents, [*operands, *plan.unpack(result)])
                 if plan.op.is_degenerate:
                     flag, earlier = plan.op.is_degenerate(*result), self._is_degenerate
                     self._is_degenerate = flag if earlier is None else flag | earlier
@@ -148,6 +158,11 @@ class Tangents(Recorder):
 
     def tracks(self, tensor: Tensor) -> bool:
         return tensor.serial in self._table or self.parent.tracks(tensor)
+
+    def let_go(self, value: Tensor) -> None:
+        if value.serial in self._table:
+            self._table[value.serial] = self._table.of(value), None
+        self.parent.let_go(value)
 
     def check_writable(self, handle: Tensor) -> None:
         if id(handle) in self._primals:

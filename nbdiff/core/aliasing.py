@@ -230,11 +230,11 @@ def consume(op: Op, handle: Tensor, *others: TensorLike, **params: object) -> Te
 
 def _consume(op: Op, handle: Tensor, operands: tuple[Tensor, ...], params: Params) -> Tensor:
     recorder = current()
-    if (
-        (recorder is EAGER or (op.updates and recorder.tracer is None))
-        and owns_buffer(handle)
-        and not any(other is handle for other in operands)
-    ):
+    may_reuse = recorder is EAGER or (op.updates and recorder.tracer is None)
+    may_reuse = may_reuse and not any(other is handle for other in operands)
+    if may_reuse and recorder is not EAGER and not handle._is_variable and sys.getrefcount(handle.payload) == 2:
+        recorder.let_go(handle)
+    if may_reuse and owns_buffer(handle):
         operands = (handle._read(), *operands)
         plan = op.plan(operands, params)
         return recorder.apply(plan.overwriting() if plan.results[0] is handle.spec else plan, operands)

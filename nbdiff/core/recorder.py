@@ -96,6 +96,10 @@ class Recorder:
         """A tape is about to differentiate the op that made this value, or has finished."""
         self.parent.note_backward(serial)
 
+    def let_go(self, value: Tensor) -> None:
+        """Drop any weak reference to a value's array, which its only holder is about to overwrite."""
+        self.parent.let_go(value)
+
     def check_writable(self, handle: Tensor) -> None:
         self.parent.check_writable(handle)
 
@@ -159,7 +163,7 @@ class _Eager(Recorder):
     def _ignore(self, _: object) -> None:
         pass
 
-    note_exit = note_backward = check_writable = depend_on = _ignore  # type: ignore[assignment]
+    note_exit = note_backward = let_go = check_writable = depend_on = _ignore  # type: ignore[assignment]
 
 
 EAGER: Recorder = _Eager()

@@ -1,5 +1,7 @@
 """Reading or writing part of an array costs that part. Work is counted in the schedule, not timed."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -170,3 +172,19 @@ def test_the_hessian_of_a_linear_model_takes_no_product_for_each_column():
     hessian = nd.hessian(lambda w: nd.nn.softplus(data @ w).sum())
     assert_allclose(hessian(np.zeros(20)), data.T @ data / 4, atol=1e-10)
     assert work(hessian, np.zeros(20), rounds=1) < 5 * data.size  # so the rest is in matrix products
+
+
+def test_writes_in_eager_forward_mode_copy_nothing():
+    a, extra = nd.asarray(0.5), []
+    with nd.ForwardAccumulator(a, 1.0) as outer, nd.ForwardAccumulator(a, 1.0) as inner:
+        y = nd.ones((50_000, 2)) * a
+        before = y.copy()
+        for i in range(1, 6):
+            tracemalloc.start()
+            y[i] = y[i - 1] * a
+            y[i, 0] = 3.0
+            extra.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+    assert extra[-1] < y.nbytes / 4
+    assert inner.jvp(y)[2].tolist() == [0, 0.75] and outer.jvp(inner.jvp(y))[2].tolist() == [0, 3]
+    assert inner.jvp(before)[2].tolist() == [1, 1]
