@@ -24,6 +24,9 @@ from nbdiff.runtime.symbols import emit_call
 WORD, BYTE = cgutils.intp_t, cgutils.int8_t
 SUM = "reassoc", "nsz"  # cotangents may be added in any order, which lets a loop vectorise
 
+# The odds that a check passes. From 15 to 1, LLVM copies a loop for each pair of its checks, which may never end.
+_LIKELY = [14, 1]
+
 
 class Layout(NamedTuple):
     """Of one row of a record."""
@@ -127,7 +130,7 @@ class Writer:
                 self.context.call_conv.return_user_exc(builder, exception, (message,))
         builder.cbranch(
             condition, rest := builder.append_basic_block(), self._failures[exception, message]
-        ).set_weights([999, 1])
+        ).set_weights(_LIKELY)
         builder.position_at_end(rest)
 
     def on_tape(self, name: str, *args: ir.Value) -> ir.Value:
