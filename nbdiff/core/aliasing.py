@@ -27,6 +27,7 @@ class OwnerLinks:
 
     frozen = ""  # why it cannot be written to
     was_written = False
+    origin: Origin | None = None
     prune_at = 16  # the length of `views` at which the dead ones are dropped
 
     def __init__(self) -> None:
@@ -42,31 +43,39 @@ class ViewLinks:
     written_under = EAGER  # while it is stale: the recorders that saw the write to its owner
     shown: _Shown  # if the owner is a Variable
     is_source = False  # whether a user has asked for derivatives by this view of a Variable
+    origin: Origin | None = None
 
     def __init__(self, base: Tensor, plan: Plan, owner: Tensor) -> None:
         self.base, self.plan, self.owner = base, plan, owner
 
 
 class Origin:
-    """Where a new handle's value came from. It takes the place of the handle's links until there are any."""
+    """Where a handle's value came from. It takes the place of the handle's links until there are any."""
 
     frozen = ""
     recorder: weakref.ref[Recorder]
     steerings: int
+
+    @property
+    def origin(self) -> Origin:
+        return self
 
 
 def set_origin(handle: Tensor, origin: Origin) -> Tensor:
     """For a result that may be differentiated. Graphs of our own rules are left as they are written."""
     recorder = current()
     if handle.spec.has_derivative and (recorder.tracer.of_user if recorder.tracer else recorder.tracks(handle)):
-        origin.recorder, origin.steerings, handle._links = weakref.ref(recorder), recorder.steerings, origin
+        origin.recorder, origin.steerings = weakref.ref(recorder), recorder.steerings
+        if type(handle._links) is ViewLinks:
+            handle._links.origin = origin
+        else:
+            handle._links = origin
     return handle
 
 
 def origin_of(handle: Tensor) -> Origin | None:
     """Only while the recorders that saw it made are recording just as they were then."""
-    origin = handle._links
-    if not isinstance(origin, Origin):
+    if handle._links is None or (origin := handle._links.origin) is None:
         return None
     return origin if origin.recorder() is current() and origin.steerings == current().steerings else None
 
@@ -126,7 +135,8 @@ def view_links(handle: Tensor) -> ViewLinks | None:
 
 def _owner_links(owner: Tensor) -> OwnerLinks:
     if type(owner._links) is not OwnerLinks:
-        owner._links = OwnerLinks()
+        origin, owner._links = owner._links and owner._links.origin, OwnerLinks()
+        owner._links.origin = origin
     return owner._links
 
 
@@ -149,14 +159,14 @@ def view(op: Op, base: Tensor, **params: object) -> Tensor:
     """Apply a view op, and tie the result to its base as NumPy would."""
     value = base if type(base) is Tensor else base._read()
     plan = op.plans.get((value.spec, *params.items())) or op.plan((value,), params)
-    result = current().apply(plan, (value,))
+    result, has_origin = current().apply(plan, (value,)), base._links is not None and base._links.origin is not None
     if result.spec.shape:
         owner = links.owner if type(links := base._links) is ViewLinks else base
         if type(owner._links) is OwnerLinks and owner._links.was_written:
             result = _apart(result, owner)
         result._links = ViewLinks(base, plan, owner)
         _enlist(result, result._links)
-    return result
+    return op.follow(result, base, **params) if has_origin and op.follow else result
 
 
 def _apart(part: Tensor, owner: Tensor) -> Tensor:
@@ -254,7 +264,7 @@ def write(handle: Tensor, change: Callable[[Tensor], Tensor], force: bool = Fals
             raise ValueError(f"assignment destination is read-only: {links.frozen}")
         links = links.base._links if type(links) is ViewLinks else None
     owned = _owner_links(owner)
-    owned.was_written = True
+    owned.was_written, owned.origin = True, None
     if owner._is_variable:
         owner.assign(_changed(owner, plans, change))
         return
@@ -292,5 +302,5 @@ def _release_views(links: OwnerLinks, recorder: Recorder) -> None:
     links.views.clear()
     for view in views:
         assert type(view._links) is ViewLinks
-        view.payload, view._links.written_under = None, recorder
+        view.payload, view._links.origin, view._links.written_under = None, None, recorder
         view.__class__ = _StaleView

@@ -53,13 +53,15 @@ def _over_gaps(x: Tensor, values: Tensor) -> Tensor:
     return chain_divide(x, ops.where(height(x) == 0, math.inf, gaps))
 
 
-def _is_mixed(of_values: Tensor | None, of_vectors: Tensor) -> Tensor | None:
-    """Pairs for which a function may weigh vectors by a value that is 0 just here, as `log` is at the identity."""
+def _is_mixed(of_values: Tensor | None, values: Tensor) -> Tensor | None:
+    """Pairs for which a function may weigh vectors by a value that is 0 just here, as `log` is at the identity.
+
+    Those vectors then look unused. That takes an exact tie, or else shows in the values' unequal cotangents.
+    """
     if of_values is None:
         return None
-    row, last = _row(of_values), of_vectors.ndim - 1
-    is_idle = ops.max(abs(of_vectors), axes=(last - 1, last), keepdims=True) == 0
-    return (abs(row - swapped(row)) > 1e-3 * abs(row)) | (is_idle & (abs(row) > 0))
+    row, is_exact = _row(of_values), _row(values) == swapped(_row(values))
+    return (abs(row - swapped(row)) > 1e-3 * abs(row)) | (is_exact & (abs(row) > 0))
 
 
 def _undefined(g: Tensor | None, a: Tensor) -> Tensor | None:
@@ -93,7 +95,7 @@ def _eigh_rule(g: Gradients, out: Sequence[Tensor], a: Tensor) -> Tensor:
     scaled = None if of_values is None else vectors * _row(of_values)
     turned = None
     if of_vectors is not None:
-        inside = unless_undefined(swapped(vectors) @ of_vectors, _ties(values), _is_mixed(of_values, of_vectors))
+        inside = unless_undefined(swapped(vectors) @ of_vectors, _ties(values), _is_mixed(of_values, values))
         turned = vectors @ _over_gaps(inside, values)
     return _onto_lower(total([scaled, turned]) @ swapped(vectors))  # type: ignore[operator]
 
@@ -152,7 +154,7 @@ def _one_side_rule(g: Tensor | None, of_s: Tensor | None, u: Tensor, s: Tensor, 
     k = s.shape[-1]
     spare, g = g[..., k:], g[..., :k]
     inside = swapped(u) @ g
-    checked = unless_undefined(inside, _ties(s), _is_mixed(of_s, g))
+    checked = unless_undefined(inside, _ties(s), _is_mixed(of_s, s))
     turned = _over_gaps(checked - swapped(checked), s)
     scaled = u @ chain(turned, chain_divide(_row(s), _row(s) + swapped(_row(s))))
     outside = None

@@ -2,30 +2,31 @@
 
 The chain rule meets zero times infinity there. So while a recorder is open, the first step notes where its result came
 from. If the last step then completes a known form, the value stays as written and the derivative comes from a smooth
-twin. The note is on the handle, so a write or a view drops it.
+twin. The note is on the handle, so a write drops it. Indexing, reshaping and transposing hand it on.
 """
 
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import TypeVar
 
 from nbdiff.core.aliasing import Origin, origin_of, set_origin
+from nbdiff.core.lazy import cached_property
 from nbdiff.core.op import Gradients, Mask, Op, ops
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor, is_concrete, snapshot
-from nbdiff.kernels import arithmetic, powers, transcendental
+from nbdiff.kernels import arithmetic, indexing, powers, slicing, transcendental, views
 from nbdiff.kernels.toolkit.rule_helpers import cast, conform
-from nbdiff.kernels.views import Reassigned
 
 Form = TypeVar("Form", bound=Origin)
 _MAX_FACTORS = 4
 
 
-class Smoothed(Reassigned):
+class Smoothed(views.Reassigned):
     """Operand 0, with the derivative of operand 1. With `as_written` it has its own, for whoever asks about a step."""
 
     has_twin = True
@@ -43,33 +44,56 @@ class Smoothed(Reassigned):
 smoothed = Smoothed("smoothed")
 
 
+class _Form(Origin, ABC):
+    @abstractmethod
+    def twin(self) -> Tensor:
+        """The square of a root, or the logarithm of any other form."""
+
+    @cached_property
+    def shared_twin(self) -> Tensor:
+        """So that a loop over the elements computes it once."""
+        return self.twin()
+
+
 @dataclass
-class _Root(Origin):
+class _Root(_Form):
     """A square root, multiplied or divided by some factors."""
 
     square: Callable[[], Tensor]
     factors: Sequence[tuple[Op, Tensor]] = ()
 
+    def twin(self) -> Tensor:
+        return _product(self, self)
+
 
 @dataclass
-class _Exponential(Origin):
+class _Exponential(_Form):
     """`exp(x)`, or with `plus_one`, `1 + exp(x)`."""
 
     x: Tensor
     plus_one: bool = False
 
+    def twin(self) -> Tensor:
+        return ops.logaddexp(self.x, 0.0) if self.plus_one else self.x
+
 
 @dataclass
-class _Logistic(Origin):
+class _Logistic(_Form):
     """`sigmoid(sign * x)`."""
 
     x: Tensor
     sign: int
 
+    def twin(self) -> Tensor:
+        return -ops.logaddexp(-self.x if self.sign > 0 else self.x, 0.0)
+
 
 @dataclass
-class KnownLogarithm(Origin):
+class KnownLogarithm(_Form):
     logarithm: Callable[[], Tensor]
+
+    def twin(self) -> Tensor:
+        return self.logarithm()
 
 
 def _form(x: Tensor, kind: type[Form]) -> Form | None:
@@ -120,7 +144,7 @@ def _scaled(result: Tensor, root: _Root | None, op: Op, factor: Tensor) -> Tenso
 def _after_square(result: Tensor, x: Tensor, exponent: float = 2) -> Tensor:
     if exponent <= 0 or exponent % 2 or not (root := _form(x, _Root)):
         return result
-    square = _product(root, root)
+    square = root.twin()
     return _with_twin(result, square if exponent == 2 else ops.constant_power(square, exponent=exponent / 2))
 
 
@@ -159,20 +183,16 @@ def _after_divide(result: Tensor, x: Tensor, y: Tensor) -> Tensor:
     above, below = _form(x, _Exponential), _form(y, _Exponential)
     if above and below and above.x is below.x and below.plus_one and not above.plus_one:
         return set_origin(result, _Logistic(above.x, 1))
+    if above and not above.plus_one:  # as in a softmax that is written out
+        exponent, divisor = above.x, _kept(y, result)
+        return set_origin(result, KnownLogarithm(lambda: exponent - ops.log(divisor)))
     return _after_reciprocal(result, y) if _is_one(x) else _scaled(result, _form(x, _Root), ops.divide, y)
 
 
 def _after_log(result: Tensor, x: Tensor, base: float = math.e) -> Tensor:
-    origin = origin_of(x)
-    if isinstance(origin, _Exponential):
-        twin = ops.logaddexp(origin.x, 0.0) if origin.plus_one else origin.x
-    elif isinstance(origin, _Logistic):
-        twin = -ops.logaddexp(-origin.x if origin.sign > 0 else origin.x, 0.0)
-    elif isinstance(origin, KnownLogarithm):
-        twin = origin.logarithm()
-    else:
+    if not isinstance(form := origin_of(x), _Form) or isinstance(form, _Root):
         return result
-    return _with_twin(result, twin if base == math.e else twin / math.log(base))
+    return _with_twin(result, form.twin() if base == math.e else form.twin() / math.log(base))
 
 
 def _after_log1p(result: Tensor, x: Tensor) -> Tensor:
@@ -180,6 +200,19 @@ def _after_log1p(result: Tensor, x: Tensor) -> Tensor:
     return _with_twin(result, ops.logaddexp(power.x, 0.0)) if power and not power.plus_one else result
 
 
+# Parts
+
+
+def _after_part(op: Op, result: Tensor, x: Tensor, *indices: Tensor, **params: object) -> Tensor:
+    if not isinstance(form := origin_of(x), _Form):
+        return result
+    spec, kept = x.spec, [snapshot(index) for index in indices]
+    twin = lambda: op(conform(form.shared_twin, spec), *kept, **params)
+    return set_origin(result, _Root(twin) if isinstance(form, _Root) else KnownLogarithm(twin))
+
+
+for _op in indexing.gather, slicing.window, views.reshape, views.transpose:
+    _op.follow = partial(_after_part, _op)
 arithmetic.sqrt.follow = _after_sqrt
 arithmetic.absolute.follow = transcendental.hypot.follow = _after_length
 arithmetic.square.follow = powers.constant_power.follow = _after_square

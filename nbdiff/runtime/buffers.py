@@ -12,7 +12,7 @@ from nbdiff.tuning import MAX_FREE_BUFFERS, MAX_FREE_BYTES
 ALIGNMENT = 64
 
 # The free list is a stack of free buffers. Two words before each buffer hold its allocation and its size.
-COUNT, BYTES, BUFFERS = 0, 1, 2
+DRAIN, COUNT, BYTES, BUFFERS = range(4)
 ALLOCATION, SIZE = -1, -2
 
 
@@ -44,6 +44,9 @@ def _write_take(module: Unit) -> None:
         attempt.set(f.call("malloc", "ptr", size + 2 * ALIGNMENT))
         continue_if((attempt.get() == 0) & (f.field(free_list, COUNT) > 0))
         _release(f, f.call("remove", "ptr", 0))
+    with f.when((attempt.get() == 0) & (f.field(free_list, DRAIN) != 0)):
+        f.call(f.field(free_list, DRAIN, "ptr"), "void")
+        attempt.set(f.call("malloc", "ptr", size + 2 * ALIGNMENT))
     allocation = attempt.get()
     with f.when(allocation == 0):
         f.ret(allocation)
@@ -92,9 +95,19 @@ def _write() -> Unit:
 
 
 @native.once
+def _library() -> native.Library:
+    return native.library("buffers", _write, ["take", "take_zeroed", "give_back", "refuse", "free_list"], {})
+
+
+def when_memory_is_short(drain: int) -> None:
+    """Name a native function that frees another pool."""
+    ctypes.c_void_p.from_address(_library()["free_list"] + 8 * DRAIN).value = drain
+
+
+@native.once
 def handler() -> object:
     """The capsule that `PyDataMem_SetHandler` takes."""
-    library = native.library("buffers", _write, ["take", "take_zeroed", "give_back", "refuse"], {})
+    library = _library()
     record = abi.MemoryHandler(
         b"nbdiff",
         abi.HANDLER_VERSION,
@@ -104,6 +117,6 @@ def handler() -> object:
         library["refuse"],
         library["give_back"],
     )
-    native.keep_forever((library, record))
+    native.keep_forever(record)
     new_capsule = abi.python_api("PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
     return new_capsule(ctypes.addressof(record), abi.HANDLER_NAME, None)

@@ -8,7 +8,7 @@ Blocks and references are nodes of one list.
 import ctypes
 
 from nbdiff.core.forks import in_each_child
-from nbdiff.runtime import native
+from nbdiff.runtime import buffers, native
 from nbdiff.runtime.ir import Function, Int, Unit, Value
 from nbdiff.tuning import (
     MAX_RECORD_BUDGET,
@@ -52,6 +52,20 @@ def _push(f: Function, tape: Value, address: Value, release: Int, owner: Int) ->
     _set(f, tape, LAST, address)
 
 
+def _write_drain(unit: Unit) -> None:
+    """Give the pool's blocks back to the system."""
+    f = unit.define("drain", "void", public=True)
+    pool = _lock(f)
+    with f.count(0, 64) as power, f.forever() as continue_if:
+        block = f.field(pool, FREE + power, "ptr")
+        continue_if(block != 0)
+        _set(f, pool, FREE + power, f.field(block, PREVIOUS))
+        f.call("free", "void", block)
+    _set(f, pool, POOLED, 0)
+    _unlock(f, pool)
+    f.ret()
+
+
 def _write_reserve(unit: Unit) -> None:
     """`(tape, bytes) -> address`, or 0 if there is no memory."""
     f = unit.define("reserve", "i64", "ptr", "i64", public=True)
@@ -71,6 +85,9 @@ def _write_reserve(unit: Unit) -> None:
             _set(f, pool, POOLED, f.field(pool, POOLED) - capacity)
         _unlock(f, pool)
         with f.when(block.get() == 0):
+            block.set(f.convert("ptrtoint", f.call("malloc", "ptr", capacity), "i64"))
+        with f.when(block.get() == 0):
+            f.call("drain", "void")
             block.set(f.convert("ptrtoint", f.call("malloc", "ptr", capacity), "i64"))
         with f.when(block.get() == 0):
             f.ret(0)
@@ -157,14 +174,15 @@ def _write_adopt(unit: Unit) -> None:
 def _write() -> Unit:
     unit = Unit()
     unit.reserve("tape_pool", 8 * (FREE + 64))
-    for write in _write_reserve, _write_hold, _write_marks, _write_reset, _write_adopt:
+    for write in _write_drain, _write_reserve, _write_hold, _write_marks, _write_reset, _write_adopt:
         write(unit)
     return unit
 
 
 @native.once
 def _library() -> native.Library:
-    library = native.library("tape", _write, ["reserve", "hold", "mark", "is_full", "reset", "adopt", "tape_pool"], {})
+    library = native.library("tape", _write, "drain reserve hold mark is_full reset adopt tape_pool".split(), {})
+    buffers.when_memory_is_short(library["drain"])
 
     def empty_pool() -> None:  # another thread may have had its lock
         ctypes.memset(library["tape_pool"], 0, 8 * (FREE + 64))

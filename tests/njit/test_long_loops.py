@@ -1,6 +1,7 @@
 """Loops whose record passes its budget, and the disk cache."""
 
 import math
+import sys
 import textwrap
 
 import numpy as np
@@ -137,3 +138,30 @@ def test_the_disk_cache_is_used_and_never_stale(monkeypatch):
     ]
     monkeypatch.setattr("nbdiff.njit.kernels.type_function", None)
     assert slope(factor=3.0) == 15
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_kept_tape_is_given_back_before_a_memory_error():
+    script = """
+        import numba, resource
+
+        @numba.njit
+        def spiral(x):
+            y = x.copy()
+            for _ in range(3):
+                y = y * y[::-1]
+            return y.sum()
+
+        def in_use():
+            return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmData")) << 10
+
+        x = nd.ones(10**6)
+        nd.grad(spiral)(x), nd.broadcast_to(x, (2, 10**6)) + 1
+        resource.setrlimit(resource.RLIMIT_DATA, (in_use() + (1 << 20),) * 2)
+        before = in_use()
+        try:
+            nd.broadcast_to(x, (1000, 10**6)) + 1
+        except MemoryError:
+            print(before - in_use())
+    """
+    assert int(run_script(script)) > 40e6  # the free buffers alone hold less

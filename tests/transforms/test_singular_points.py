@@ -14,6 +14,7 @@ SQUARES = {
     "product": (lambda x: 3 * (r := np.sqrt(x @ x)) * r + r**4, 6 * np.eye(2)),
     "hypot": (lambda x: np.hypot(x[0], x[1]) ** 2, 2 * np.eye(2)),
     "abs": (lambda x: np.sum(np.power(abs(x), 2)), 2 * np.eye(2)),
+    "one of many": (lambda x: norm(x[None, :] * [[1], [2]], axis=1)[1:].T[0] ** 2, 8 * np.eye(2)),
     "std": (lambda x: x.std() ** 2, [[0.5, -0.5], [-0.5, 0.5]]),
 }
 
@@ -25,12 +26,24 @@ def test_the_square_of_a_length_curves_at_zero(mode, f, expected):
     nd.check_gradients(mode(f), (np.array([0.3, -0.7]),), order=2)
 
 
+def logits(x):
+    return nd.stack([x, 0 * x], -1)
+
+
+def written_softmax(x):
+    powers = np.exp(x - x.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
 LOGARITHMS = {
     "1 + exp": (lambda x: np.log(1 + np.exp(x)), scipy.special.expit),
     "log1p": (lambda x: np.log1p(np.exp(x)), scipy.special.expit),
     "sigmoid": (lambda x: np.log(nd.nn.sigmoid(x)), lambda x: scipy.special.expit(-x)),
     "by hand": (lambda x: np.log(1 - 1 / (1 + np.exp(-x))), lambda x: -scipy.special.expit(x)),
-    "softmax": (lambda x: np.log(nd.nn.softmax(nd.stack([x, 0 * x], -1)))[..., 0], lambda x: scipy.special.expit(-x)),
+    "softmax": (lambda x: np.log(nd.nn.softmax(logits(x)))[..., 0], lambda x: scipy.special.expit(-x)),
+    "a column": (lambda x: np.log(nd.nn.softmax(logits(x), -1)[:, 0]), lambda x: scipy.special.expit(-x)),
+    "by labels": (lambda x: np.log(written_softmax(logits(x))[range(4), [1] * 4]), lambda x: -scipy.special.expit(x)),
+    "elements": (lambda x: nd.stack([np.log(p) for p in nd.nn.sigmoid(x)]), lambda x: scipy.special.expit(-x)),
 }
 
 
@@ -66,6 +79,14 @@ def test_a_write_between_the_steps_counts(mode):
 
     assert mode(nd.grad(f))(np.array([4.0, 4.0])).tolist() == [0, 1]
 
+    def through_a_view(x):
+        root = nd.sqrt(x)
+        part = root[:2]
+        root[0] = 1.0
+        return nd.sum(part**2) + nd.sum(root[:2] ** 2)
+
+    assert mode(nd.grad(through_a_view))(np.full(3, 4.0)).tolist() == [0, 2, 0]
+
 
 @pytest.mark.parametrize(("dtype", "size"), [("f4", 1e25), ("f4", 1e-25), ("f8", 1e200), ("f8", 1e-200)])
 def test_norms_and_deviations_scale_before_they_square(mode, dtype, size):
@@ -89,9 +110,9 @@ TURN = np.linalg.qr(np.random.default_rng(0).normal(size=(4, 4)))[0]
 WEIGHTS = np.random.default_rng(1).normal(size=(4, 4))
 
 
-def through_eigh(a):
+def through_eigh(a, f=np.exp, weights=WEIGHTS):
     values, vectors = np.linalg.eigh(a)
-    return np.sum(WEIGHTS * ((vectors * np.exp(values)) @ vectors.T))
+    return np.sum(weights * ((vectors * f(values)) @ vectors.T))
 
 
 def through_svd(a):
@@ -103,10 +124,11 @@ def through_svd(a):
     ("f", "a"),
     [
         (through_eigh, TURN * [1, 2, 2, 3] @ TURN.T),
+        (lambda a: through_eigh(a, np.log, 1.0), np.diag([1.0, 1, 2, 3])),
         (through_svd, TURN * [1, 2, 2, 3]),
         (lambda a: np.sum(WEIGHTS * np.linalg.qr(a)[0]), TURN[:, [0, 1, 0, 3]]),
     ],
-    ids=["eigh", "svd", "qr"],
+    ids=["eigh", "a weight of zero", "svd", "qr"],
 )
 def test_a_factorization_without_a_derivative_raises_in_both_modes(mode, f, a):
     for derivative in nd.grad(f), lambda a: nd.jvp(f, (a,), (WEIGHTS,))[1]:

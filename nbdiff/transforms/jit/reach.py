@@ -9,12 +9,14 @@ from __future__ import annotations
 import dis
 import functools
 import sys
+from argparse import Namespace
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
-from operator import attrgetter, getitem
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from operator import attrgetter, eq, getitem
+from string import digits
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -23,9 +25,12 @@ from nbdiff.core.recorder import Observer
 from nbdiff.core.tensor import Tensor
 
 MAX_LINKS = 20_000
-WATCHED_ITEMS = 32  # of a longer list or dict, only so many plain items are watched
+WATCHED_ITEMS = 32  # of a longer list or dict, only so many items are watched one by one
+COMPARED_ITEMS = 4096  # one that holds just numbers and strings is compared whole, up to this length
 UNBOUND = object()
 _ATOMS = Tensor | np.ndarray | np.generic | int | float | complex | str | bytes | None
+_PLAIN = int | float | str | None | np.number
+_COMPUTES_NAMES = frozenset("getattr vars __dict__ attrgetter asdict astuple".split())
 _CODE = FunctionType | property | staticmethod | classmethod | functools.cached_property
 
 
@@ -40,7 +45,7 @@ class Link(NamedTuple):
 
 class _Spelt(NamedTuple):
     globals: frozenset[str]
-    names: frozenset[str]  # attributes and constant strings
+    names: frozenset[str]  # attributes and constant strings, and the globals that look up attributes
 
 
 @functools.lru_cache(1024)
@@ -50,7 +55,7 @@ def _spelt(code: CodeType) -> _Spelt:
     instructions = list(dis.get_instructions(code))
     own = frozenset(x.argval for x in instructions if x.opname == "LOAD_GLOBAL")
     names = frozenset(x.argval for x in instructions if x.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"))
-    names |= {x for x in constants if type(x) is str}
+    names |= {x for x in constants if type(x) is str} | (own & _COMPUTES_NAMES)
     return _Spelt(own.union(*(x.globals for x in inner)), names.union(*(x.names for x in inner)))
 
 
@@ -138,7 +143,7 @@ class _Search:
     def _of_container(self, value: object) -> Iterator[Link]:
         if isinstance(value, dict):
             keys, get = list(islice(value, MAX_LINKS)), partial(dict.get, value)
-            named = {key for key in keys if key in self.names}
+            named = {key for key in keys if key in self.names or str(key).rstrip(digits) in self.names}  # f"w{i}"
         elif isinstance(value, list | tuple | deque):
             keys, get, named = list(range(min(len(value), MAX_LINKS))), partial(getitem, value), set()
         else:
@@ -146,6 +151,8 @@ class _Search:
         named = named or {*keys[:: 1 + len(keys) // WATCHED_ITEMS], *keys[-1:]}
         if not isinstance(value, tuple):
             yield _watched(value.__len__)
+            if WATCHED_ITEMS <= len(keys) <= COMPARED_ITEMS and all(isinstance(get(key), _PLAIN) for key in keys):
+                yield _watched(partial(eq, value, value.copy()))
         for key in keys:
             if key in named or not isinstance(get(key), int | float | str | None):
                 link = _watched(partial(get, key), key in named)
@@ -160,11 +167,12 @@ class _Search:
         yield Link(state.get("__wrapped__"))
         if kind.__module__.startswith("nbdiff.") and not watches_itself:
             return
+        may_be_any = (is_users or kind in (SimpleNamespace, Namespace)) and not self.names.isdisjoint(_COMPUTES_NAMES)
         for name, held in list(state.items()):
             if watches_itself:
                 yield Link(held, None, name in self.names or not is_users)
-            elif name in self.names or is_users:
-                yield _entry(state, name, name in self.names)
+            elif name in self.names or is_users or may_be_any:
+                yield _entry(state, name, name in self.names or may_be_any)
         yield Link(kind)
         for _, name, member in self._members(kind):
             if isinstance(member, MemberDescriptorType):
