@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from nbdiff import _moved, linalg, nn, optim, random, special, stats
+from nbdiff import _moved, linalg, nn, optim, random, special
 from nbdiff import kernels as _kernels  # noqa: F401 (fills the registry)
 from nbdiff.autodiff.slices import IndexedSlices
 from nbdiff.checkpoint import restore, save
@@ -23,6 +23,7 @@ from nbdiff.njit.op_kernels import dispatchers as _op_kernels
 from nbdiff.njit.to_numba import to_numba
 from nbdiff.njit.user_ops import register_op
 from nbdiff.ops import namespace as _namespace
+from nbdiff.python import from_python
 from nbdiff.runtime import launcher as _launcher
 from nbdiff.transforms.accumulator import ForwardAccumulator
 from nbdiff.transforms.control_flow.functions import cond, recompute_grad, scan, while_loop
@@ -53,6 +54,7 @@ __all__ = [
     "detect_anomaly",
     "explain_jit",
     "from_numba",
+    "from_python",
     "grad",
     "hessian",
     "hvp",
@@ -89,11 +91,11 @@ _hooks.compile_plan = _executable.compile_plan
 _hooks.numba_forward, _hooks.numba_backward = _op_kernels.forward_kernel, _op_kernels.backward_kernel
 _moved.keep_old_names()
 _launcher.abort_on_error()
-_ON_FIRST_USE = "distribute", "scipy"  # they import MPI and SciPy's solvers, which take time
+_ON_FIRST_USE = "distribute", "fft", "interpolate", "scipy", "signal", "stats"  # so that the import stays quick
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_ON_FIRST_USE, "__version__"]
+    return sorted({*__all__, *_ON_FIRST_USE, "__version__"})
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -64,6 +64,7 @@ CHUNK_BYTES = 192 << 10  # what a chunk of a band streams through, so that it st
 SCRATCH_BYTES = 384 << 10  # of buffers that exist one chunk at a time, on a thread's stack
 KERNEL_WORK = 200  # a guess at a call of an array kernel, and at each element of a user's
 OWN_KERNEL_WORK = 2  # the same for each element of one of ours
+FOURIER_LINES = 16  # in a share of a transform, which computes several lines in each vector
 NARROW_PRODUCT, PRODUCT_OVERHEAD = 8, 4  # fewer columns cost as much as this; a tile's stores count as so much depth
 MIN_UNITS = 8  # steps form a band only if their rows divide into so many common parts
 PRODUCT_ROWS, PRODUCT_COLUMNS = 48, 64  # fewer per chunk, and packing the other operand dominates
@@ -85,6 +86,10 @@ TILE_ROWS = 6  # times two vectors, that fills 12 of AVX2's 16 registers
 PANEL_BYTES, MIN_PANEL_DEPTH = 16 << 10, 128  # of the right operand, which stays in the first cache
 BLOCK_BYTES = 160 << 10  # of the left operand, which stays in the second cache
 FAR_STRIDE_BYTES = 256  # from here on, an unpacked panel would crowd a few sets of the cache
+
+# Convolution
+
+DIRECT_TAPS, DIRECT_ROWS = 128, 16  # with more elements or rows than these in the smaller array, the FFT is quicker
 
 # Waiting
 

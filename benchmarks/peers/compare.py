@@ -16,14 +16,16 @@ import timeit
 
 import numpy as np
 from contenders import MODES
-from problems import LARGE, SMALL
-
-PROBLEMS = SMALL | LARGE
+from problems import LARGE, SMALL, SPECTRAL
 
 
-def measure(contender, seconds):
+def groups_of(mode):
+    return {"spectral": SPECTRAL} if mode == "spectral" else {"small": SMALL, "large": LARGE}
+
+
+def measure(contender, problems, seconds):
     rows = {}
-    for name, make in PROBLEMS.items():
+    for name, make in problems:
         call = contender(*make(np.random.default_rng(0)))
         value, gradient = (np.asarray(x, float) for x in call())
         number, samples, end = 1 + int(0.005 / timeit.timeit(call, number=1)), [], time.perf_counter() + seconds
@@ -62,7 +64,7 @@ def print_table(mode, times, versions):
     ratios = {name: min(t for x, t in row.items() if x != "nbdiff") / row["nbdiff"] for name, row in times.items()}
     print(f"\n| {mode}, microseconds | {' | '.join(map(' '.join, versions.items()))} | fastest peer / nbdiff |")
     print("|---" + "|--:" * (len(versions) + 1) + "|")
-    for label, group in ("small", SMALL), ("large", LARGE):
+    for label, group in groups_of(mode).items():
         for name in group:
             print(f"| {name} | {' | '.join(f'{times[name][x] * 1e6:,.0f}' for x in versions)} | {ratios[name]:.2f} |")
         mean = statistics.geometric_mean(ratios[name] for name in group)
@@ -89,6 +91,7 @@ def draw(path, ratios):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", action="append", default=[], metavar="LIBRARY=PATH", help="a peer's interpreter")
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=["compiled", "eager"])
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=0.3, help="per problem and round")
     parser.add_argument("--chart", metavar="FILE")
@@ -98,12 +101,13 @@ def main():
         mode, library = arguments.worker
         if not importlib.util.find_spec(library):
             return print("null")
-        rows = measure(MODES[mode][library], arguments.seconds)
+        problems = [entry for group in groups_of(mode).values() for entry in group.items()]
+        rows = measure(MODES[mode][library], problems, arguments.seconds)
         version = importlib.metadata.version("nbdiff-numba" if library == "nbdiff" else library)
         return print(json.dumps({"version": version, "rows": rows}))
     interpreters = dict(entry.split("=", 1) for entry in arguments.python)
     ratios = {
-        mode: print_table(mode, *collect(mode, interpreters, arguments.rounds, arguments.seconds)) for mode in MODES
+        mode: print_table(mode, *collect(mode, interpreters, arguments.rounds, arguments.seconds)) for mode in arguments.modes
     }
     if arguments.chart:
         draw(arguments.chart, ratios)

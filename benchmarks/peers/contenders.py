@@ -85,4 +85,5 @@ def autograd_eager(loss, *arrays):
 MODES = {
     "compiled": {"nbdiff": nbdiff_jit, "jax": jax_jit, "pytensor": pytensor_jit},
     "eager": {"nbdiff": nbdiff_eager, "torch": torch_eager, "autograd": autograd_eager},
+    "spectral": {"nbdiff": nbdiff_jit, "jax": jax_jit},
 }

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-SMALL, LARGE = {}, {}
+SMALL, LARGE, SPECTRAL = {}, {}, {}
 
 
 def problem(group):
@@ -134,3 +134,28 @@ def odd_products(rng):
         return xp.sum((xp.tanh(x @ w) @ w.T - x) ** 2)
 
     return loss, rng.normal(size=(67, 13)) / 8, rng.normal(size=(3001, 67))
+
+
+@problem(SPECTRAL)
+def phase_retrieval(rng):
+    """The phases of a 256 x 256 pupil, from the sizes of its Fourier transform."""
+
+    def loss(xp, phase, aperture, seen):
+        return xp.sum((xp.abs(xp.fft.fft2(aperture * xp.exp(1j * phase))) - seen) ** 2)
+
+    return loss, rng.normal(size=(256, 256)), *rng.random((2, 256, 256))
+
+
+@problem(SPECTRAL)
+def split_step(rng):
+    """100 rounds of the nonlinear Schrodinger equation on 4,096 points, by the first wave's height."""
+
+    def loss(xp, height, dispersion, strengths):
+        def advance(state, strength):
+            u = state[0] * xp.exp(1j * strength * (state[0].real ** 2 + state[0].imag ** 2))
+            return (xp.fft.ifft(xp.fft.fft(u) * dispersion),)
+
+        return xp.sum(xp.abs(xp.fold(advance, (height + 0j,), strengths)[0]) ** 4)
+
+    frequencies = np.fft.fftfreq(4096, 0.01)
+    return loss, 1 / np.cosh(np.linspace(-20, 20, 4096)), np.exp(-0.2j * frequencies**2), np.full(100, 0.01)

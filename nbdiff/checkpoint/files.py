@@ -16,6 +16,7 @@ import numpy as np
 import safetensors
 
 MAX_HEADER = 100_000_000  # the format's own limit
+COMPLEX_KEY = "nbdiff.complex"  # the format has no complex128, so these entries are floats with a last axis of 2
 
 
 def _header(arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> bytes:
@@ -36,6 +37,8 @@ def write(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -
     """Replace a file all at once: at any moment, even after a power cut, it is whole."""
     if path.exists() and not (path.is_file() or path.is_dir()):
         raise ValueError(f"{path} is a pipe, a device or a socket, which a checkpoint must not replace")
+    if paired := {name: x[..., None].view(x.real.dtype) for name, x in arrays.items() if x.dtype.kind == "c"}:
+        arrays, metadata = arrays | paired, metadata | {COMPLEX_KEY: json.dumps(sorted(paired))}
     arrays = dict(sorted(arrays.items(), key=lambda entry: -entry[1].itemsize))  # so that each is aligned
     header, path = _header(arrays, metadata), path.resolve()
     draft = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.tmp")
@@ -64,6 +67,14 @@ class Reader:
         self._keys = {key or "value" * ("value" not in file.keys()): key for key in file.keys()}
         self.shapes = {name: tuple(file.get_slice(key).get_shape()) for name, key in self._keys.items()}
         self._raw: dict[str, Any] = {}
+        try:
+            self._paired = set(json.loads(self.metadata.get(COMPLEX_KEY, "[]")))
+            for name in self._paired:
+                if self.shapes[name][-1] != 2 or file.get_slice(name).get_dtype() not in ("F32", "F64"):
+                    raise ValueError
+                self.shapes[name] = self.shapes[name][:-1]
+        except (ValueError, TypeError, LookupError):
+            raise ValueError(f"{path} has a damaged metadata entry {COMPLEX_KEY!r}") from None
 
     def read(self, name: str) -> np.ndarray:
         dtype = self._file.get_slice(key := self._keys[name]).get_dtype()
@@ -73,7 +84,8 @@ class Reader:
             return np.asarray(halves.astype(np.uint32) << np.uint32(16)).view(np.float32)
         if dtype[0] == "F" and dtype not in ("F16", "F32", "F64"):
             raise ValueError(f"entry {name!r} of {self._path} has dtype {dtype}, which nbdiff cannot read")
-        return self._file.get_tensor(key)
+        array = self._file.get_tensor(key)
+        return array.view(array.dtype.char.upper())[..., 0] if name in self._paired else array
 
 
 @contextmanager

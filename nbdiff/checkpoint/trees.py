@@ -196,7 +196,7 @@ def _check_entries(path: Path, shapes: Mapping[str, tuple[int, ...]], specs: Map
 
 def _converted(path: Path, name: str, array: np.ndarray, spec: Spec) -> np.ndarray:
     """An array of its own in the Variable's dtype, if no value changes on the way."""
-    if (array.dtype.kind == "f") != spec.real_floating or not np.can_cast(array.dtype, spec.dtype, "safe"):
+    if (array.dtype.kind in "fc") != spec.has_derivative or not np.can_cast(array.dtype, spec.dtype, "safe"):
         raise ValueError(
             f"entry {name!r} of {path} has dtype {array.dtype}, which does not fit a {spec.dtype} Variable"
         )

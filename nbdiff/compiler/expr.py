@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 
 from nbdiff.core.protocols import Position, ScalarFunction
-from nbdiff.core.spec import BOOL, INT64, DType
+from nbdiff.core.spec import BOOL, INT64, DType, real_dtype
 from nbdiff.tuning import LOOKUP_COST
 
 _numbers = itertools.count()
@@ -120,12 +120,23 @@ class Constant(Expr):
 class Load(Expr):
     """Its arguments are the access's lookups, and then perhaps a condition: it reads only where that holds."""
 
-    def __init__(self, access: Access, args: Sequence[Expr]) -> None:
-        super().__init__(access.buffer.dtype, args)
+    def __init__(self, access: Access, args: Sequence[Expr], part: int | None = None) -> None:
+        super().__init__(real_dtype(access.buffer.dtype), args)
         self.access, self.cost = access, LOOKUP_COST if access.lookups else 1
+        self.part = part  # of a complex element
 
     def key(self) -> Hashable:
-        return self.access
+        return self.access, self.part
+
+    def part_of(self, element: Expr) -> Expr:
+        """What it gives if the element in memory is this one."""
+        return element if self.part is None else element.args[self.part]
+
+
+class Pair(Expr):
+    """From its two parts, a complex number. All other expressions are real, and only a write takes this one."""
+
+    cost = 0
 
 
 class Ramp(Expr):
@@ -212,9 +223,14 @@ class Expressions:
     def intern(self, expr: E) -> E:
         return self._interned.setdefault((type(expr), expr.dtype, expr.args, expr.key()), expr)
 
-    def constant(self, number: float | np.ndarray, dtype: DType) -> Constant:
+    def constant(self, number: complex | np.ndarray, dtype: DType) -> Expr:
+        if dtype.kind == "c":
+            return self.pair(dtype, (self.constant(x, real_dtype(dtype)) for x in (np.real(number), np.imag(number))))
         with np.errstate(all="ignore"):
             return self.intern(Constant(dtype, np.asarray(number).astype(dtype).item()))
+
+    def pair(self, dtype: DType, parts: Iterable[Expr]) -> Pair:
+        return self.intern(Pair(dtype, list(parts)))
 
     def cast(self, x: Expr, dtype: DType) -> Expr:
         if x.dtype == dtype:
@@ -222,7 +238,15 @@ class Expressions:
         return self.constant(x.value, dtype) if isinstance(x, Constant) else self.intern(Cast(dtype, [x]))
 
     def call(self, function: ScalarFunction, dtype: DType, *operands: Expr) -> Expr:
+        """Of complex operands, part by part. That is right for the sums in updates, and no other call has any."""
+        if dtype.kind == "c":
+            return self.pair(dtype, (self.call(function, x[0].dtype, *x) for x in zip(*(z.args for z in operands))))
         return self.intern(Apply(function, dtype, operands))
+
+    def select(self, condition: Expr, a: Expr, b: Expr) -> Expr:
+        if isinstance(a, Pair):
+            return self.pair(a.dtype, (self.select(condition, *parts) for parts in zip(a.args, b.args)))
+        return self.intern(Select(a.dtype, [condition, a, b]))
 
     def index(self, affine: Affine) -> Expr:
         return self.intern(Ramp(affine)) if affine.strides else self.constant(affine.offset, INT64)
@@ -231,10 +255,12 @@ class Expressions:
         first, *rest = conditions
         return self.intern(Both(BOOL, [first, self.all(rest)])) if rest else first
 
-    def load(self, access: Access, guard: Conditions = ()) -> Load:
+    def load(self, access: Access, guard: Conditions = ()) -> Expr:
         # A condition on other axes is left out: the address is then that of some element that passes it.
         relevant = [condition for condition in guard if access.affine.depends_on(condition.affine)]
         args = [position for position, _ in access.lookups] + ([self.all(relevant)] if relevant else [])
+        if access.buffer.dtype.kind == "c":
+            return self.pair(access.buffer.dtype, (self.intern(Load(access, args, part)) for part in (0, 1)))
         return self.intern(Load(access, args))
 
 

@@ -177,7 +177,7 @@ def _as_loop(loops: list[Loop], wanted: set[Buffer]) -> Loop:
     writes = [write for loop in loops for write in loop.statements]
     computed = {write.target: write.value for write in writes}
     forwarded: dict[Expr, Expr] = {
-        load: computed[load.access] for loop in loops for load in loop.loads if load.access in computed
+        load: load.part_of(computed[load.access]) for loop in loops for load in loop.loads if load.access in computed
     }
     labels = list(dict.fromkeys(label for loop in loops for label in loop.labels))
     return Loop(loops[0].shape, [write for write in writes if write.target.buffer in wanted], labels, forwarded)

@@ -268,7 +268,9 @@ class Block:
                 view = Strided(buffer, extents, strides, offset)
                 if REUSE * math.prod(view.shape) <= math.prod(shape):
                     packed = self._once("packed", view, partial(self.store, view, in_order=True))
-                    changed[expr] = self.exprs.load(access(packed, tuple(along(axis) for axis, _ in moves)))
+                    changed[expr] = expr.part_of(
+                        self.exprs.load(access(packed, tuple(along(axis) for axis, _ in moves)))
+                    )
             elif not isinstance(expr, Load) and not changed.keys().isdisjoint(expr.args):
                 args = [changed.get(x, x) for x in expr.args]
                 changed[expr] = self.exprs.intern(expr.with_args(args))

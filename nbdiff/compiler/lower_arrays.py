@@ -20,11 +20,13 @@ from nbdiff.core.protocols import (
     IotaOp,
     KernelOp,
     MatmulOp,
+    PairOp,
+    PartOp,
     ReductionOp,
     ReshapeOp,
     ViewOp,
 )
-from nbdiff.core.spec import BOOL, INT64, DType, Shape, dense_strides, reshaped_strides
+from nbdiff.core.spec import BOOL, INT64, DType, Shape, dense_strides, real_dtype, reshaped_strides
 from nbdiff.runtime import abi
 from nbdiff.tuning import LIGHT_TERM_COST, MAX_LIGHT_TERMS, REUSE, SMALL_PART, TINY_AXIS
 
@@ -46,6 +48,25 @@ def _elementwise(op: ElementwiseOp, block: Block, node: Node, *sources: Source, 
     lazy = Lazy(out.shape, out.dtype, element, sources, op.cost, op.name)
     lazy.irregular |= bool(check)
     return lazy
+
+
+@lowering.register(PartOp)
+def _part(op: PartOp, block: Block, node: Node, source: Source) -> Lazy:
+    out = node.outputs[0].spec
+    element = lambda index, guard: block.element(source, index, guard).args[op.part]
+    return Lazy(out.shape, out.dtype, element, [source], op.cost, op.name)
+
+
+@lowering.register(PairOp)
+def _pair(op: PairOp, block: Block, node: Node, *sources: Source) -> Lazy:
+    out, exprs = node.outputs[0].spec, block.exprs
+
+    def element(index: Index, guard: Conditions) -> Expr:
+        return exprs.pair(
+            out.dtype, (exprs.cast(block.element(x, index, guard), real_dtype(out.dtype)) for x in sources)
+        )
+
+    return Lazy(out.shape, out.dtype, element, sources, op.cost, op.name)
 
 
 def _reduce(
@@ -183,18 +204,29 @@ def _matmul(op: MatmulOp, block: Block, node: Node, left: Source, right: Source)
     return _reshaped(block, result, out.shape)
 
 
+def _numbered(block: Block, shares: int) -> Strided:
+    table, exprs = block.allocate((shares, 2), INT64), block.exprs
+    columns = Lazy((shares,), INT64, lambda index, _: exprs.index(index[0])), block.filled((shares,), shares, INT64)
+    for offset, column in enumerate(columns):
+        block.write(table.mapped((shares,), [along(0), Affine(offset)]), column)
+    return table
+
+
 @lowering.register(KernelOp)
 def _kernel(op: KernelOp, block: Block, node: Node, *sources: Source, **params: object) -> list[Strided]:
     specs = [var.spec for var in node.inputs]
-    batch = op.batch_shape(specs, params)
-    inputs = []
+    batch, inputs = op.batch_shape(specs, params), []
     for source, rank in zip(sources, op.core_ranks(specs, params)):
         view = source if isinstance(source, Strided) and source.is_dense else block.dense(source)
         inputs.append(_broadcast(view, batch + view.shape[len(view.shape) - rank :]))
-    outputs = block.allocate_for(node.outputs)
+    written = outputs = block.allocate_for(node.outputs)
+    if shares := op.shares(specs, params):
+        batch = (shares,)
+        inputs = [_numbered(block, shares), *(_broadcast(view, batch + view.shape) for view in inputs)]
+        written = [_broadcast(view, batch + view.shape) for view in outputs]
     integers = op.integers(params)
-    types = [front_end.array_type(x.dtype, len(x.shape) - len(batch), x in outputs) for x in (*inputs, *outputs)]
+    types = [front_end.array_type(x.dtype, len(x.shape) - len(batch), x in written) for x in (*inputs, *written)]
     address = op.address(specs, (*types, *[numba.int64] * len(integers)), front_end.array_kernel)
     site = Site(abi.raised_exception, node.source)
-    block.steps.append(KernelCall(op, address, batch, inputs, outputs, integers, site))
+    block.steps.append(KernelCall(op, address, batch, inputs, written, integers, site, max(shares, 1)))
     return outputs

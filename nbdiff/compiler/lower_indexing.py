@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from nbdiff.compiler.expr import Access, Affine, CheckedIndex, Conditions, Constant, Expr, Index, Select, Site, Within
+from nbdiff.compiler.expr import Access, Affine, CheckedIndex, Conditions, Constant, Expr, Index, Site, Within
 from nbdiff.compiler.lower import Block, Lazy, Source, access, index_in_order, lowering
 from nbdiff.compiler.steps import Loop, Strided, Write
 from nbdiff.core.graph import Node
@@ -59,7 +59,7 @@ def _window_update(
         new = block.element(values, tuple(inner), (*guard, *conditions))
         if reduction and not (isinstance(old, Constant) and old.value == 0):
             new = exprs.call(reduction, base.dtype, old, new)
-        return exprs.intern(Select(base.dtype, [exprs.all(conditions), new, old])) if conditions else new
+        return exprs.select(exprs.all(conditions), new, old) if conditions else new
 
     return Lazy(base.shape, base.dtype, element, [base, values], WINDOW_COST, op.name)
 

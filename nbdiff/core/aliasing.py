@@ -64,7 +64,7 @@ class Origin:
 def set_origin(handle: Tensor, origin: Origin) -> Tensor:
     """For a result that may be differentiated. Graphs of our own rules are left as they are written."""
     recorder = current()
-    if handle.spec.has_derivative and (recorder.tracer.of_user if recorder.tracer else recorder.tracks(handle)):
+    if handle.spec.real_floating and (recorder.tracer.of_user if recorder.tracer else recorder.tracks(handle)):
         origin.recorder, origin.steerings = weakref.ref(recorder), recorder.steerings
         if type(handle._links) is ViewLinks:
             handle._links.origin = origin
@@ -135,7 +135,7 @@ def view_links(handle: Tensor) -> ViewLinks | None:
 
 def _owner_links(owner: Tensor) -> OwnerLinks:
     if type(owner._links) is not OwnerLinks:
-        origin, owner._links = owner._links and owner._links.origin, OwnerLinks()
+        origin, owner._links = None if owner._links is None else owner._links.origin, OwnerLinks()
         owner._links.origin = origin
     return owner._links
 

@@ -13,11 +13,11 @@ _copies: weakref.WeakValueDictionary[Hashable, np.ndarray] = weakref.WeakValueDi
 
 def private_copy(array: np.ndarray) -> np.ndarray:
     """In C order. It is an earlier copy if one is still in use and has the same bits."""
-    if array.nbytes < SHARED_COPY_BYTES or array.dtype.kind not in "biuf" or array.itemsize > 8:
+    if array.nbytes < SHARED_COPY_BYTES or array.dtype.kind not in "biufc" or array.real.itemsize > 8:
         return array.copy()
-    key, bits = (array.shape, array.dtype, array.flat[:: array.size // _SAMPLE].tobytes()), f"u{array.itemsize}"
+    key, bits = (array.shape, array.dtype, array.flat[:: array.size // _SAMPLE].tobytes()), f"u{array.real.itemsize}"
     earlier = _copies.get(key)
-    if earlier is not None and np.array_equal(earlier.view(bits), array.view(bits)):
+    if earlier is not None and np.array_equal(earlier[..., None].view(bits), array[..., None].view(bits)):
         return earlier
     _copies[key] = copy = array.copy()
     return copy

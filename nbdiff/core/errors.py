@@ -29,6 +29,10 @@ class TracingError(Error, TypeError):
     """Traced code needed a concrete value, or did something that a trace cannot repeat."""
 
 
+class OtherBranch(TracingError):
+    """A trace was run on values for which its function takes another Python branch."""
+
+
 class StaleGradientWarning(UserWarning):
     """A Variable was assigned between the forward pass and `gradient`."""
 

@@ -23,6 +23,11 @@ def _library(kind: type) -> str:
 
 
 @_by_type
+def is_labelled(kind: type) -> bool:
+    return bool(_library(kind))
+
+
+@_by_type
 def overrides_numpy(kind: type, protocol: str = "__array_ufunc__") -> bool:
     """Whether a type that is not ours has its own way with NumPy's functions."""
     plain = getattr(np.ndarray, protocol)

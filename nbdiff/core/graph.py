@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from nbdiff.core.errors import OtherBranch
 from nbdiff.core.lazy import cached_property
 from nbdiff.core.op import Mask, Op, Params, Plan
 from nbdiff.core.recorder import current
@@ -101,7 +102,11 @@ class Graph:
             operands = [value(var) for var in node.inputs]
             if tracer and node.source:
                 tracer.source = node.source
-            result = apply(node, operands) if apply else node.op(*operands, **node.params)
+            try:
+                result = apply(node, operands) if apply else node.op(*operands, **node.params)
+            except OtherBranch as error:
+                error.add_note(f"The branch is at {node.source}.")
+                raise
             for var, out in zip(node.outputs, result if node.op.multiple else (result,)):
                 if var not in given:
                     values[var] = out

@@ -1,6 +1,8 @@
-"""An attribute that is computed on first use."""
+"""Attributes that are computed, or imported, on first use."""
 
-from collections.abc import Callable
+import importlib
+import sys
+from collections.abc import Callable, Container
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -16,3 +18,16 @@ class cached_property(Generic[T]):
         if instance is None:
             return self  # type: ignore[return-value]
         return instance.__dict__.setdefault(self.compute.__name__, self.compute(instance))
+
+
+def on_first_use(package: str, public: Container[str], *modules: str) -> Callable[[str], Any]:
+    """The `__getattr__` of a package, some of whose `public` names are in modules that it has not loaded."""
+
+    def find(name: str) -> Any:
+        for module in modules if name in public else ():
+            if found := getattr(importlib.import_module(f"{package}.{module}"), name, None):
+                setattr(sys.modules[package], name, found)
+                return found
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return find

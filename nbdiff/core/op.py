@@ -65,6 +65,8 @@ class Op:
     fusible = False  # one piece of eager code for it and its neighbours serves all shapes
     commutes = False  # the order of its operands does not matter
 
+    must_run = False  # it checks an assumption of the trace, so it runs even if nothing uses its result
+
     # These let the backward pass of an op that reads or writes part of operand 0 cost only that part.
     updates = False  # the result is operand 0 with some elements changed, which no rule reads
     overwrites = False  # such an update replaces those elements, so that their gradient ends there

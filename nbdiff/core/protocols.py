@@ -64,6 +64,16 @@ class ElementwiseOp(Op, ABC):
     def check_for(self, dtypes: Sequence[DType]) -> Check | None: ...
 
 
+class PartOp(ElementwiseOp):
+    """The real or the imaginary part. Besides `PairOp`, it is the only complex arithmetic that `simplify` leaves."""
+
+    part: int  # 0 or 1
+
+
+class PairOp(ElementwiseOp):
+    """The complex number with two given parts."""
+
+
 class ReductionOp(Op, ABC):
     """Folds an associative scalar kernel over `axes`, which stay with extent 1 if `keepdims`."""
 
@@ -154,6 +164,10 @@ class KernelOp(Op, ABC):
 
     @abstractmethod
     def integers(self, params: Params) -> list[int]: ...
+
+    def shares(self, specs: Sequence[Spec], params: Params) -> int:
+        """If not 0, the kernel is called so often on the whole arrays. It then takes first `[its number, shares]`."""
+        return 0
 
     @abstractmethod
     def kernel_for(self, specs: Sequence[Spec]) -> Dispatcher: ...

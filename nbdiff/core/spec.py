@@ -16,8 +16,8 @@ from nbdiff.core.forks import hold_across_fork
 Shape = tuple[int, ...]
 DType = np.dtype[Any]
 
-BOOL, INT64, FLOAT32, FLOAT64 = map(np.dtype, ("?", "i8", "f4", "f8"))
-_SUPPORTED = {dtype: dtype for dtype in map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split())}
+BOOL, INT64, FLOAT32, FLOAT64, COMPLEX128 = map(np.dtype, ("?", "i8", "f4", "f8", "c16"))
+_SUPPORTED = {dtype: dtype for dtype in map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8 c8 c16".split())}
 MAX_RANK = 64  # NumPy's own limit
 has_stand_ins = ContextVar("has_stand_ins", default=False)  # whether huge extents stand for unknown ones just now
 
@@ -30,6 +30,7 @@ class Spec:
         "contiguous",
         "dtype",
         "has_derivative",
+        "is_complex",
         "nbytes",
         "ndim",
         "real_floating",
@@ -46,6 +47,7 @@ class Spec:
         self.contiguous = strides == dense_strides(shape)
         self.has_derivative = dtype.kind in "fc"  # what the engines of differentiation ask
         self.real_floating = dtype.kind == "f"  # what a formula asks that holds for real numbers only
+        self.is_complex = dtype.kind == "c"
         self.nbytes = self.size * dtype.itemsize
 
     @property
@@ -96,8 +98,19 @@ def supported(dtype: DTypeLike | None) -> DType:
     """The native form of a dtype that nbdiff computes with."""
     dtype = np.dtype(dtype)
     if (native := _SUPPORTED.get(dtype if dtype.isnative else dtype.newbyteorder("="))) is None:
-        raise TypeError(f"nbdiff computes with float32, float64, integers and bool, not {dtype.name}")
+        raise TypeError(
+            f"nbdiff computes with float32, float64, their complex forms, integers and bool, not {dtype.name}"
+        )
     return native
+
+
+def real_dtype(dtype: DType) -> DType:
+    """That of each part of a complex number. Any other stays as it is."""
+    return np.dtype(dtype.char.lower()) if dtype.kind == "c" else dtype
+
+
+def complex_dtype(dtype: DType) -> DType:
+    return np.promote_types(dtype, np.complex64)
 
 
 def dense_strides(shape: Sequence[int]) -> Shape:

@@ -10,6 +10,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
 
@@ -21,7 +22,7 @@ from nbdiff.core.copies import private_copy
 from nbdiff.core.errors import GradientError, TracingError
 from nbdiff.core.foreign import warn_of_lost_meaning
 from nbdiff.core.recorder import EAGER, current, under
-from nbdiff.core.spec import BOOL, FLOAT64, INT64, DType, Shape, Spec, array_spec, make_spec, supported
+from nbdiff.core.spec import BOOL, COMPLEX128, FLOAT64, INT64, DType, Shape, Spec, array_spec, make_spec, supported
 
 if TYPE_CHECKING:
     from nbdiff.core.aliasing import Origin, OwnerLinks, ViewLinks
@@ -32,12 +33,14 @@ if TYPE_CHECKING:
     _Method = Callable[..., "Tensor"]
 
 serials = itertools.count(1)
+may_assume = ContextVar("nbdiff_may_assume", default=False)  # whether Python may look at traced flags and integers
 INTERNAL = "payload", "serial", "spec"
 WEAK_FLOAT, WEAK_INT = make_spec((), FLOAT64, None, True), make_spec((), INT64, None, True)
+WEAK_COMPLEX = make_spec((), COMPLEX128, None, True)
 
 _USE_CONTROL_FLOW = "Branch with nd.cond or nd.where, loop with nd.while_loop or nd.scan, or return the tensor."
-_BUILD_TENSORS = "Build arrays with nd.array, nd.stack or nd.zeros, in place of NumPy's, and index nd.asarray(table)."
-_AVOID_FLOATS = "Use nbdiff's functions in place of those in `math`, and write into an array from nd.zeros."
+_BUILD_TENSORS = "Or build arrays with nd.array, nd.stack or nd.zeros, and index nd.asarray(table)."
+_AVOID_FLOATS = "Or use nbdiff's functions in place of those in `math`, and write into an array from nd.zeros."
 _INDEX_WITH_ARRAYS = "Pass an axis or a size as a Python int, and write x[i : i + n] as x[i + nd.arange(n)]."
 
 
@@ -102,6 +105,9 @@ class Tensor:
     def __float__(self) -> float:
         return float(_only_element(untracked(self, "float()", _AVOID_FLOATS)))
 
+    def __complex__(self) -> complex:
+        return complex(_only_element(untracked(self, "complex()", _AVOID_FLOATS)))
+
     def __int__(self) -> int:
         return int(_only_element(concrete(self._read(), "int()")))
 
@@ -109,7 +115,8 @@ class Tensor:
         return concrete(self._read(), "a Python index or size", _INDEX_WITH_ARRAYS).__index__()
 
     def __bool__(self) -> bool:
-        return bool(concrete(self._read(), "a Python `if`, `while`, `and`, `or` or `not`"))
+        flag = self != 0 if may_assume.get() and self.spec.has_derivative else self
+        return bool(concrete(flag._read(), "a Python `if`, `while`, `and`, `or` or `not`"))
 
     def __len__(self) -> int:
         if not self.spec.shape:
@@ -204,13 +211,19 @@ def concrete(tensor: Tensor, use: str, advice: str = "") -> np.ndarray:
         return tensor.payload
     if not tensor.payload.scope.is_open:
         raise escaped()
+    if may_assume.get() and not tensor.spec.has_derivative and (tracer := current().tracer):
+        if (value := tracer.assume(tensor)) is not None:
+            return value
     problem = f"{use} needs the value of a {tensor.spec} tensor, which is unknown while tracing."
     raise TracingError(" ".join(filter(None, [problem, advice, _USE_CONTROL_FLOW])))
 
 
-def untracked(handle: Tensor, use: str, advice: str = "Use nbdiff's functions on it.") -> np.ndarray:
+def untracked(handle: Tensor, use: str, advice: str = "Or use nbdiff's functions on it.") -> np.ndarray:
     """Like `concrete`, for elements that leave nbdiff. It raises if a derivative would be lost."""
     tensor = handle._read()
+    advice = (
+        "from_python does not follow this." if may_assume.get() else f"Wrap the function in nd.from_python. {advice}"
+    )
     data = concrete(tensor, use, advice)
     if current().tracks(tensor):
         raise TypeError(
@@ -304,6 +317,8 @@ def operand(value: object, borrow: bool = False) -> Tensor:
         return from_array(value if borrow and current() is EAGER else _kept(value))
     if type(value) is float or type(value) is int or type(value) is bool:
         return literal(value)
+    if type(value) is complex:
+        return Tensor(np.array(value), WEAK_COMPLEX)
     if isinstance(value, list | tuple) and holds_tensor(value):
         return hooks.stack(value)
     warn_of_lost_meaning(value)

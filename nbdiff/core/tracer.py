@@ -61,6 +61,9 @@ class Tracer(Recorder):
         self.source: str | None = None  # the user's line, while a node that knows it is replayed
         self.size = 0
         self.first_values: dict[Var, Callable[[], Tensor]] = {}  # what the inputs are in the call that is being traced
+        self.can_assume = False  # whether its graph always runs whole, and checks the `assumptions`
+        self.assumptions: list[Var] = []
+        self._first_results: dict[Var, Tensor] = {}
 
     def __enter__(self) -> Self:
         super().__enter__()
@@ -71,7 +74,7 @@ class Tracer(Recorder):
 
     def close(self, *_: object) -> None:
         self.scope.is_open = False
-        self.first_values = {}
+        self.first_values, self._first_results = {}, {}
         self.tracer = None  # a cycle would keep captured arrays alive
         super().close()
 
@@ -127,7 +130,40 @@ class Tracer(Recorder):
         source = self.source or (user_line() if self.of_user and not plan.op.cannot_fail else None)
         node = Node(plan.op, plan.params, [self.var(x) for x in operands], source)
         node.outputs = [Var(spec, self, node) for spec in plan.results]
+        if plan.op.must_run:
+            self.assumptions += node.outputs
         return plan.pack([var.as_tensor() for var in node.outputs])
+
+    def first_value(self, var: Var) -> np.ndarray | None:
+        """See the function of this name. Each node runs once, however often a long function asks."""
+        known, nodes, waiting = self._first_results, set(), [var]
+        while waiting:
+            if (x := waiting.pop()) in known or x.node in nodes:
+                continue
+            if x.node is not None:
+                nodes.add(x.node)
+                waiting += x.node.inputs
+                continue
+            with under(self.parent):
+                value = first_value(self.first_values[x]()) if x in self.first_values else x.constant
+            if value is None:
+                return None
+            known[x] = Tensor(np.array(value, x.spec.dtype, order="C"), x.spec)
+        with under(EAGER):
+            for node in sorted(nodes, key=lambda node: node.order):
+                results = node.op(*map(known.__getitem__, node.inputs), **node.params)
+                known.update(zip(node.outputs, results if node.op.multiple else [results]))
+        return known[var].payload
+
+    def assume(self, tensor: Tensor) -> np.ndarray | None:
+        """The value in the call that is being traced. The graph will raise OtherBranch where it has another."""
+        if (
+            not all(x.can_assume for x in self.stack() if isinstance(x, Tracer))
+            or (value := first_value(tensor)) is None
+        ):
+            return None
+        ops.assumed(ops.min(tensor == value.copy(), axes=tuple(range(tensor.ndim)), keepdims=False))
+        return value
 
     def create(self, variable: Variable, value: Tensor) -> None:
         """A Variable was made while this was the innermost tracer."""
@@ -217,16 +253,7 @@ def first_value(tensor: Tensor) -> np.ndarray | None:
     tracer = next((x for x in current().stack() if isinstance(x, Tracer) and x.scope is var.scope), None)
     if tracer is None:
         raise escaped()
-    sources = [x for x in Graph((), [var]).used if x.node is None and x.constant is None]
-    inputs = []
-    for source in sources:
-        with under(tracer.parent):
-            value = first_value(tracer.first_values[source]()) if source in tracer.first_values else None
-        if value is None:
-            return None
-        inputs.append(Tensor(np.array(value, source.spec.dtype, order="C"), source.spec))
-    with under(EAGER):
-        return Graph(sources, [var]).replay(inputs)[0].payload
+    return tracer.first_value(var)
 
 
 def constant_of(tensor: Tensor) -> float | None:

@@ -78,7 +78,7 @@ class Variable(Tensor):
         signed_to_unsigned = tensor.dtype.kind == "i" and self.dtype.kind == "u"
         if not (signed_to_unsigned or np.can_cast(tensor.dtype, self.dtype, "same_kind")):
             raise TypeError(f"cannot assign {tensor.dtype} values to {label_of(self)} of dtype {self.dtype}")
-        if type(value) in (int, float, bool):
+        if type(value) in (int, float, bool, complex):
             return from_array(to_array(value, self.dtype))
         return ops.astype(tensor, dtype=self.dtype)
 

@@ -65,7 +65,7 @@ class _Detector(Recorder):
     def apply(self, plan: Plan, operands: Sequence[Tensor]) -> Any:
         if plan.op is ops.recompute:  # so that each op inside is seen
             return tuple(map(ops.alias, plan.params["graph"].replay(operands)))
-        inputs = [x.payload.copy() if plan.in_place else x.payload for x in operands if x.spec.real_floating]
+        inputs = [x.payload.copy() if plan.in_place else x.payload for x in operands if x.spec.has_derivative]
         result = self.parent.apply(plan, operands)
         name = plan.params["rule"].name if plan.op is ops.custom else plan.op.name
         origin = self.differentiating or _Cause(name, user_line())
@@ -73,7 +73,7 @@ class _Detector(Recorder):
             self.origins = dict(islice(self.origins.items(), MAX_ORIGINS // 2, None))
         for out in plan.unpack(result):
             self.origins[out.serial] = origin
-            if out.spec.real_floating and (found := _made_anomaly(plan, inputs, out.payload)):
+            if out.spec.has_derivative and (found := _made_anomaly(plan, inputs, out.payload)):
                 part, self.differentiating = "the backward pass of " if self.differentiating else "", None
                 raise AnomalyError(f"{part}{origin.op} made {found}, at {origin.line}")
         return result

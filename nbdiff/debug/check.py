@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbdiff.core.errors import name_of
+from nbdiff.core.spec import real_dtype
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.variable import Variable
 from nbdiff.ops.creation import asarray
@@ -28,8 +29,17 @@ def _has_derivative(leaf: Any) -> bool:
     return is_array(leaf) and asarray(leaf).spec.has_derivative
 
 
+def _parts(x: Tensor) -> np.ndarray:
+    """The elements as real numbers. A complex one is two, along a new last axis."""
+    return np.stack([x.numpy().real, x.numpy().imag], -1) if x.spec.is_complex else x.numpy()
+
+
+def _like(x: Tensor, parts: np.ndarray) -> Tensor:
+    return asarray(parts.astype(float).view(complex)[..., 0] if x.spec.is_complex else parts, x.dtype)
+
+
 def _wide(x: Tensor) -> np.ndarray:
-    return x.numpy().astype(float)
+    return _parts(x).astype(float)
 
 
 def _length(parts: Iterable[np.ndarray]) -> float:
@@ -65,7 +75,7 @@ class _Checker:
         gradients = _reverse(f, len(point), *point, *cotangents) if "reverse" in self.modes else []
         # The user's arguments move one at a time, since a steep one would hide a mistake in another.
         for moving in [range(len(point))] if path else [[i] for i in range(len(point))]:
-            difference = self._difference(f, point, [v.numpy() * (i in moving) for i, v in enumerate(tangents)])
+            difference = self._difference(f, point, [_parts(v) * (i in moving) for i, v in enumerate(tangents)])
             if "forward" in self.modes:
                 found = _forward(f, len(point), *point, *difference.direction)
                 self._check_tangents(found, difference, ("forward", *path))
@@ -76,17 +86,18 @@ class _Checker:
                 self.check(partial(derivative, f, len(point)), [*point, *vectors], order - 1, (mode, *path))
 
     def _random(self, like: Sequence[Tensor]) -> list[Tensor]:
-        return [asarray(self.rng.normal(size=x.shape), x.dtype) for x in like]
+        return [_like(x, self.rng.normal(size=x.shape + (2,) * x.spec.is_complex)) for x in like]
 
-    def _moved(self, x: np.ndarray, direction: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
-        """The points on either side of `x`, and the direction between them as it is after rounding."""
+    def _moved(self, point: Tensor, direction: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
+        """The points on either side, and the direction between them as it is after rounding."""
+        x = _parts(point)
         x_or_zero = np.where(np.isfinite(x), x, 0)
         shift = direction * np.maximum(self.step, _SHORTEST_STEP * np.spacing(np.abs(x_or_zero)))
         shift = (x_or_zero + shift) - x_or_zero
-        return asarray(x + shift, x.dtype), asarray(x - shift, x.dtype), asarray(shift / self.step, x.dtype)
+        return _like(point, x + shift), _like(point, x - shift), _like(point, shift / self.step)
 
     def _difference(self, f: Flat, point: Sequence[Tensor], direction: Sequence[np.ndarray]) -> _Difference:
-        after, before, taken = zip(*(self._moved(x.numpy(), v) for x, v in zip(point, direction)))
+        after, before, taken = zip(*(self._moved(x, v) for x, v in zip(point, direction)))
         ahead, behind = f(*after), f(*before)
         if not all(np.isfinite(out.numpy()).all() for out in (*ahead, *behind)):
             raise AssertionError(
@@ -94,7 +105,7 @@ class _Checker:
                 "so finite differences cannot check it there"
             )
         slopes = [(_wide(a) - _wide(b)) / (2 * self.step) for a, b in zip(ahead, behind)]
-        return _Difference(list(taken), slopes, [np.spacing(np.abs(out.numpy())) / self.step for out in ahead])
+        return _Difference(list(taken), slopes, [np.spacing(np.abs(_parts(out))) / self.step for out in ahead])
 
     def _check_tangents(self, tangents: Sequence[Tensor], difference: _Difference, path: Sequence[str]) -> None:
         for tangent, slope, noise in zip(tangents, difference.slopes, difference.noises):
@@ -153,7 +164,7 @@ def check_gradients(
     point = [asarray(leaves[i]) for i in chosen]
     if not (results := flat(*point)):
         raise TypeError(f"check_gradients needs at least one floating-point result from {name_of(f)}")
-    single = any(x.dtype.itemsize == 4 for x in (*point, *results))
+    single = any(real_dtype(x.dtype).itemsize == 4 for x in (*point, *results))
     step, relative, absolute = (3e-3, 2e-2, 2e-3) if single else (1e-6, 1e-5, 1e-7)
     rtol, atol = relative if rtol is None else rtol, absolute if atol is None else atol
     _Checker(name_of(f), modes, step, rtol, atol).check(flat, point, order)

@@ -12,7 +12,7 @@ import numpy as np
 from nbdiff.core.errors import TracingError
 from nbdiff.core.op import ops
 from nbdiff.core.recorder import EAGER, current, under
-from nbdiff.core.spec import DType
+from nbdiff.core.spec import DType, real_dtype
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.variable import Variable
 from nbdiff.distribute.job import join
@@ -80,6 +80,11 @@ def exchange(
             "shard gave the ranks different numbers of rows, so they cannot count equally. "
             "Call nd.distribute.set_weight(len(x)) with this rank's rows before each step."
         )
+    if dtype.kind == "c":
+        parts, counts = exchange([y for x in arrays for y in (x.real, x.imag)], real_dtype(dtype), flags, forbidden)
+        return [
+            ops.pair(re, im) if x.spec.is_complex else re for x, re, im in zip(arrays, parts[::2], parts[1::2])
+        ], counts
     parts = [asarray(flags, dtype), *(cast(reshape(x, (x.size,)), dtype) for x in arrays), asarray([1], dtype)]
     values = ops.stop_gradient(ops.concatenate(*parts, axis=0))
     channel, means = mean_over_ranks(_channel, _weight, np.array(forbidden, bool), values)
@@ -92,7 +97,7 @@ def exchange(
 def average(tree: Any) -> Any:
     """The weighted mean over all ranks of each array or number in a structure. No gradient passes through it."""
     leaves, structure = flatten(tree)
-    arrays = [x if x.spec.real_floating else asarray(x, float) for x in map(asarray, leaves)]
+    arrays = [x if x.spec.has_derivative else asarray(x, float) for x in map(asarray, leaves)]
     if _job and arrays:
         arrays, _ = exchange(arrays, np.result_type(*(x.dtype for x in arrays)))
     return structure.unflatten(map(ops.stop_gradient, arrays))

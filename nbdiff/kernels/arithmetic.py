@@ -8,11 +8,13 @@ import numpy as np
 from nbdiff.core.graph import Var
 from nbdiff.core.op import ops
 from nbdiff.core.protocols import Check
-from nbdiff.core.spec import DType, Spec
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.spec import DType, Spec, real_dtype
+from nbdiff.core.tensor import Tensor, literal
 from nbdiff.core.tracer import constant_of, producer
 from nbdiff.kernels.matmul import matmul
+from nbdiff.kernels.toolkit import complex_math
 from nbdiff.kernels.toolkit.families import Elementwise, copy, elementwise, flat, floating
+from nbdiff.kernels.toolkit.rule_helpers import cast, conj
 from nbdiff.kernels.toolkit.scalar import Number, kernel, like, select
 from nbdiff.tuning import LIBM, SMALL_ARRAY_BYTES
 
@@ -36,15 +38,22 @@ def _to_dtype(x: Spec, *, dtype: DType) -> tuple[list[DType], DType]:
     return [dtype], dtype
 
 
-def _rewrite_cast(x: Tensor, *, dtype: DType) -> Tensor | float | None:
+def _rewrite_cast(x: Tensor, *, dtype: DType) -> Tensor | complex | None:
+    if x.spec.is_complex and dtype.kind != "c":
+        return x != 0 if dtype.kind == "b" else cast(ops.real(x), dtype)
     if (value := constant_of(x)) is not None:
         with np.errstate(all="ignore"):
             return np.array(value, x.dtype).astype(dtype).item()
-    return x if x.dtype == dtype and not x.spec.weak else None
+    if x.dtype == dtype:
+        return None if x.spec.weak else x
+    if dtype.kind != "c":
+        return None
+    re, im = (ops.real(x), ops.imag(x)) if x.spec.is_complex else (x, literal(0.0))
+    return ops.pair(cast(re, real_dtype(dtype)), cast(im, real_dtype(dtype)))
 
 
 astype = Elementwise(copy, _to_dtype, _same, name="astype", rewrite=_rewrite_cast)
-astype.only_casts = True
+astype.only_casts = astype.takes_complex = True
 
 
 def _is_symbolic_zero(x: Tensor) -> bool:
@@ -71,16 +80,16 @@ def _rewrite_add(x: Tensor, y: Tensor) -> Tensor | None:
         if a.spec.matches(b.spec) and (sparse := _added_onto(a, b)) is not None:
             return sparse
         if source := producer(b, negative):
-            return subtract(a, source.operands[0]) if b.spec.real_floating else None
+            return subtract(a, source.operands[0]) if b.spec.real_floating and not a.spec.is_complex else None
     return matmul.symmetric_sum(x, y)
 
 
-@elementwise(np.add, _same, _same, commutes=True, rewrite=_rewrite_add)
+@elementwise(np.add, _same, _same, commutes=True, rewrite=_rewrite_add, on_pairs=complex_math.add)
 def add(x: Number, y: Number) -> Number:
     return x + y
 
 
-@elementwise(np.subtract, _same, _opposite)
+@elementwise(np.subtract, _same, _opposite, on_pairs=complex_math.partwise("subtract"))
 def subtract(x: Number, y: Number) -> Number:
     return x - y
 
@@ -89,17 +98,19 @@ def _rewrite_negative(x: Tensor) -> Tensor | None:
     return source.operands[0] if (source := producer(x, negative)) else None
 
 
-@elementwise(np.negative, _opposite, rewrite=_rewrite_negative)
+@elementwise(np.negative, _opposite, rewrite=_rewrite_negative, on_pairs=complex_math.partwise("negative"))
 def negative(x: Number) -> Number:
     return -x
 
 
-@elementwise(np.positive, _same, rewrite=lambda x: x)
+@elementwise(np.positive, _same, rewrite=lambda x: x, on_pairs=complex_math.partwise("positive"))
 def positive(x: Number) -> Number:
     return x
 
 
 def _rewrite_multiply(x: Tensor, y: Tensor) -> Tensor | None:
+    if x.spec.is_complex or y.spec.is_complex:  # even a factor of 1 can change the sign of a zero
+        return None
     return y if constant_of(x) == 1 else x if constant_of(y) == 1 else None
 
 
@@ -107,7 +118,7 @@ _PRODUCT_RULES = (lambda g, out, x, y: chain(g, y)), (lambda g, out, x, y: chain
 _QUOTIENT_RULES = (lambda g, out, x, y: chain_divide(g, y)), (lambda g, out, x, y: -chain(g, chain_divide(out, y)))
 
 
-@elementwise(np.multiply, *_PRODUCT_RULES, commutes=True, rewrite=_rewrite_multiply)
+@elementwise(np.multiply, *_PRODUCT_RULES, commutes=True, rewrite=_rewrite_multiply, on_pairs=complex_math.multiply)
 def multiply(x: Number, y: Number) -> Number:
     return x * y
 
@@ -119,13 +130,13 @@ def _is_ordinary(x: Tensor) -> bool:
 
 def _rewrite_divide(x: Tensor, y: Tensor) -> Tensor | None:
     """The inverse of a power of two is exact."""
-    if not (x.spec.real_floating and y.spec.weak and _is_ordinary(y)):
+    if not (x.spec.real_floating and y.spec.weak and not y.spec.is_complex and _is_ordinary(y)):
         return None
     divisor = constant_of(y) or math.nan
     return x * (1 / divisor) if abs(math.frexp(divisor)[0]) == 0.5 else None
 
 
-@elementwise(np.divide, *_QUOTIENT_RULES, cost=3, rewrite=_rewrite_divide)
+@elementwise(np.divide, *_QUOTIENT_RULES, cost=3, rewrite=_rewrite_divide, on_pairs=complex_math.divide)
 def divide(x: float, y: float) -> float:
     return x / y
 
@@ -136,7 +147,7 @@ def _rewrite_chain(x: Tensor, y: Tensor) -> Tensor | float | None:
     return x * y if _is_ordinary(x) or _is_ordinary(y) else None
 
 
-@elementwise(floating, *_PRODUCT_RULES, commutes=True, rewrite=_rewrite_chain, cost=2)
+@elementwise(floating, *_PRODUCT_RULES, commutes=True, rewrite=_rewrite_chain, cost=2, on_pairs=complex_math.chain)
 def chain(x: float, y: float) -> float:
     """The product in the chain rule, in which a zero beats an infinite or NaN factor."""
     return select((x == like(x, 0)) | (y == like(y, 0)), like(x, 0), x * y)
@@ -146,23 +157,29 @@ def _rewrite_chain_divide(x: Tensor, y: Tensor) -> Tensor | float | None:
     return 0 if constant_of(x) == 0 else x / y if _is_ordinary(x) or _is_ordinary(y) else None
 
 
-@elementwise(floating, *_QUOTIENT_RULES, rewrite=_rewrite_chain_divide, cost=4)
+@elementwise(floating, *_QUOTIENT_RULES, rewrite=_rewrite_chain_divide, cost=4, on_pairs=complex_math.chain_divide)
 def chain_divide(x: float, y: float) -> float:
     """`chain(x, 1 / y)`, with one rounding and no overflow on the way."""
     return select((x == like(x, 0)) | (abs(y) == like(y, math.inf)), like(x, 0), x / y)
 
 
-@elementwise(np.square, lambda g, out, x: chain(g, x + x))
+@elementwise(np.square, lambda g, out, x: chain(g, x + x), on_pairs=lambda z: complex_math.multiply(z, z))
 def square(x: Number) -> Number:
     return x * x
 
 
-@elementwise(np.reciprocal, lambda g, out, x: -chain(g, out * out), cost=3, check=_divisor_check(lambda x: x != 0))
+@elementwise(
+    np.reciprocal,
+    lambda g, out, x: -chain(g, out * out),
+    cost=3,
+    check=_divisor_check(lambda x: x != 0),
+    on_pairs=complex_math.reciprocal,
+)
 def reciprocal(x: Number) -> Number:
     return like(x, 1) / x
 
 
-@elementwise(np.sqrt, lambda g, out, x: chain_divide(g, out + out), cost=4)
+@elementwise(np.sqrt, lambda g, out, x: chain_divide(g, out + out), cost=4, on_pairs=complex_math.sqrt)
 def sqrt(x: float) -> float:
     return math.sqrt(x)
 
@@ -191,13 +208,20 @@ def remainder(x: Number, y: Number) -> Number:
     return _divmod(x, y)[1]
 
 
-@elementwise(np.absolute, lambda g, out, x: chain(g, sign(x)))
+@elementwise(np.absolute, lambda g, out, x: chain(g, sign(x)), on_pairs=lambda z: ops.hypot(*z), holomorphic=False)
 def absolute(x: Number) -> Number:
     """The absolute value. Its slope at 0 is 0."""
     return abs(x)
 
 
-@elementwise(np.sign, flat)
+def _sign_rule(g: Tensor, out: Tensor, x: Tensor) -> Tensor:
+    """A complex sign turns with the part of a change that is across it. At 0 its slope is 0."""
+    if not x.spec.is_complex:
+        return flat(g)
+    return chain(ops.imag(conj(out) * g), chain_divide(out * 1j, absolute(x)))
+
+
+@elementwise(np.sign, _sign_rule, on_pairs=complex_math.sign, holomorphic=False)
 def sign(x: Number) -> Number:
     zero = like(x, 0)
     return select(x > zero, like(x, 1), select(x < zero, like(x, -1), select(x == zero, zero, x)))
@@ -218,6 +242,6 @@ def trunc(x: Number) -> Number:
     return x if not isinstance(x, (np.float32, float)) else np.trunc(x)
 
 
-@elementwise(np.rint, flat)
+@elementwise(np.rint, flat, on_pairs=complex_math.partwise("rint"))
 def rint(x: float) -> float:
     return np.rint(x)

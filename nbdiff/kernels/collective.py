@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from nbdiff.kernels.toolkit.families import opaque
+from nbdiff.kernels.toolkit.opaque import opaque
 from nbdiff.kernels.toolkit.scalar import Definition
 from nbdiff.runtime.abi import BaseContext, Signature, TypingContext
 

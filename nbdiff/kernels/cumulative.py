@@ -6,8 +6,9 @@ from nbdiff.core.op import Gradients, ops
 from nbdiff.core.spec import Spec, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.arithmetic import chain
-from nbdiff.kernels.toolkit.families import opaque
+from nbdiff.kernels.toolkit.opaque import opaque
 from nbdiff.kernels.toolkit.rule_helpers import filled, total
+from nbdiff.kernels.toolkit.scalar import widened
 
 
 def _padded(x: Tensor, before: int, after: int, value: float = 0) -> Tensor:
@@ -20,12 +21,13 @@ def _padded(x: Tensor, before: int, after: int, value: float = 0) -> Tensor:
     lambda g, out, x, reverse: ops.cumsum(g, reverse=not reverse),
     cores=lambda n: [(n,)],
     jvp=lambda tangents, out, x, reverse: ops.cumsum(tangents[0], reverse=reverse),
+    holomorphic=True,
 )
 def cumsum(x: np.ndarray, out: np.ndarray, reverse: int) -> None:
     """Running sums, from either end. float32 is added up in float64."""
     if len(x):
         i, step = (len(x) - 1, -1) if reverse else (0, 1)
-        running = x[i] * np.uint32(1)  # widens float32 and nothing else
+        running = widened(x[i])
         out[i] = running
         for _ in range(len(x) - 1):
             i += step
@@ -57,6 +59,7 @@ def _recurrence_shape(factors: Spec, terms: Spec, reverse: bool) -> Spec:
     lambda g, out, factors, terms, reverse: ops.recurrence(factors, g, reverse=not reverse),
     cores=lambda n: [(n,), (n + 1,)],
     jvp=_recurrence_tangent,
+    holomorphic=True,
 )
 def recurrence(factors: np.ndarray, terms: np.ndarray, out: np.ndarray, reverse: int) -> None:
     """Each result is its term plus the previous result times the factor between them. A zero beats NaN, as in `chain`.
@@ -64,7 +67,7 @@ def recurrence(factors: np.ndarray, terms: np.ndarray, out: np.ndarray, reverse:
     Its derivatives are recurrences too, so those of `cumprod` never divide, at any order.
     """
     i, step = (len(factors), -1) if reverse else (0, 1)
-    running = np.float64(terms[i])
+    running = widened(terms[i])
     out[i] = running
     for _ in range(len(factors)):
         factor = factors[min(i, i + step)]
@@ -82,6 +85,7 @@ def _earlier(products: Tensor) -> Tensor:
     lambda g, out, x: chain(recurrence(x[..., 1:], g, reverse=True), _earlier(out)),
     cores=lambda n: [(n,)],
     jvp=lambda tangents, out, x: recurrence(x[..., 1:], chain(tangents[0], _earlier(out)), reverse=False),
+    holomorphic=True,
 )
 def cumprod(x: np.ndarray, out: np.ndarray) -> None:
     """Running products."""
@@ -103,6 +107,7 @@ def _overlaps(signal: Spec, taps: Spec) -> Spec:
     jvp=lambda tangents, out, signal, taps: total(
         ops.correlate(a, b) for a, b in ((tangents[0], taps), (signal, tangents[1])) if a is not None and b is not None
     ),
+    holomorphic=True,
 )
 def correlate(signal: np.ndarray, taps: np.ndarray, out: np.ndarray) -> None:
     """The dot product of `taps` with each stretch of `signal` that is as long."""

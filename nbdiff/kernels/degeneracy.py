@@ -11,15 +11,16 @@ from nbdiff.core.op import Mask, Plan, ops
 from nbdiff.core.protocols import Check
 from nbdiff.core.spec import BOOL, DType, Spec
 from nbdiff.core.tensor import Tensor
+from nbdiff.kernels.toolkit import complex_math
 from nbdiff.kernels.toolkit.families import Elementwise
 from nbdiff.kernels.toolkit.scalar import kernel
 
 ROUNDING = 16  # values this many roundings apart are as equal as LAPACK leaves equal ones
 
 _MESSAGE = (
-    "the vectors of eigh or svd have no derivative where their values repeat, nor have the factors of qr where "
-    "columns are dependent. Use a matrix function, such as inv, pinv or matrix_power, or give yours a rule with "
-    "custom_gradient."
+    "the vectors of eig, eigh or svd have no derivative where their values repeat or their phase is arbitrary, nor "
+    "have the factors of qr where columns are dependent. Use a matrix function of nd.linalg: funm, expm, logm, sqrtm, "
+    "polar or pinv."
 )
 
 
@@ -41,6 +42,7 @@ defined = _Defined(
     None,
     None,
     name="defined",
+    on_pairs=complex_math.partwise("defined"),
     check=Check(kernel(lambda g, undefined, refused: not refused), "f", GradientError, _MESSAGE),
 )
 

@@ -4,27 +4,36 @@ A kernel that raises does not free its arrays, so those that need a workspace do
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.linalg import LinAlgError
 
 from nbdiff.core.op import Gradients, ops
-from nbdiff.core.spec import Spec, make_spec
+from nbdiff.core.spec import Spec, make_spec, real_dtype
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.arithmetic import chain, chain_divide
 from nbdiff.kernels.degeneracy import is_negligible, unless_undefined
 from nbdiff.kernels.solvers import MATRIX, SQUARE, height, triangular_solve
+from nbdiff.kernels.spectra import (
+    as_row,
+    at_fixed_phase,
+    is_mixed,
+    is_row,
+    largest,
+    over_gaps,
+    phase_slopes,
+    through_spare,
+    ties,
+    unless_it_matters,
+)
 from nbdiff.kernels.toolkit import lapack
-from nbdiff.kernels.toolkit.families import opaque
 from nbdiff.kernels.toolkit.lapack import ASK, helper
-from nbdiff.kernels.toolkit.rule_helpers import reshape, swapped, total, zeros
+from nbdiff.kernels.toolkit.opaque import Opaque, opaque
+from nbdiff.kernels.toolkit.rule_helpers import adjoint, conj, swapped, total, zeros
 
 _TOO_LARGE = "the matrix is too large for LAPACK, which counts its workspace in 32 bits"
-
-
-def _row(x: Tensor) -> Tensor:
-    return reshape(x, (*x.shape[:-1], 1, x.shape[-1]))
 
 
 def _lower_half(x: Tensor) -> Tensor:
@@ -33,53 +42,18 @@ def _lower_half(x: Tensor) -> Tensor:
 
 
 def _onto_lower(g: Tensor) -> Tensor:
-    """The gradient by the triangle that is read, from that by the symmetric matrix that it stands for."""
-    return _lower_half(g + swapped(g))
-
-
-def _largest(values: Tensor) -> Tensor:
-    return _row(ops.max(abs(values), axes=(values.ndim - 1,), keepdims=True))
-
-
-def _ties(values: Tensor) -> Tensor:
-    """Which pairs of values are equal, to rounding."""
-    gaps = _row(values) - swapped(_row(values))
-    return is_negligible(gaps, _largest(values)) & (height(gaps) != 0)
-
-
-def _over_gaps(x: Tensor, values: Tensor) -> Tensor:
-    """`x[i, j] / (values[j] - values[i])`, and 0 on the diagonal. At ties, x must be 0."""
-    gaps = ops.where(_ties(values), 1, _row(values) - swapped(_row(values)))
-    return chain_divide(x, ops.where(height(x) == 0, math.inf, gaps))
-
-
-def _is_mixed(of_values: Tensor | None, values: Tensor) -> Tensor | None:
-    """Pairs for which a function may weigh vectors by a value that is 0 just here, as `log` is at the identity.
-
-    Those vectors then look unused. That takes an exact tie, or else shows in the values' unequal cotangents.
-    """
-    if of_values is None:
-        return None
-    row, is_exact = _row(of_values), _row(values) == swapped(_row(values))
-    return (abs(row - swapped(row)) > 1e-3 * abs(row)) | (is_exact & (abs(row) > 0))
-
-
-def _undefined(g: Tensor | None, a: Tensor) -> Tensor | None:
-    """The gradient through vectors that merely complete a basis: NaN, unless they are unused."""
-    if g is None or not g.size:
-        return None
-    used = ops.sum(chain(g, math.nan), axes=(g.ndim - 2, g.ndim - 1), keepdims=True)
-    return chain(ops.broadcast_to(used, shape=a.shape), math.nan)
+    """The gradient by the triangle that is read, from that by the Hermitian matrix that it stands for."""
+    return _lower_half(g + adjoint(g))
 
 
 def _cholesky_rule(g: Tensor, factor: Tensor, a: Tensor) -> Tensor:
-    x = _lower_half(swapped(factor) @ ops.where(height(g) <= 0, g, 0))
+    x = _lower_half(adjoint(factor) @ ops.where(height(g) <= 0, g, 0))
     for _ in range(2):
-        x = triangular_solve(factor, swapped(x), lower=True, transposed=True, unit=False)
+        x = conj(triangular_solve(factor, swapped(x), lower=True, transposed=True, unit=False))
     return _onto_lower(x)
 
 
-@opaque(lambda a: a, _cholesky_rule, cores=SQUARE)
+@opaque(lambda a: a, _cholesky_rule, cores=SQUARE, takes_complex=True)
 def cholesky(a: np.ndarray, factor: np.ndarray) -> None:
     n = len(a)
     finite = lapack.is_finite(a, True)
@@ -90,14 +64,17 @@ def cholesky(a: np.ndarray, factor: np.ndarray) -> None:
         raise LinAlgError("Matrix is not positive definite")
 
 
-def _eigh_rule(g: Gradients, out: Sequence[Tensor], a: Tensor) -> Tensor:
+def _eigh_rule(anchor: int, g: Gradients, out: Sequence[Tensor], a: Tensor) -> Tensor:
     (of_values, of_vectors), (values, vectors) = g, out
-    scaled = None if of_values is None else vectors * _row(of_values)
+    scaled = None if of_values is None else vectors * as_row(of_values)
     turned = None
     if of_vectors is not None:
-        inside = unless_undefined(swapped(vectors) @ of_vectors, _ties(values), _is_mixed(of_values, values))
-        turned = vectors @ _over_gaps(inside, values)
-    return _onto_lower(total([scaled, turned]) @ swapped(vectors))  # type: ignore[operator]
+        if a.spec.is_complex and a.size:
+            is_anchor = is_row(a, anchor % a.shape[-1])
+            of_vectors = at_fixed_phase(of_vectors, vectors, phase_slopes(of_vectors, vectors), is_anchor)
+        inside = unless_undefined(adjoint(vectors) @ of_vectors, ties(values), is_mixed(of_values, values))
+        turned = vectors @ over_gaps(inside, values)
+    return _onto_lower(total([scaled, turned]) @ adjoint(vectors))  # type: ignore[operator]
 
 
 @helper
@@ -107,11 +84,15 @@ def _eigh(a: np.ndarray, values: np.ndarray, vectors: np.ndarray, triangle: int)
     if triangle == lapack.LOWER:
         lapack.copy_transposed(a, columns)
     else:
-        lapack.copy(a, columns)
-    size, info = ASK, 0
+        for i in range(n):
+            for j in range(n):
+                columns[i, j] = np.conj(a[i, j])
+    size, info, reals = ASK, 0, np.empty((1 + 5 * n + 2 * n * n) * np.iscomplexobj(a), values.dtype)
     for _ in range(2):
         work = np.empty(max(size, 1), a.dtype)
-        info = lapack.syevd(lapack.VECTORS, triangle, n, columns, n, values, work, size, integers, len(integers))
+        info = lapack.syevd(
+            lapack.VECTORS, triangle, n, columns, n, values, work, size, reals, len(reals), integers, len(integers)
+        )
         size = lapack.size_asked(work)
     lapack.copy_transposed(columns, vectors)
     return info
@@ -128,15 +109,17 @@ def _checked_eigh(a: np.ndarray, values: np.ndarray, vectors: np.ndarray, triang
         raise LinAlgError("Eigenvalues did not converge")
 
 
-_symmetric = opaque(lambda a: (make_spec(a.shape[:1], a.dtype), a), _eigh_rule, cores=SQUARE, multiple=True)
+def _hermitian(anchor: int) -> Callable[[Callable[..., None]], Opaque]:
+    shapes = lambda a: (make_spec(a.shape[:1], real_dtype(a.dtype)), a)
+    return opaque(shapes, partial(_eigh_rule, anchor), cores=SQUARE, multiple=True, takes_complex=True)
 
 
-@_symmetric
+@_hermitian(anchor=0)
 def eigh(a: np.ndarray, values: np.ndarray, vectors: np.ndarray) -> None:
     _checked_eigh(a, values, vectors, lapack.LOWER)
 
 
-@_symmetric
+@_hermitian(anchor=-1)
 def eigh_of_transpose(a: np.ndarray, values: np.ndarray, vectors: np.ndarray) -> None:
     """It too reads the lower triangle, but LAPACK sees that as an upper one, and so picks other signs."""
     _checked_eigh(a, values, vectors, lapack.UPPER)
@@ -144,7 +127,8 @@ def eigh_of_transpose(a: np.ndarray, values: np.ndarray, vectors: np.ndarray) ->
 
 def _svd_shapes(a: Spec, *, full: bool) -> tuple[Spec, ...]:
     (m, n), k = a.shape, min(a.shape)
-    return tuple(make_spec(shape, a.dtype) for shape in ((m, m if full else k), (k,), (n if full else k, n)))
+    u, vh = (make_spec(shape, a.dtype) for shape in ((m, m if full else k), (n if full else k, n)))
+    return u, make_spec((k,), real_dtype(a.dtype)), vh
 
 
 def _one_side_rule(g: Tensor | None, of_s: Tensor | None, u: Tensor, s: Tensor, vh: Tensor, a: Tensor) -> Tensor | None:
@@ -153,23 +137,41 @@ def _one_side_rule(g: Tensor | None, of_s: Tensor | None, u: Tensor, s: Tensor, 
         return None
     k = s.shape[-1]
     spare, g = g[..., k:], g[..., :k]
-    inside = swapped(u) @ g
-    checked = unless_undefined(inside, _ties(s), _is_mixed(of_s, s))
-    turned = _over_gaps(checked - swapped(checked), s)
-    scaled = u @ chain(turned, chain_divide(_row(s), _row(s) + swapped(_row(s))))
+    inside = adjoint(u) @ g
+    checked = unless_undefined(inside, ties(s), is_mixed(of_s, s))
+    turned = over_gaps(checked - adjoint(checked), s)
+    scaled = u @ chain(turned, chain_divide(as_row(s), as_row(s) + swapped(as_row(s))))
     outside = None
     if u.shape[-2] > k:
-        vanishes = is_negligible(_row(s), _largest(s))
-        outside = unless_undefined(g - u @ inside, vanishes) / ops.where(vanishes, 1, _row(s))
-    return total([total([scaled, outside]) @ vh, _undefined(spare, a)])  # type: ignore[operator]
+        vanishes = is_negligible(as_row(s), largest(s))
+        outside = unless_undefined(g - u @ inside, vanishes) / ops.where(vanishes, 1, as_row(s))
+    return total([total([scaled, outside]) @ vh, through_spare(spare, a)])  # type: ignore[operator]
+
+
+def _with_phases(of_u: Tensor, of_v: Tensor, u: Tensor, s: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Cotangents for complex vectors, and an imaginary one for the values. Each pair of vectors shares an anchor."""
+    k = s.shape[-1]
+    turning = phase_slopes(of_u[..., :k], u) + phase_slopes(of_v[..., :k], v)
+    if u.shape[-2] < v.shape[-2]:
+        of_u = at_fixed_phase(of_u, u, turning, is_row(u, 0))
+    else:
+        of_v = at_fixed_phase(of_v, v, turning, is_row(v, 0))
+    vanishes = is_negligible(as_row(s), largest(s))
+    slope = unless_it_matters(phase_slopes(of_u[..., :k], u), vanishes, of_u)
+    return of_u, ops.pair(0, slope / ops.where(vanishes, 1, as_row(s))), of_v
 
 
 def _svd_rule(g: Gradients, out: Sequence[Tensor], a: Tensor, *, full: bool) -> Tensor | None:
     (of_u, of_s, of_vh), (u, s, vh) = g, out
     u, vh = u[..., : s.shape[-1]], vh[..., : s.shape[-1], :]
-    right = None if of_vh is None else _one_side_rule(swapped(of_vh), of_s, swapped(vh), s, swapped(u), swapped(a))
-    middle = None if of_s is None else (u * _row(of_s)) @ vh
-    return total([_one_side_rule(of_u, of_s, u, s, vh, a), middle, None if right is None else swapped(right)])
+    of_v, of_phases = None if of_vh is None else adjoint(of_vh), None
+    if a.spec.is_complex and a.size and (of_u is not None or of_v is not None):
+        of_u, of_v = (zeros(x.spec) if part is None else part for part, x in ((of_u, u), (of_v, swapped(vh))))
+        of_u, of_phases, of_v = _with_phases(of_u, of_v, u, s, adjoint(vh))
+    right = _one_side_rule(of_v, of_s, adjoint(vh), s, adjoint(u), swapped(a))
+    weights = total([None if of_s is None else as_row(of_s), of_phases])
+    middle = None if weights is None else (u * weights) @ vh
+    return total([_one_side_rule(of_u, of_s, u, s, vh, a), middle, None if right is None else adjoint(right)])
 
 
 @helper
@@ -178,10 +180,10 @@ def _svd(a: np.ndarray, u: np.ndarray, s: np.ndarray, vh: np.ndarray, job: int) 
     columns, integers = np.empty((n, m), a.dtype), np.empty(8 * len(s), np.int32)
     left, right = np.empty((u.shape[1], m), a.dtype), np.empty((n, len(vh)), a.dtype)
     lapack.copy_transposed(a, columns)
-    size, info = ASK, 0
+    size, info, reals = ASK, 0, np.empty(len(s) * (5 * len(s) + 2 * max(m, n) + 7) * np.iscomplexobj(a), s.dtype)
     for _ in range(2):
         work = np.empty(max(size, 1), a.dtype)
-        info = lapack.gesdd(job, m, n, columns, m, s, left, m, right, len(vh), work, size, integers)
+        info = lapack.gesdd(job, m, n, columns, m, s, left, m, right, len(vh), work, size, reals, integers)
         size = lapack.size_asked(work)
     lapack.copy_transposed(left, u)
     lapack.copy_transposed(right, vh)
@@ -195,9 +197,9 @@ def _set_identity(x: np.ndarray) -> None:
             x[i, j] = i == j
 
 
-@opaque(_svd_shapes, _svd_rule, cores=MATRIX, multiple=True)
+@opaque(_svd_shapes, _svd_rule, cores=MATRIX, multiple=True, takes_complex=True)
 def svd(a: np.ndarray, u: np.ndarray, s: np.ndarray, vh: np.ndarray, full: int) -> None:
-    if 4 * len(s) ** 2 + 7 * len(s) + max(a.shape) > lapack.MAX_WORKSPACE:
+    if 4 * len(s) ** 2 + 7 * len(s) + max(a.shape) + 3 * a.size * np.iscomplexobj(a) > lapack.MAX_WORKSPACE:
         raise ValueError(_TOO_LARGE)
     if not a.size:
         _set_identity(u)
@@ -231,22 +233,22 @@ def _qr_rule(g: Gradients, out: Sequence[Tensor], a: Tensor, *, full: bool) -> T
     of_q, of_r = of_q[..., :k], ops.where(height(of_r) >= 0, of_r, 0)[..., :k, :]
     is_wide = a.shape[-1] > k  # then the columns past k are just `q.T @ a[:, k:]`
     if is_wide:
-        of_q = of_q + a[..., k:] @ swapped(of_r[..., k:])
+        of_q = of_q + a[..., k:] @ adjoint(of_r[..., k:])
     is_lost = _dependent(r)
     of_q, of_square = (
         unless_undefined(of_q, is_lost),
         unless_undefined(of_r[..., :k], swapped(is_lost) & (height(r) >= 0)),
     )
     r = ops.where(is_lost & (height(r) == 0), 1, r)  # no cotangent meets those pivots, but the solver would
-    half = _lower_half(r @ swapped(of_square) - swapped(of_q) @ q)
-    times_r = swapped(of_q + q @ (half + swapped(half)))
-    of_a = swapped(triangular_solve(r, times_r, lower=False, transposed=False, unit=False))
+    half = _lower_half(r @ adjoint(of_square) - adjoint(of_q) @ q)
+    times_r = adjoint(of_q + q @ (half + adjoint(half)))
+    of_a = adjoint(triangular_solve(r, times_r, lower=False, transposed=False, unit=False))
     if is_wide:
         return ops.concatenate(of_a, q @ of_r[..., k:], axis=a.ndim - 1)
-    return total([of_a, _undefined(spare, a)])
+    return total([of_a, through_spare(spare, a)])
 
 
-@opaque(_qr_shapes, _qr_rule, cores=MATRIX, multiple=True)
+@opaque(_qr_shapes, _qr_rule, cores=MATRIX, multiple=True, takes_complex=True)
 def qr(a: np.ndarray, q: np.ndarray, r: np.ndarray) -> None:
     if not a.size:
         _set_identity(q)
@@ -267,6 +269,6 @@ def _any(flags: Tensor) -> Tensor:
     return ops.max(flags, axes=tuple(range(flags.ndim)), keepdims=False)
 
 
-eigh.is_degenerate = eigh_of_transpose.is_degenerate = lambda values, _: _any(_ties(values))
-svd.is_degenerate = lambda u, s, vh: _any(_ties(s) | is_negligible(_row(s), _largest(s)))
+eigh.is_degenerate = eigh_of_transpose.is_degenerate = lambda values, _: _any(ties(values))
+svd.is_degenerate = lambda u, s, vh: _any(ties(s) | is_negligible(as_row(s), largest(s)))
 qr.is_degenerate = lambda q, r: _any(_dependent(r[..., : min(r.shape[-2:]), : min(r.shape[-2:])]))

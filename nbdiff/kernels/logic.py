@@ -4,12 +4,14 @@ import math
 
 import numpy as np
 
+from nbdiff.core.errors import OtherBranch
 from nbdiff.core.op import ops
 from nbdiff.core.protocols import Check
 from nbdiff.core.spec import BOOL, DType, Spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import constant_of
 from nbdiff.kernels.arithmetic import chain
+from nbdiff.kernels.toolkit import complex_math
 from nbdiff.kernels.toolkit.families import Rewrite, elementwise, flat, floating
 from nbdiff.kernels.toolkit.rule_helpers import cast, common_dtype
 from nbdiff.kernels.toolkit.scalar import Number, kernel, like, select
@@ -29,67 +31,80 @@ def _across_signs(ufunc: np.ufunc) -> Rewrite:
     return rewrite
 
 
-@elementwise(np.equal, None, None, commutes=True, rewrite=_across_signs(np.equal))
+@elementwise(np.equal, None, None, commutes=True, rewrite=_across_signs(np.equal), on_pairs=complex_math.equal)
 def equal(x: Number, y: Number) -> bool:
     return x == y
 
 
-@elementwise(np.not_equal, None, None, commutes=True, rewrite=_across_signs(np.not_equal))
+@elementwise(
+    np.not_equal,
+    None,
+    None,
+    commutes=True,
+    rewrite=_across_signs(np.not_equal),
+    on_pairs=lambda z, w: ~complex_math.equal(z, w),
+)
 def not_equal(x: Number, y: Number) -> bool:
     return x != y
 
 
-@elementwise(np.less, None, None, rewrite=_across_signs(np.less))
+@elementwise(np.less, None, None, rewrite=_across_signs(np.less), on_pairs=complex_math.less)
 def less(x: Number, y: Number) -> bool:
     return x < y
 
 
-@elementwise(np.less_equal, None, None, rewrite=_across_signs(np.less_equal))
+@elementwise(np.less_equal, None, None, rewrite=_across_signs(np.less_equal), on_pairs=complex_math.less_equal)
 def less_equal(x: Number, y: Number) -> bool:
     return x <= y
 
 
-@elementwise(np.greater, None, None, rewrite=_across_signs(np.greater))
+@elementwise(np.greater, None, None, rewrite=_across_signs(np.greater), on_pairs=lambda z, w: complex_math.less(w, z))
 def greater(x: Number, y: Number) -> bool:
     return x > y
 
 
-@elementwise(np.greater_equal, None, None, rewrite=_across_signs(np.greater_equal))
+@elementwise(
+    np.greater_equal,
+    None,
+    None,
+    rewrite=_across_signs(np.greater_equal),
+    on_pairs=lambda z, w: complex_math.less_equal(w, z),
+)
 def greater_equal(x: Number, y: Number) -> bool:
     return x >= y
 
 
-@elementwise(np.isnan, None)
+@elementwise(np.isnan, None, on_pairs=complex_math.isnan)
 def isnan(x: Number) -> bool:
     return x != x
 
 
-@elementwise(np.isinf, None)
+@elementwise(np.isinf, None, on_pairs=complex_math.isinf)
 def isinf(x: Number) -> bool:
     return abs(x) == math.inf
 
 
-@elementwise(np.isfinite, None)
+@elementwise(np.isfinite, None, on_pairs=lambda z: isfinite(z.re) & isfinite(z.im))
 def isfinite(x: Number) -> bool:
     return abs(x) < math.inf
 
 
-@elementwise(np.logical_and, None, None)
+@elementwise(np.logical_and, None, None, on_pairs=lambda z, w: ~(z.is_zero() | w.is_zero()))
 def logical_and(x: Number, y: Number) -> bool:
     return (x != 0) & (y != 0)
 
 
-@elementwise(np.logical_or, None, None)
+@elementwise(np.logical_or, None, None, on_pairs=lambda z, w: ~(z.is_zero() & w.is_zero()))
 def logical_or(x: Number, y: Number) -> bool:
     return (x != 0) | (y != 0)
 
 
-@elementwise(np.logical_xor, None, None)
+@elementwise(np.logical_xor, None, None, on_pairs=lambda z, w: z.is_zero() ^ w.is_zero())
 def logical_xor(x: Number, y: Number) -> bool:
     return (x != 0) != (y != 0)
 
 
-@elementwise(np.logical_not, None)
+@elementwise(np.logical_not, None, on_pairs=lambda z: z.is_zero())
 def logical_not(x: Number) -> bool:
     return x == 0
 
@@ -140,24 +155,35 @@ def _rewrite_where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor | None:
     lambda g, out, condition, x, y: where(condition, g, 0),
     lambda g, out, condition, x, y: where(condition, 0, g),
     rewrite=_rewrite_where,
+    on_pairs=complex_math.partwise("where"),
 )
 def where(condition: bool, x: Number, y: Number) -> Number:
     return select(condition, x, y)
 
 
-@elementwise(floating, flat, flat, cost=2)
+@elementwise(floating, flat, flat, cost=2, on_pairs=complex_math.share)
 def share(x: float, y: float) -> float:
     """The slope of `maximum(x, y)` in x: 1, 0, or a half at a tie."""
     return select(x > y, like(x, 1), select(x < y, like(x, 0), select(x == y, like(x, 0.5), like(x, math.nan))))
 
 
-@elementwise(np.maximum, lambda g, out, x, y: chain(g, share(x, y)), lambda g, out, x, y: chain(g, share(y, x)))
+@elementwise(
+    np.maximum,
+    lambda g, out, x, y: chain(g, share(x, y)),
+    lambda g, out, x, y: chain(g, share(y, x)),
+    on_pairs=complex_math.maximum,
+)
 def maximum(x: Number, y: Number) -> Number:
     """The larger of two, or NaN if either is. A tie shares the gradient equally."""
     return select(x != x, x, select(x > y, x, y))
 
 
-@elementwise(np.minimum, lambda g, out, x, y: chain(g, share(y, x)), lambda g, out, x, y: chain(g, share(x, y)))
+@elementwise(
+    np.minimum,
+    lambda g, out, x, y: chain(g, share(y, x)),
+    lambda g, out, x, y: chain(g, share(x, y)),
+    on_pairs=complex_math.minimum,
+)
 def minimum(x: Number, y: Number) -> Number:
     """The smaller of two, or NaN if either is. A tie shares the gradient equally."""
     return select(x != x, x, select(x < y, x, y))
@@ -174,3 +200,21 @@ def minimum(x: Number, y: Number) -> Number:
 def checked_label(label: int, classes: int) -> int:
     """A class label. Unlike an index, it may not count from the end."""
     return label
+
+
+@elementwise(
+    lambda holds: ([BOOL], BOOL),
+    None,
+    check=Check(
+        kernel(lambda holds: holds),
+        "b",
+        OtherBranch,
+        "a Python branch, mask or index differs between the examples of vmap, or from the call that was traced. "
+        "Write it with np.where",
+    ),
+)
+def assumed(holds: bool) -> bool:
+    return holds
+
+
+assumed.must_run = True

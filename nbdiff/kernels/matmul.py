@@ -8,10 +8,11 @@ import numpy as np
 
 from nbdiff.core.op import Gradients, Mask, Plan, ops
 from nbdiff.core.protocols import MatmulOp
-from nbdiff.core.spec import Spec, broadcast_shapes, make_spec
+from nbdiff.core.spec import Spec, broadcast_shapes, make_spec, real_dtype
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import producer
-from nbdiff.kernels.toolkit.rule_helpers import aligned, cast, reshape, swapped, total, unbroadcast
+from nbdiff.kernels.toolkit.families import in_parts
+from nbdiff.kernels.toolkit.rule_helpers import adjoint, aligned, cast, reshape, swapped, total, unbroadcast
 from nbdiff.tuning import LARGE_MATRIX, SHALLOW_PRODUCT
 
 
@@ -42,10 +43,10 @@ class Matmul(MatmulOp):
     def vjp(self, needed: Mask, g: Tensor, out: Tensor, *operands: Tensor) -> Gradients:
         a, b = _as_matrices(*operands)
         g = reshape(g, self.infer(a.spec, b.spec).shape)
-        of_a = unbroadcast(self(g, swapped(b)), a.spec) if needed[0] else None
+        of_a = unbroadcast(self(g, adjoint(b)), a.spec) if needed[0] else None
         if b.ndim == 2:  # shared by the batch: one deep product, and no sum
             a, g = _folded(a), _folded(g)
-        of_b = unbroadcast(self(swapped(a), g), b.spec) if needed[1] else None
+        of_b = unbroadcast(self(adjoint(a), g), b.spec) if needed[1] else None
         return [None if part is None else reshape(part, x.shape) for part, x in zip((of_a, of_b), operands)]
 
     def jvp(self, tangents: Gradients, out: Tensor, *operands: Tensor) -> Tensor | None:
@@ -70,6 +71,10 @@ class Matmul(MatmulOp):
 
     def simplify(self, specialised: bool, *operands: Tensor) -> Tensor | None:
         out = self.infer(*(x.spec for x in operands))
+        if out.is_complex:
+            return self._in_parts(
+                *(cast(x, out.dtype if x.spec.is_complex else real_dtype(out.dtype)) for x in operands)
+            )
         if any(x.dtype != out.dtype for x in operands):
             return self(*(cast(x, out.dtype) for x in operands))
         a, b = _as_matrices(*operands)
@@ -82,6 +87,15 @@ class Matmul(MatmulOp):
         terms = reshape(a, (*a.shape, 1)) * reshape(b, (*b.shape[:-2], 1, k, n))
         combine = ops.max if out.dtype.kind == "b" else ops.sum
         return reshape(combine(terms, axes=(terms.ndim - 2,), keepdims=False), out.shape)
+
+    def _in_parts(self, a: Tensor, b: Tensor) -> Tensor:
+        """Four real products, or two if an operand is real."""
+        if not (a.spec.is_complex and b.spec.is_complex):
+            return ops.pair(
+                *(self(*(part(x) if x.spec.is_complex else x for x in (a, b))) for part in (ops.real, ops.imag))
+            )
+        (p, q), (r, s) = in_parts(a), in_parts(b)
+        return ops.pair(self(p, r) - self(q, s), self(p, s) + self(q, r))
 
     def symmetric_sum(self, x: Tensor, y: Tensor) -> Tensor | None:
         """`a @ b.T + b @ a.T` as one product plus its transpose, if that is what `x + y` is.

@@ -9,7 +9,7 @@ import numpy as np
 from nbdiff.core.op import Gradients, Params
 from nbdiff.core.spec import Shape, Spec, make_spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels.toolkit.families import Opaque
+from nbdiff.kernels.toolkit.opaque import Opaque
 from nbdiff.kernels.toolkit.scalar import kernel
 from nbdiff.runtime.abi import Dispatcher
 

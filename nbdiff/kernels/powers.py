@@ -10,7 +10,7 @@ from nbdiff.core.protocols import Check
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import constant_of
 from nbdiff.kernels.arithmetic import chain, reciprocal, sqrt, square
-from nbdiff.kernels.toolkit import vector_math
+from nbdiff.kernels.toolkit import complex_math, vector_math
 from nbdiff.kernels.toolkit.families import Elementwise, elementwise, floating
 from nbdiff.kernels.toolkit.rule_helpers import cast
 from nbdiff.kernels.toolkit.scalar import Number, kernel, like
@@ -22,14 +22,14 @@ _OWN_OPS: dict[float, Elementwise] = {2: square, 0.5: sqrt, -1: reciprocal}  # N
 
 def small_power(x: Tensor, exponent: float | None) -> Tensor | None:
     """A floating-point power as one cheap op, if the exponent is a multiple of 1 / 2 between -16 and 16."""
-    if exponent is None or exponent not in _SMALL_EXPONENTS:
+    if exponent is None or exponent not in _SMALL_EXPONENTS or (x.spec.is_complex and exponent % 1 and exponent != 0.5):
         return None
     return _OWN_OPS[exponent](x) if exponent in _OWN_OPS else constant_power(x, exponent=exponent)
 
 
 def _rewrite_power(x: Tensor, y: Tensor) -> Tensor | None:
     dtype = power.infer(x.spec, y.spec).dtype
-    return small_power(cast(x, dtype), constant_of(y)) if dtype.kind == "f" else None
+    return small_power(cast(x, dtype), constant_of(y)) if dtype.kind in "fc" and not y.spec.is_complex else None
 
 
 @elementwise(
@@ -39,6 +39,7 @@ def _rewrite_power(x: Tensor, y: Tensor) -> Tensor | None:
     cost=6 * HEAVY,
     rewrite=_rewrite_power,
     check=Check(kernel(lambda x, y: y >= 0), "i", ValueError, "integers to negative integer powers are not allowed"),
+    on_pairs=complex_math.power,
 )
 def power(x: Number, y: Number) -> Number:
     if isinstance(x, (np.float32, float)):
@@ -47,7 +48,7 @@ def power(x: Number, y: Number) -> Number:
 
 
 def _rewrite_lower_power(x: Tensor, y: Tensor, known: Tensor) -> Tensor | None:
-    exponent = constant_of(y)
+    exponent = None if x.spec.is_complex else constant_of(y)
     return constant_power(x, exponent=exponent - 1) if exponent is not None and exponent in _SMALL_EXPONENTS else None
 
 
@@ -58,6 +59,7 @@ def _rewrite_lower_power(x: Tensor, y: Tensor, known: Tensor) -> Tensor | None:
     None,
     cost=HEAVY,
     rewrite=_rewrite_lower_power,
+    on_pairs=complex_math.lower_power,
 )
 def lower_power(x: float, y: float, known: float) -> float:
     """`x**(y - 1)`, given `known = x**y`. That takes only a division, unless `known` has left the normal range."""
@@ -93,3 +95,4 @@ constant_power: Elementwise = Elementwise(
     cost=4,
     rewrite=_multiplied_out,
 )
+constant_power.takes_complex = True

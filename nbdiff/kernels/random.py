@@ -10,7 +10,8 @@ from numba.extending import intrinsic
 
 from nbdiff.core.protocols import Check
 from nbdiff.core.spec import BOOL, INT64, make_spec
-from nbdiff.kernels.toolkit.families import elementwise, opaque
+from nbdiff.kernels.toolkit.families import elementwise
+from nbdiff.kernels.toolkit.opaque import opaque
 from nbdiff.kernels.toolkit.scalar import Bits, Definition, kernel, like, select
 from nbdiff.runtime.abi import BaseContext, Signature, TypingContext
 from nbdiff.tuning import HEAVY

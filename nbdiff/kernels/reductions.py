@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from nbdiff.core.op import ops
-from nbdiff.core.spec import DType, Shape
+from nbdiff.core.spec import DType, Shape, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.arithmetic import add, chain, multiply
 from nbdiff.kernels.logic import maximum, minimum
-from nbdiff.kernels.toolkit.families import Reduction
+from nbdiff.kernels.toolkit.families import Elementwise, Reduction, in_parts
 from nbdiff.kernels.toolkit.rule_helpers import cast, filled, reshape
 
 
@@ -37,14 +37,44 @@ def _product_of_others(x: Tensor) -> Tensor:
     return ops.concatenate(outside * right, outside * left, axis=x.ndim - 1)
 
 
-def _product_rule(vector: Tensor, out: Tensor, x: Tensor, axes: Shape) -> Tensor:
+def _rows(x: Tensor, axes: Shape) -> tuple[Tensor, Shape]:
+    """The elements of each result along the last axis, and the transposition that led there."""
     order = (*(axis for axis in range(x.ndim) if axis not in axes), *axes)
     moved, kept = ops.transpose(x, axes=order), x.ndim - len(axes)
-    others = _product_of_others(reshape(moved, (*moved.shape[:kept], math.prod(moved.shape[kept:]))))
-    return chain(vector, ops.transpose(reshape(others, moved.shape), axes=tuple(map(order.index, range(x.ndim)))))
+    return reshape(moved, (*moved.shape[:kept], math.prod(moved.shape[kept:]))), order
 
 
-sum = Reduction("sum", add.kernel, lambda dtype: dtype.type(0).item(), lambda vector, out, x, axes: vector, wide=True)
-prod = Reduction("prod", multiply.kernel, lambda dtype: dtype.type(1).item(), _product_rule)
-max = Reduction("max", maximum.kernel, lambda dtype: _limit(dtype, False), _extreme_rule)
-min = Reduction("min", minimum.kernel, lambda dtype: _limit(dtype, True), _extreme_rule)
+def _product_rule(vector: Tensor, out: Tensor, x: Tensor, axes: Shape) -> Tensor:
+    rows, order = _rows(x, axes)
+    others = reshape(_product_of_others(rows), tuple(x.shape[axis] for axis in order))
+    return chain(vector, ops.transpose(others, axes=tuple(map(order.index, range(x.ndim)))))
+
+
+def _complex_sum(z: Tensor, axes: Shape) -> Tensor:
+    return ops.pair(*(sum(part, axes=axes, keepdims=False) for part in in_parts(z)))
+
+
+def _complex_product(z: Tensor, axes: Shape) -> Tensor:
+    rows, _ = _rows(z, axes)
+    return ops.cumprod(rows)[..., -1] if rows.size else filled(make_spec(rows.shape[:-1], z.dtype), 1)
+
+
+def _complex_extreme(op: Reduction, z: Tensor, axes: Shape) -> Tensor:
+    """By the real part, and among equal ones by the imaginary part."""
+    re, im = in_parts(z)
+    best = op(ops.where(ops.isnan(im), im, re), axes=axes, keepdims=True)
+    return ops.pair(
+        best, op(ops.where((re == best) | ops.isnan(best), im, op.identity(im.dtype)), axes=axes, keepdims=True)
+    )
+
+
+def _extreme(name: str, op: Elementwise, is_least: bool) -> Reduction:
+    of_complex = lambda z, axes: _complex_extreme(getattr(ops, name), z, axes)
+    return Reduction(name, op.kernel, lambda dtype: _limit(dtype, is_least), _extreme_rule, of_complex)
+
+
+sum = Reduction(
+    "sum", add.kernel, lambda dtype: dtype.type(0).item(), lambda g, out, x, axes: g, _complex_sum, wide=True
+)
+prod = Reduction("prod", multiply.kernel, lambda dtype: dtype.type(1).item(), _product_rule, _complex_product)
+max, min = _extreme("max", maximum, False), _extreme("min", minimum, True)

@@ -20,7 +20,7 @@ from nbdiff.core.op import Gradients, Mask, Op, ops
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor, is_concrete, snapshot
 from nbdiff.kernels import arithmetic, indexing, powers, slicing, transcendental, views
-from nbdiff.kernels.toolkit.rule_helpers import cast, conform
+from nbdiff.kernels.toolkit.rule_helpers import cast, conform, squared_size
 
 Form = TypeVar("Form", bound=Origin)
 _MAX_FACTORS = 4
@@ -120,11 +120,13 @@ def _after_sqrt(result: Tensor, x: Tensor) -> Tensor:
 
 
 def _after_length(result: Tensor, *sides: Tensor) -> Tensor:
-    return set_origin(result, _Root(partial(_sum_of_squares, [_kept(x, result) for x in sides])))
+    return set_origin(
+        result, _Root(partial(_sum_of_squares, [snapshot(x) if x.spec.is_complex else _kept(x, result) for x in sides]))
+    )
 
 
 def _sum_of_squares(sides: Sequence[Tensor]) -> Tensor:
-    return reduce(ops.add, map(ops.square, sides))
+    return reduce(ops.add, map(squared_size, sides))
 
 
 def _product(first: _Root, second: _Root) -> Tensor:
@@ -149,7 +151,8 @@ def _after_square(result: Tensor, x: Tensor, exponent: float = 2) -> Tensor:
 
 
 def _after_power(result: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    return _after_square(result, x, y.payload.item()) if y.spec.weak and is_concrete(y) else result
+    is_known = y.spec.weak and is_concrete(y) and not y.spec.is_complex
+    return _after_square(result, x, y.payload.item()) if is_known else result
 
 
 def _after_multiply(result: Tensor, x: Tensor, y: Tensor) -> Tensor:

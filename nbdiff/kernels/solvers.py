@@ -11,13 +11,14 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from nbdiff.core.op import Gradients, ops
-from nbdiff.core.spec import Spec, make_spec
+from nbdiff.core.spec import Spec, make_spec, real_dtype
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.arithmetic import chain
 from nbdiff.kernels.toolkit import lapack
-from nbdiff.kernels.toolkit.families import Cores, opaque
 from nbdiff.kernels.toolkit.lapack import helper, substitute
-from nbdiff.kernels.toolkit.rule_helpers import cast, reshape, swapped, total
+from nbdiff.kernels.toolkit.opaque import Cores, opaque
+from nbdiff.kernels.toolkit.rule_helpers import adjoint, cast, conj, reshape, swapped, total
+from nbdiff.kernels.toolkit.scalar import kernel, widened
 
 SQUARE: Cores = lambda n: [(n, n)]
 MATRIX: Cores = lambda m, n: [(m, n)]
@@ -68,7 +69,7 @@ def _triangular_rule_a(g: Tensor, x: Tensor, a: Tensor, b: Tensor, lower: bool, 
     return ops.where(is_read, _matrix_gradient(of_b, x, transposed), 0)
 
 
-@opaque(_like_last, _triangular_rule_a, _triangular_rule_b, cores=lambda n, k: [(n, n), (n, k)])
+@opaque(_like_last, _triangular_rule_a, _triangular_rule_b, cores=lambda n, k: [(n, n), (n, k)], holomorphic=True)
 def triangular_solve(a: np.ndarray, b: np.ndarray, x: np.ndarray, lower: int, transposed: int, unit: int) -> None:
     if not unit:
         _require_nonzero_diagonal(a)
@@ -84,7 +85,7 @@ def _factor(a: np.ndarray, factors: np.ndarray, pivots: np.ndarray) -> None:
         lapack.getrf(n, n, factors, n, pivots)
 
 
-@opaque(lambda a: (a, make_spec(a.shape[:1], np.dtype("i4"))), None, cores=SQUARE, multiple=True)
+@opaque(lambda a: (a, make_spec(a.shape[:1], np.dtype("i4"))), None, cores=SQUARE, multiple=True, takes_complex=True)
 def lu_factor(a: np.ndarray, factors: np.ndarray, pivots: np.ndarray) -> None:
     """`a = P @ L @ U`. `factors` holds `U.T` and, above its diagonal, `L.T`. `pivots` count from 1."""
     _factor(a, factors, pivots)
@@ -123,6 +124,7 @@ def _solve_tangent(tangents: Gradients, x: Tensor, *inputs: Tensor, transposed: 
     _solve_rule_b,
     cores=lambda n, k: [(n, n), (n, n), (n,), (n, k)],
     jvp=_solve_tangent,
+    holomorphic=True,
 )
 def lu_solve(
     a: np.ndarray, factors: np.ndarray, pivots: np.ndarray, b: np.ndarray, x: np.ndarray, transposed: int
@@ -139,39 +141,57 @@ def lu_solve(
         _permute(x, pivots, plain)
 
 
+@kernel
+def _phase(x: complex) -> complex:
+    if isinstance(x, complex):
+        return x / abs(x) if x else x
+    return np.sign(x)
+
+
 def _log_determinant_rule(g: Gradients, out: Sequence[Tensor], a: Tensor, *factorization: Tensor) -> Tensor:
     inverse = lu_solve(a, *factorization, identity_for(a), transposed=True)
-    return chain(0 if g[1] is None else _per_matrix(g[1]), inverse)
+    of_phase = ops.pair(0, ops.imag(conj(out[0]) * g[0])) if a.spec.is_complex and g[0] is not None else None
+    of_logarithm = total([g[1], of_phase])
+    return chain(0 if of_logarithm is None else _per_matrix(of_logarithm), conj(inverse))
 
 
 @opaque(
-    lambda *specs: (_scalar(*specs),) * 2,
+    lambda a, *_: (_scalar(a), make_spec((), real_dtype(a.dtype))),
     _log_determinant_rule,
     None,
     None,
     cores=lambda n: [(n, n), (n, n), (n,)],
     multiple=True,
+    takes_complex=True,
 )
 def log_determinant(
     a: np.ndarray, factors: np.ndarray, pivots: np.ndarray, sign: np.ndarray, logarithm: np.ndarray
 ) -> None:
     product, summed = 1.0, 0.0
     for i in range(len(factors)):
-        pivot = np.float64(factors[i, i])
-        product *= np.sign(pivot) if pivots[i] == i + 1 else -np.sign(pivot)
+        pivot = widened(factors[i, i])
+        product *= _phase(pivot) if pivots[i] == i + 1 else -_phase(pivot)
         summed += math.log(abs(pivot))
     sign[()], logarithm[()] = product + 0.0, summed
 
 
-@opaque(_scalar, lambda g, out, a: chain(_per_matrix(g), ops.cofactors(a)), cores=SQUARE)
+@kernel
+def _shifted(x: complex, exponent: int) -> complex:
+    if isinstance(x, complex):
+        return complex(math.ldexp(x.real, exponent), math.ldexp(x.imag, exponent))
+    return math.ldexp(x, exponent)
+
+
+@opaque(_scalar, lambda g, out, a: chain(_per_matrix(g), ops.cofactors(a)), cores=SQUARE, holomorphic=True)
 def determinant(a: np.ndarray, out: np.ndarray) -> None:
     factors, pivots = np.empty_like(a), np.empty(len(a), np.int32)
     _factor(a, factors, pivots)
-    mantissa, exponent = 1.0, 0  # apart, so that only a result out of range overflows
+    mantissa, exponent = widened(a.dtype.type(1)), 0  # apart, so that only a result out of range overflows
     for i in range(len(a)):
-        mantissa, shift = math.frexp(mantissa * (factors[i, i] if pivots[i] == i + 1 else -factors[i, i]))
-        exponent += shift
-    out[()] = math.ldexp(mantissa, exponent) + 0.0
+        mantissa *= factors[i, i] if pivots[i] == i + 1 else -factors[i, i]
+        _, shift = math.frexp(abs(mantissa))
+        mantissa, exponent = _shifted(mantissa, -shift), exponent + shift
+    out[()] = _shifted(mantissa, exponent) + 0.0
 
 
 def _cofactors_rule(g: Tensor, out: Tensor, a: Tensor) -> Tensor:
@@ -182,7 +202,7 @@ def _cofactors_rule(g: Tensor, out: Tensor, a: Tensor) -> Tensor:
     return ops.sum(ops.where(replaced, 0, cofactors(variants)), axes=(len(batch),), keepdims=False)
 
 
-@opaque(_like_last, _cofactors_rule, cores=SQUARE)
+@opaque(_like_last, _cofactors_rule, cores=SQUARE, holomorphic=True)
 def cofactors(a: np.ndarray, out: np.ndarray) -> None:
     """`det(a) * inv(a).T`, with no division by a pivot, so that it is right for a singular matrix too."""
     n = len(a)
@@ -207,12 +227,12 @@ def cofactors(a: np.ndarray, out: np.ndarray) -> None:
 def _pseudo_inverse_rule(g: Tensor, p: Tensor, a: Tensor, value: Tensor) -> Tensor:
     """Golub and Pereyra's formula, in an order that forms no matrix with two long sides."""
     if a.shape[-2] < a.shape[-1]:
-        return swapped(_pseudo_inverse_rule(swapped(g), swapped(p), swapped(a), value))
-    left, right = swapped(g) @ (p @ swapped(p)), swapped(p) @ (p @ swapped(g))
-    return left - a @ (p @ left) + right - right @ (p @ a) - swapped(p) @ (g @ swapped(p))
+        return adjoint(_pseudo_inverse_rule(adjoint(g), adjoint(p), adjoint(a), value))
+    left, right = adjoint(g) @ (p @ adjoint(p)), adjoint(p) @ (p @ adjoint(g))
+    return left - a @ (p @ left) + right - right @ (p @ a) - adjoint(p) @ (g @ adjoint(p))
 
 
-@opaque(_like_last, _pseudo_inverse_rule, None, cores=lambda m, n: [(m, n), (n, m)])
+@opaque(_like_last, _pseudo_inverse_rule, None, cores=lambda m, n: [(m, n), (n, m)], takes_complex=True)
 def pseudo_inverse(a: np.ndarray, value: np.ndarray, out: np.ndarray) -> None:
     """`value`, differentiated as the pseudo-inverse of `a`. The rule of the SVD would fail at equal singular values."""
     lapack.copy(value, out)

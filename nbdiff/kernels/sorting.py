@@ -3,19 +3,29 @@
 import numpy as np
 
 from nbdiff.core.spec import INT64, make_spec
-from nbdiff.kernels.toolkit.families import opaque
+from nbdiff.kernels.toolkit.opaque import opaque
 from nbdiff.kernels.toolkit.scalar import kernel
 
 _SHORT = 8  # runs of this length are sorted by insertion
 
 
 @kernel
-def _precedes(x: float, y: float) -> bool:
+def _is_below(x: float, y: float) -> bool:
     """NumPy's order, with NaN last."""
     return (x < y) | ((y != y) & (x == x))
 
 
-@opaque(lambda x: make_spec(x.shape, INT64), None, cores=lambda n: [(n,)])
+@kernel
+def _precedes(x: complex, y: complex) -> bool:
+    if isinstance(x, (np.complex64, complex)):  # NaN in the real part comes after NaN in the other
+        x_rank, y_rank = 2 * np.isnan(x.real) + np.isnan(x.imag), 2 * np.isnan(y.real) + np.isnan(y.imag)
+        if x_rank != y_rank:
+            return x_rank < y_rank
+        return _is_below(x.real, y.real) or (not _is_below(y.real, x.real) and _is_below(x.imag, y.imag))
+    return _is_below(x, y)
+
+
+@opaque(lambda x: make_spec(x.shape, INT64), None, cores=lambda n: [(n,)], takes_complex=True)
 def argsort(x: np.ndarray, order: np.ndarray) -> None:
     """A stable merge sort. Numba's own takes seconds to compile for each dtype."""
     count = len(x)
@@ -41,7 +51,13 @@ def argsort(x: np.ndarray, order: np.ndarray) -> None:
         width *= 2
 
 
-@opaque(lambda table, values, right: make_spec(values.shape, INT64), None, None, cores=lambda n, k: [(n,), (k,)])
+@opaque(
+    lambda table, values, right: make_spec(values.shape, INT64),
+    None,
+    None,
+    cores=lambda n, k: [(n,), (k,)],
+    takes_complex=True,
+)
 def searchsorted(table: np.ndarray, values: np.ndarray, positions: np.ndarray, right: int) -> None:
     """Where each value would go in a sorted table: before its equals, or after them if `right`."""
     for i in range(len(values)):

@@ -5,7 +5,7 @@ import numpy as np
 from nbdiff.core.op import Gradients
 from nbdiff.core.spec import Shape, Spec, make_spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels.toolkit.families import opaque
+from nbdiff.kernels.toolkit.opaque import opaque
 
 
 def _shape(starts: Spec, indices: Spec, values: Spec, x: Spec, *, columns: int, transposed: bool) -> Spec:
@@ -24,7 +24,7 @@ def _tangent(tangents: Gradients, out: Tensor, *inputs: Tensor, **params: object
     return sparse_product(*inputs[:3], tangents[3], **params)
 
 
-@opaque(_shape, None, None, None, _rule, cores=_cores, jvp=_tangent)
+@opaque(_shape, None, None, None, _rule, cores=_cores, jvp=_tangent, holomorphic=True)
 def sparse_product(
     starts: np.ndarray,
     indices: np.ndarray,

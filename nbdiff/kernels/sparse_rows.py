@@ -3,7 +3,7 @@
 import numpy as np
 
 from nbdiff.core.spec import INT64, Spec, make_spec
-from nbdiff.kernels.toolkit.families import opaque
+from nbdiff.kernels.toolkit.opaque import opaque
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)

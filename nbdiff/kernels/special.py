@@ -1,10 +1,8 @@
 """Special functions besides the error function. Those that call SciPy's routines work in float64, as SciPy does."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
-from numba import types
 
 from nbdiff.core.op import ops
 from nbdiff.core.spec import INT64, DType, Spec
@@ -12,7 +10,7 @@ from nbdiff.kernels.arithmetic import chain, chain_divide, square
 from nbdiff.kernels.toolkit import vector_math
 from nbdiff.kernels.toolkit.families import Promotion, elementwise, floating
 from nbdiff.kernels.toolkit.scalar import kernel, like, select
-from nbdiff.runtime.symbols import cython_function
+from nbdiff.runtime.symbols import special_function
 from nbdiff.tuning import HEAVY, SLOW
 
 # B(2k) / (2k)!, the weights of the Euler-Maclaurin formula.
@@ -20,17 +18,12 @@ _BERNOULLI = 1 / 12, -1 / 720, 1 / 30240, -1 / 1209600, 1 / 47900160, -691 / 130
 _LARGEST_FACTORIAL = 170
 
 
-def _from_scipy(name: str, arity: int = 1) -> Callable[..., float]:
-    """Cython adds a last argument, which is to be 0, and numbers the variants of a function that has several."""
-    return cython_function("scipy.special.cython_special", name, types.float64(*[types.float64] * arity, types.intc))
+_erfinv, _ndtri = special_function("erfinv"), special_function("ndtri")
+gammaln_of, digamma_of, betaln_of = special_function("gammaln"), special_function("psi"), special_function("betaln", 2)
+_i0e, _i1e = special_function("i0e"), special_function("i1e")
 
 
-_erfinv, _ndtri = _from_scipy("__pyx_fuse_0erfinv"), _from_scipy("ndtri")
-_gammaln, _digamma, _betaln = _from_scipy("gammaln"), _from_scipy("__pyx_fuse_1psi"), _from_scipy("betaln", 2)
-_i0e, _i1e = _from_scipy("i0e"), _from_scipy("i1e")
-
-
-def _after_orders(count: int) -> Promotion:
+def after_orders(count: int) -> Promotion:
     """The promotion of a function of some integer orders and then real numbers."""
 
     def promotion(*specs: Spec) -> tuple[list[DType], DType]:
@@ -78,7 +71,7 @@ def ndtri(p: float) -> float:
 
 @elementwise(floating, lambda g, out, x: chain(g, ops.polygamma(0, x)), cost=SLOW)
 def gammaln(x: float) -> float:
-    return _gammaln(x, 0)
+    return gammaln_of(x, 0)
 
 
 @kernel
@@ -98,7 +91,7 @@ def _hurwitz_zeta(s: int, x: float) -> float:
 @kernel
 def _polygamma(n: int, x: float) -> float:
     if n == 0:
-        return _digamma(x, 0)
+        return digamma_of(x, 0)
     if not 0 < n <= _LARGEST_FACTORIAL:
         return math.nan
     scale = 1.0
@@ -114,25 +107,29 @@ def _polygamma(n: int, x: float) -> float:
     return scale * (periodic - sign * _hurwitz_zeta(n + 1, 1 - x))
 
 
-@elementwise(_after_orders(1), None, lambda g, out, n, x: chain(g, ops.polygamma(n + 1, x)), cost=SLOW)
+@elementwise(after_orders(1), None, lambda g, out, n, x: chain(g, ops.polygamma(n + 1, x)), cost=SLOW)
 def polygamma(n: int, x: float) -> float:
     return _polygamma(n, np.float64(x))
 
 
+@kernel
+def polygamma_difference(n: int, x: float, step: float) -> float:
+    """`polygamma(n, x + step) - polygamma(n, x)`, by a series about the midpoint where the two would cancel."""
+    if abs(step) < 1e-3 * x:
+        middle = x + step / 2
+        return step * (_polygamma(n + 1, middle) + step * (step / 24 * _polygamma(n + 3, middle)))
+    return _polygamma(n, x + step) - _polygamma(n, x)
+
+
 @elementwise(
-    _after_orders(1),
+    after_orders(1),
     None,
     lambda g, out, n, x, step: chain(g, ops.polygamma_change(n + 1, x, step)),
     lambda g, out, n, x, step: chain(g, ops.polygamma(n + 1, x + step)),
     cost=2 * SLOW,
 )
 def polygamma_change(n: int, x: float, step: float) -> float:
-    """`polygamma(n, x + step) - polygamma(n, x)`, by a series about the midpoint where the two would cancel."""
-    start, width = np.float64(x), np.float64(step)
-    if abs(width) < 1e-3 * start:
-        middle = start + width / 2
-        return width * (_polygamma(n + 1, middle) + width * (width / 24 * _polygamma(n + 3, middle)))
-    return _polygamma(n, start + width) - _polygamma(n, start)
+    return polygamma_difference(n, np.float64(x), np.float64(step))
 
 
 @elementwise(
@@ -142,7 +139,7 @@ def polygamma_change(n: int, x: float, step: float) -> float:
     cost=3 * SLOW,
 )
 def betaln(a: float, b: float) -> float:
-    return _betaln(a, b, 0)
+    return betaln_of(a, b, 0)
 
 
 @kernel
@@ -157,20 +154,20 @@ def _bessel_by_quadrature(order: int, derivative: int, x: float) -> float:
 
 
 @kernel
-def _bessel_by_expansion(order: int, derivative: int, x: float) -> float:
-    """Hankel's expansion in powers of 1 / x, differentiated term by term."""
+def hankel_expansion(order: float, derivative: int, x: float, sign: int) -> float:
+    """A derivative of `ive` in powers of 1 / x, term by term. With `sign=-1` it is that of `kve`, over pi."""
     total, term = 0.0, 1 / math.sqrt(2 * math.pi * x)
     for k in range(32):
         differentiated = term
         for j in range(derivative):
             differentiated *= -(k + j + 0.5) / x
         total += differentiated
-        term *= ((2 * k + 1) ** 2 - 4 * order) / (8 * (k + 1) * x)
+        term *= sign * ((2 * k + 1) ** 2 - 4 * order * order) / (8 * (k + 1) * x)
     return total
 
 
 @elementwise(
-    _after_orders(2),
+    after_orders(2),
     None,
     None,
     lambda g, out, order, derivative, x: chain(g, ops.scaled_bessel(order, derivative + 1, x)),
@@ -183,5 +180,5 @@ def scaled_bessel(order: int, derivative: int, x: float) -> float:
         return _i1e(x, 0) if order else _i0e(x, 0)
     sign = np.sign(x) if (order + derivative) % 2 else 1.0
     if size > 25:
-        return sign * _bessel_by_expansion(order, derivative, size)
+        return sign * hankel_expansion(order, derivative, size, 1)
     return sign * _bessel_by_quadrature(order, derivative, size)

@@ -2,6 +2,7 @@
 
 from numpy.linalg import LinAlgError
 
+from nbdiff.core.lazy import on_first_use
 from nbdiff.linalg.decompositions import cholesky, eig, eigh, eigvals, eigvalsh, qr, svd, svdvals
 from nbdiff.linalg.norms import matrix_norm, norm, vector_norm
 from nbdiff.linalg.products import cross, diagonal, matmul, matrix_transpose, outer, tensordot, trace, vecdot
@@ -50,4 +51,5 @@ __all__ = [
     "vecdot",
     "vector_norm",
 ]
-__dir__ = __all__.copy
+__all__ += "block_diag expm funm logm polar solve_banded solve_sylvester sqrtm".split()
+__getattr__, __dir__ = on_first_use(__name__, __all__, "structured", "functions"), __all__.copy

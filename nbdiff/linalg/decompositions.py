@@ -4,13 +4,14 @@ from typing import Any
 
 from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor, TensorLike
+from nbdiff.kernels.toolkit.rule_helpers import adjoint
 from nbdiff.linalg.arguments import linalg_function, matrices, squares
-from nbdiff.runtime.abi import EighResult, QRResult, SVDResult
+from nbdiff.runtime.abi import EighResult, EigResult, QRResult, SVDResult
 
 
 @linalg_function
 def cholesky(a: TensorLike, /, *, upper: bool = False) -> Tensor:
-    """The lower factor `L` of `a = L @ L.mT`, or its transpose.
+    """The lower factor `L` of `a = L @ L.mT.conj()`, or its adjoint.
 
     It reads only the lower triangle of `a`, or only the upper one, and the gradient is 0 in the other.
     """
@@ -20,7 +21,7 @@ def cholesky(a: TensorLike, /, *, upper: bool = False) -> Tensor:
 
 @linalg_function
 def eigh(a: TensorLike, UPLO: str = "L") -> EighResult:
-    """The ascending eigenvalues and the eigenvectors of symmetric matrices.
+    """The ascending eigenvalues and the eigenvectors of symmetric or Hermitian matrices.
 
     It reads only the triangle that `UPLO` names, and the gradient is 0 in the other. Where eigenvalues repeat, the
     gradient of a symmetric function of them is right. A derivative through their vectors raises GradientError.
@@ -28,7 +29,7 @@ def eigh(a: TensorLike, UPLO: str = "L") -> EighResult:
     if UPLO.upper() not in ("L", "U"):
         raise ValueError("UPLO argument must be 'L' or 'U'")
     a = squares(a)
-    return EighResult(*(ops.eigh(a) if UPLO.upper() == "L" else ops.eigh_of_transpose(a.mT)))
+    return EighResult(*(ops.eigh(a) if UPLO.upper() == "L" else ops.eigh_of_transpose(adjoint(a))))
 
 
 @linalg_function
@@ -37,14 +38,21 @@ def eigvalsh(a: TensorLike, UPLO: str = "L") -> Any:
     return eigh(a, UPLO).eigenvalues
 
 
-def eig(a: TensorLike, /) -> Any:
-    """Refused, as its results are complex. For symmetric matrices, use `eigh`."""
-    raise TypeError("eig gives complex numbers, which nbdiff does not support. For symmetric matrices, use eigh.")
+@linalg_function
+def eig(a: TensorLike) -> EigResult:
+    """The eigenvalues and the eigenvectors. Both are always complex, as the array API has it.
+
+    A derivative raises GradientError at a defective eigenvalue, and through the vectors of a repeated one.
+    """
+    from nbdiff.kernels.on_demand.eigenvalues import eig
+
+    return EigResult(*eig(squares(a)))
 
 
-def eigvals(a: TensorLike, /) -> Any:
-    """Refused, as its results are complex. For symmetric matrices, use `eigvalsh`."""
-    raise TypeError("eigvals gives complex numbers, which nbdiff does not support. For symmetric ones, use eigvalsh.")
+@linalg_function
+def eigvals(a: TensorLike) -> Any:
+    """The eigenvalues of `eig`."""
+    return eig(a).eigenvalues
 
 
 @linalg_function

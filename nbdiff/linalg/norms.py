@@ -5,6 +5,7 @@ import math
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from nbdiff.core.op import ops
+from nbdiff.core.spec import real_dtype
 from nbdiff.core.tensor import Tensor, TensorLike
 from nbdiff.kernels.toolkit.rule_helpers import cast, reshape
 from nbdiff.linalg.arguments import linalg_function, matrices
@@ -26,7 +27,7 @@ def vector_norm(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False, 
     if ord == -math.inf or (ord == math.inf and x.size):
         return (abs(x).max if ord > 0 else abs(x).min)(axis, keepdims=keepdims)
     if ord in (0, 1, math.inf):
-        return (abs(x) if ord else cast(x != 0, x.dtype)).sum(axis, keepdims=keepdims)
+        return (abs(x) if ord else cast(x != 0, real_dtype(x.dtype))).sum(axis, keepdims=keepdims)
     if not x.size:
         return (abs(x) ** float(ord)).sum(axis, keepdims=keepdims) ** (1 / float(ord))
     leading = ops.stop_gradient(vector_norm(x, axis=axis, keepdims=True, ord=math.copysign(math.inf, ord)))

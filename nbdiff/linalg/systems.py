@@ -9,7 +9,7 @@ from numpy.linalg import LinAlgError
 from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor, TensorLike, operand
 from nbdiff.kernels.solvers import identity_for
-from nbdiff.kernels.toolkit.rule_helpers import broadcast, reshape
+from nbdiff.kernels.toolkit.rule_helpers import adjoint, broadcast, conj, reshape, squared_size
 from nbdiff.linalg.arguments import linalg_function, matrices, squares, system
 from nbdiff.linalg.decompositions import svdvals
 from nbdiff.ops.arguments import tensor
@@ -52,6 +52,7 @@ def solve_triangular(
     if trans not in _TRANSPOSES:
         raise ValueError(f"trans must be one of {list(_TRANSPOSES)}, not {trans!r}")
     a, b, is_vector = system(squares(a), b)
+    a = conj(a) if trans in (2, "C") else a
     x = ops.triangular_solve(a, b, lower=bool(lower), transposed=_TRANSPOSES[trans], unit=bool(unit_diagonal))
     return _as_given(x, is_vector)
 
@@ -68,7 +69,7 @@ def cho_solve(
     factor, lower = c_and_lower
     factor, x, is_vector = system(squares(factor), b)
     for transposed in not lower, bool(lower):
-        x = solve_triangular(factor, x, transposed, lower)
+        x = solve_triangular(factor, x, "C" if transposed else "N", lower)
     return _as_given(x, is_vector)
 
 
@@ -112,13 +113,13 @@ class _PseudoInverse:
         if rtol is not None:  # the derivatives are then those of the inverse of what the cut leaves
             self.kept = _significant(self.s, rtol)
             a = a - _components(a, above_rounding & ~self.kept)
-        self._scaled = vh.mT * ops.where(self.kept, 1 / self.s, 0)[..., None, :]
-        self.matrix = ops.pseudo_inverse(a, self._scaled @ self._u.mT)
+        self._scaled = adjoint(vh) * ops.where(self.kept, 1 / self.s, 0)[..., None, :]
+        self.matrix = ops.pseudo_inverse(a, self._scaled @ adjoint(self._u))
 
     def times(self, b: Tensor) -> Tensor:
         """`matrix @ b`. Its value comes from the factors, which fit far better when `a` is badly conditioned."""
         product = self.matrix @ b
-        return ops.reassigned(self._scaled @ (self._u.mT @ b), product)
+        return ops.reassigned(self._scaled @ (adjoint(self._u) @ b), product)
 
 
 @linalg_function
@@ -145,7 +146,7 @@ def lstsq(a: TensorLike, b: TensorLike, rcond: float | None = None) -> tuple[Ten
     rtol = None if rcond is None else ops.where(rcond < 0, float(np.finfo(a.dtype).eps), rcond)
     inverse = _PseudoInverse(a, rtol)
     x = inverse.times(b)
-    residuals = ops.square(b - a @ x).sum(0) if a.shape[0] > a.shape[1] else operand(np.empty(0, a.dtype))
+    residuals = squared_size(b - a @ x).sum(0) if a.shape[0] > a.shape[1] else operand(np.empty(0, inverse.s.dtype))
     return _as_given(x, is_vector), residuals, inverse.kept.sum(dtype="i4"), inverse.s
 
 

@@ -96,9 +96,8 @@ class _Op(Foreign):
         return [*range(count), *gradients]
 
     def recorded_as(self, plan: Plan, tracked: Mask) -> Plan:
-        """One run gives a scalar result together with its gradient, so that the backward pass has only to scale it."""
-        kernels = self.call.kernels
-        if self.mode != "value" or kernels.ranks[:1] != [0] or not kernels.has_derivative[0]:
+        """One run gives a real scalar together with its gradient, so that the backward pass has only to scale it."""
+        if self.mode != "value" or self.call.kernels.ranks[:1] != [0] or not self.call.results[0].real_floating:
             return plan
         return Plan(self.call.op("gradient", tracked), plan.specs, {})
 

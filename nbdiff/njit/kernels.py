@@ -112,7 +112,7 @@ class Kernels:
             [rank for _, rank in facts["results"]],
         )
         self.layout = optree.tree_structure(self._tree(facts["layout"]))
-        self.has_derivative = [dtype.kind == "f" for dtype in (*self.dtypes, *(kinds[i][0] for i in self.written))]
+        self.has_derivative = [dtype.kind in "fc" for dtype in (*self.dtypes, *(kinds[i][0] for i in self.written))]
 
     def _cached(self, what: object, build: Callable[[], tuple[bytes, bool]]) -> bytes:
         """The key is worked out each time, since an array or a module that the function reads may have changed."""
@@ -204,7 +204,7 @@ class Kernels:
             names = [kind.instance_class.__name__, *kind.fields] if isinstance(kind, types.BaseNamedTuple) else []
             return [names, *map(self._layout, kind)]
         element = kind.dtype if isinstance(kind, types.Array) else kind
-        if kind != types.none and (not is_scalar(element) or isinstance(element, types.Complex)):
+        if kind != types.none and not is_scalar(element):
             raise unsupported(self.origin._replace(what=f"a result of type {kind}"))
         return None if kind == types.none else 0
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -63,6 +63,12 @@ class _FromNumba:
         return from_numba, (self._function,)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
+        return self.writing_to(lambda argument: argument, args, kwargs)
+
+    def writing_to(
+        self, target: Callable[[Any], Any], args: tuple[object, ...], kwargs: Mapping[str, object]
+    ) -> object:
+        """Call it. What it writes to an argument goes to `target(argument)`."""
         if kwargs or self._is_variadic or len(args) != len(self._signature.parameters):
             bound = self._signature.bind(*args, **kwargs)
             bound.apply_defaults()
@@ -78,7 +84,7 @@ class _FromNumba:
         results, count = self._run(kernels, operands), len(kernels.dtypes)
         for position, value in zip(kernels.written, results[count:]):
             name = list(self._signature.parameters)[structure.paths()[position][0]]
-            self._write_back(leaves[position], name, value, is_only_result=not count)
+            self._write_back(target(leaves[position]), name, value, is_only_result=not count)
         return kernels.layout.unflatten(results[:count])
 
     def kernels_for(self, operands: Sequence[Tensor], structure: PyTreeSpec, settings: Hashable = ()) -> Kernels:
@@ -123,14 +129,14 @@ class _FromNumba:
             write(argument, lambda _: value, force=True)
         elif _reaches_caller(argument):
             fill_array(argument, value)
-            if recorder.tracks(value) and is_called_by_user(depth=2):
+            if recorder.tracks(value) and is_called_by_user(depth=3):
                 warn(
                     f"{function} has filled the ndarray `{name}` with differentiated values, and what NumPy alone "
                     "computes from it has no derivative. Make the array with nd.zeros."
                 )
 
 
-_op_for = functools.cache(_FromNumba)  # its native code is never unloaded, so there is nothing to gain by forgetting it
+op_for = functools.cache(_FromNumba)  # its native code is never unloaded, so there is nothing to gain by forgetting it
 
 
 def from_numba(f: Any) -> Callable[..., Any]:
@@ -142,4 +148,4 @@ def from_numba(f: Any) -> Callable[..., Any]:
         return f
     if not is_jitted(f):
         raise TypeError(f"from_numba takes a function decorated with @numba.njit, not {type(f).__name__}")
-    return _op_for(f)
+    return op_for(f)

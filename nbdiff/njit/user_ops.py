@@ -18,7 +18,7 @@ from nbdiff.core.masks import spread
 from nbdiff.core.op import Gradients, Mask, Op, Params, Plan, _registry
 from nbdiff.core.spec import Shape, Spec, make_spec
 from nbdiff.core.tensor import Tensor, is_concrete
-from nbdiff.kernels.toolkit.families import Opaque
+from nbdiff.kernels.toolkit.opaque import Opaque
 from nbdiff.kernels.toolkit.rule_helpers import total
 from nbdiff.njit.fingerprint import Frozen
 from nbdiff.njit.generated import define, numbered

@@ -1,5 +1,6 @@
 """What the functions share: their list, and the reading of arrays, axes and shapes."""
 
+import importlib
 import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,8 +10,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from nbdiff.core.errors import TracingError
 from nbdiff.core.op import ops
-from nbdiff.core.spec import FLOAT64, Shape
-from nbdiff.core.tensor import Tensor, concrete, is_concrete, operand, value_of
+from nbdiff.core.spec import COMPLEX128, FLOAT64, DType, Shape, real_dtype
+from nbdiff.core.tensor import Tensor, TensorLike, concrete, is_concrete, may_assume, operand, value_of
 from nbdiff.kernels.toolkit.families import floating
 from nbdiff.kernels.toolkit.rule_helpers import cast
 
@@ -18,6 +19,15 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Axes = int | tuple[int, ...] | None
 
 functions: dict[str, Callable[..., Any]] = {}  # by NumPy's name, such as "sum" or "linalg.solve"
+
+_ON_FIRST_USE = {"fft": "nbdiff.fft", "special": "nbdiff.special.further"}
+
+
+def counterpart(name: str) -> Callable[..., Any] | None:
+    """Our function for such a name, from a module that may not have been loaded yet."""
+    if name not in functions and (module := _ON_FIRST_USE.get(name.rpartition(".")[0])):
+        importlib.import_module(module)
+    return functions.get(name)
 
 
 def numpy_function(*other_names: str, namespace: str = "") -> Callable[[Function], Function]:
@@ -40,15 +50,20 @@ def tensor(value: Any) -> Tensor:
 
 
 def inexact(value: Any) -> Tensor:
-    """An argument as a Tensor of floats. Integers become float64, as in NumPy's statistics and linear algebra."""
+    """An argument as a Tensor of floats or complex numbers. Integers become float64, as in NumPy's statistics."""
     x = tensor(value)
-    return x if x.spec.real_floating else cast(x, FLOAT64)
+    return x if x.spec.has_derivative else cast(x, FLOAT64)
 
 
 def ufunc_float(value: Any) -> Tensor:
     """An argument in the dtype that a ufunc of real numbers gives it, which for narrow integers is float32."""
     x = operand(value)
-    return cast(x, floating(x.spec)[1])
+    return cast(x, real_dtype(floating(x.spec)[1]))
+
+
+def doubled(*values: TensorLike) -> DType:
+    """float64, or complex128 if any argument is complex."""
+    return COMPLEX128 if any(operand(x, borrow=True).spec.is_complex for x in values) else FLOAT64
 
 
 def unknown_shape(what: str) -> TracingError:
@@ -61,7 +76,7 @@ def unknown_shape(what: str) -> TracingError:
 def shaping(value: Any, what: str) -> np.ndarray:
     """The elements of an argument that decides the shape of a result."""
     x = value_of(tensor(value))
-    if not is_concrete(x):
+    if not is_concrete(x) and (x.spec.has_derivative or not may_assume.get()):
         raise unknown_shape(what)
     return concrete(x, what)
 

@@ -14,6 +14,7 @@ from nbdiff.core.spec import broadcast_shapes
 from nbdiff.core.tensor import Tensor, TensorLike
 from nbdiff.kernels.toolkit.rule_helpers import broadcast
 from nbdiff.ops.arguments import Axes, as_shape, numpy_function, one_axis, shaping, tensor
+from nbdiff.ops.creation import array as new_array
 from nbdiff.ops.creation import asarray
 from nbdiff.ops.searching import along
 from nbdiff.ops.shapes import broadcast_to, concatenate, flip, moveaxis, ravel, reshape
@@ -114,6 +115,23 @@ def delete(arr: TensorLike, obj: Any, axis: int | None = None) -> Tensor:
 
 
 @numpy_function()
+def insert(arr: TensorLike, obj: Any, values: TensorLike, axis: int | None = None) -> Tensor:
+    """A copy with values before some positions along an axis."""
+    (arr, axis), values = (
+        along(arr, axis),
+        new_array(values, tensor(arr).dtype, ndmin=1 if axis is None else np.ndim(arr)),
+    )
+    positions = shaping(obj, "`obj`") if isinstance(obj, Tensor) else obj
+    extent = arr.shape[axis]
+    count = len(np.insert(np.empty(extent), positions, 0)) - extent
+    if count == 1:  # one position takes any number of values
+        values = values if isinstance(positions, slice) or np.ndim(positions) else moveaxis(values, 0, axis)
+        count = values.shape[axis]
+    order = np.insert(np.arange(extent), positions, np.arange(extent, extent + count))
+    return concatenate([arr, broadcast(values, with_extent(arr, axis, count))], axis).take(order, axis)
+
+
+@numpy_function()
 def array_split(ary: TensorLike, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     """Views between the given positions, or that many views of nearly equal length."""
     ary, cuts = tensor(ary), shaping(indices_or_sections, "`indices_or_sections`").tolist()
@@ -148,6 +166,12 @@ def vsplit(ary: TensorLike, indices_or_sections: Any) -> list[Tensor]:
 
 
 @numpy_function()
+def dsplit(ary: TensorLike, indices_or_sections: Any) -> list[Tensor]:
+    """`split` along the third axis."""
+    return split(ary, indices_or_sections, 2)
+
+
+@numpy_function()
 def unstack(x: TensorLike, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     """The views at each position along an axis."""
     return tuple(moveaxis(x, axis, 0))
@@ -163,6 +187,24 @@ def fliplr(m: TensorLike) -> Tensor:
 def flipud(m: TensorLike) -> Tensor:
     """Reverse the first axis."""
     return flip(m, 0)
+
+
+@numpy_function()
+def rot90(m: TensorLike, k: int = 1, axes: tuple[int, int] = (0, 1)) -> Tensor:
+    """Turn by `k` right angles, from the first of two axes towards the second."""
+    m = tensor(m)
+    first, second = normalize_axis_tuple(axes, m.ndim)
+    for _ in range(k % 4):
+        m = flip(m, second).swapaxes(first, second)
+    return m
+
+
+@numpy_function()
+def rollaxis(a: TensorLike, axis: int, start: int = 0) -> Tensor:
+    """Move an axis to just before the one that is now at `start`."""
+    a = tensor(a)
+    axis, start = one_axis(axis, a.ndim), start if start == a.ndim else one_axis(start, a.ndim)
+    return moveaxis(a, axis, start - (axis < start))
 
 
 @numpy_function()

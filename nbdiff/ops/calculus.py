@@ -13,8 +13,8 @@ from numpy.typing import DTypeLike
 from nbdiff.core.op import ops
 from nbdiff.core.spec import FLOAT64, INT64
 from nbdiff.core.tensor import Tensor, TensorLike, operand
-from nbdiff.kernels.toolkit.rule_helpers import broadcast, cast, move_axis
-from nbdiff.ops.arguments import Axes, inexact, numpy_function, one_axis, tensor
+from nbdiff.kernels.toolkit.rule_helpers import broadcast, cast, conj, move_axis
+from nbdiff.ops.arguments import Axes, doubled, inexact, numpy_function, one_axis, tensor
 from nbdiff.ops.assembly import atleast_1d, pad, part, with_extent
 from nbdiff.ops.creation import asarray, full, zeros_like
 from nbdiff.ops.reductions import widened
@@ -148,7 +148,7 @@ def interp(
 
     At a knot the slope is that of the segment to its right, and at the last knot that of the last segment.
     """
-    x, xp, fp = (asarray(a, FLOAT64) for a in (x, xp, fp))
+    x, xp, fp = cast(tensor(x), FLOAT64), cast(tensor(xp), FLOAT64), asarray(fp, doubled(fp))
     if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
         raise ValueError(f"xp and fp must be vectors of one nonzero length, not of shapes {xp.shape} and {fp.shape}")
     if period is not None:
@@ -191,17 +191,17 @@ def correlate(a: TensorLike, v: TensorLike, mode: str = "valid") -> Tensor:
     """
     a, v = _vectors(a, v)
     if len(v) > len(a):
-        return asarray(correlate(v, a, mode)[::-1])
+        return asarray(conj(correlate(v, a, mode)[::-1]))
     margins = {"valid": 0, "same": (len(v) // 2, (len(v) - 1) // 2), "full": len(v) - 1}
     if mode not in margins:
         raise ValueError(f'`mode` must be "valid", "same" or "full", not {mode!r}')
     dtype = np.promote_types(a.dtype, v.dtype)
-    wide = FLOAT64 if dtype.kind == "f" else INT64
-    return cast(ops.correlate(pad(cast(a, wide), margins[mode]), cast(v, wide)), dtype)
+    wide = doubled(a, v) if dtype.kind in "fc" else INT64
+    return cast(ops.correlate(pad(cast(a, wide), margins[mode]), conj(cast(v, wide))), dtype)
 
 
 @numpy_function()
 def convolve(a: TensorLike, v: TensorLike, mode: str = "full") -> Tensor:
     """The discrete convolution of two vectors. `mode` is "full", "same" or "valid". NaN spreads as in `correlate`."""
     longer, shorter = sorted(_vectors(a, v), key=operator.attrgetter("size"), reverse=True)
-    return correlate(longer, shorter[::-1], mode)
+    return correlate(longer, conj(shorter[::-1]), mode)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from nbdiff.core.errors import warn
 from nbdiff.core.op import ops
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import supported
@@ -31,6 +32,8 @@ def asarray(obj: Any, dtype: DTypeLike | None = None, *, device: str | None = No
         return obj if copy is False and not obj.spec.weak else ops.alias(obj)
     if copy is False:
         raise ValueError(f"converting {obj.dtype} to {dtype} needs a copy")
+    if obj.spec.is_complex and dtype.kind not in "cb":
+        warn("Casting complex values to real discards the imaginary part", np.exceptions.ComplexWarning)
     return ops.astype(obj, dtype=dtype)
 
 

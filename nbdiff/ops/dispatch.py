@@ -15,7 +15,7 @@ from nbdiff.core.op import Op, ops
 from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.tensor import Tensor, TensorLike, operand, untracked
 from nbdiff.kernels.toolkit.rule_helpers import cast
-from nbdiff.ops.arguments import functions, tensor
+from nbdiff.ops.arguments import counterpart, functions, tensor
 from nbdiff.ops.indexing import add_at, set_item
 
 Arguments = tuple[Any, ...]
@@ -34,7 +34,7 @@ _UFUNC_METHODS: dict[tuple[np.ufunc, str], str] = {
 }
 _OF_THE_SPEC = {
     *(np.shape, np.ndim, np.size, np.diag_indices_from, np.tril_indices_from, np.triu_indices_from),
-    *(np.iscomplex, np.iscomplexobj, np.isreal, np.isrealobj),
+    *(np.iscomplexobj, np.isrealobj),
 }
 _OF_THE_DTYPE = {np.result_type, np.can_cast}
 # These write to their first argument, which has this name.
@@ -142,12 +142,16 @@ def _stored(result: Any, out: Tensor | None, where: TensorLike = True) -> Any:
     return out
 
 
-def _counterpart(ufunc: np.ufunc) -> Callable[..., Any] | None:
+def of_ufunc(ufunc: np.ufunc) -> Callable[..., Any] | None:
     """Our function for a ufunc of NumPy or SciPy. Anybody else's may share its name and compute something else."""
     name = ufunc.__name__
     if getattr(np, name, None) is ufunc:
         return functions.get(name)
-    return functions.get(f"special.{name}") if getattr(sys.modules.get("scipy.special"), name, None) is ufunc else None
+    return counterpart(f"special.{name}") if is_scipys(ufunc) else None
+
+
+def is_scipys(ufunc: np.ufunc) -> bool:
+    return getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc
 
 
 def _at(ufunc: np.ufunc, target: Tensor, index: Any, values: Any = None) -> None:
@@ -178,7 +182,7 @@ def array_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwar
         if type(x) is not Tensor and takes_precedence(type(x)):
             return NotImplemented
     if method in ("__call__", "outer"):
-        ours = _counterpart(ufunc)
+        ours = of_ufunc(ufunc)
     else:
         ours = functions.get(_UFUNC_METHODS.get((ufunc, method), ""))
     if ours and method == "__call__" and not kwargs:
@@ -200,7 +204,7 @@ def _blank(x: TensorLike) -> Any:
     return np.broadcast_to(np.zeros((), x.dtype), x.shape) if isinstance(x, Tensor) else x
 
 
-def _written(function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+def written(function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
     """The argument that a call changes in place, other than `out`, or None."""
     copies = function is np.nan_to_num and (args[1] if len(args) > 1 else kwargs.get("copy", True))
     if copies or function not in _WRITERS:
@@ -211,12 +215,24 @@ def _written(function: Callable[..., Any], args: Arguments, kwargs: Keywords) ->
 @cache
 def _taking_as_is(function: Callable[..., Any], count: int, *keywords: str) -> Callable[..., Any] | None:
     """Our function, if it reads so many arguments and these keywords just as NumPy's does. Most calls are such."""
-    ours = functions.get(f"{function.__module__}.{function.__name__}".removeprefix("numpy."))
+    ours = counterpart(f"{function.__module__}.{function.__name__}".removeprefix("numpy."))
     if not ours or function in _WRITERS or "out" in (*(_positional(function) or [])[:count], *keywords):
         return None
     args, kwargs = (object(),) * count, dict.fromkeys(keywords, object())
     call = _bound(ours, function, args, kwargs)
     return ours if isinstance(call, partial) and (call.args, call.keywords) == (args, kwargs) else None
+
+
+def by_ours(function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+    """The result of one of NumPy's functions, or NotImplemented if we have none that does the same."""
+    ours = counterpart(f"{function.__module__}.{function.__name__}".removeprefix("numpy."))
+    if "out" in (names := _positional(function) or []):
+        args, kwargs = _named_after(names.index("out"), function, args, kwargs)
+    out, others = kwargs.get("out"), {key: value for key, value in kwargs.items() if key != "out"}
+    if ours and isinstance(out, Tensor | None) and isinstance(written(function, args, kwargs), Tensor | None):
+        if call := _bound(ours, function, args, others):
+            return _stored(call(), out)
+    return NotImplemented
 
 
 def array_function(self: Tensor, function: Callable[..., Any], types: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -228,15 +244,14 @@ def array_function(self: Tensor, function: Callable[..., Any], types: Any, args:
         if id(_NO_VALUE) not in map(id, kwargs.values()):
             return direct(*args, **kwargs)
     name = f"{function.__module__}.{function.__name__}"
-    ours = functions.get(name.removeprefix("numpy."))
+    ours = counterpart(name.removeprefix("numpy."))
     if "out" in (names := _positional(function) or []):
         args, kwargs = _named_after(names.index("out"), function, args, kwargs)
-    out, written = kwargs.get("out"), _written(function, args, kwargs)
-    into_tensor = isinstance(out, Tensor) or isinstance(written, Tensor)
-    into_ndarray = not isinstance(out, Tensor | None) or not isinstance(written, Tensor | None)
-    if ours and not into_ndarray and (current() is not EAGER or into_tensor or function in _OF_THE_DTYPE):
-        if call := _bound(ours, function, args, {key: value for key, value in kwargs.items() if key != "out"}):
-            return _stored(call(), out)
-    if isinstance(written, Tensor):
+    out, target = kwargs.get("out"), written(function, args, kwargs)
+    into_tensor = isinstance(out, Tensor) or isinstance(target, Tensor)
+    if current() is not EAGER or into_tensor or function in _OF_THE_DTYPE:
+        if (result := by_ours(function, args, kwargs)) is not NotImplemented:
+            return result
+    if isinstance(target, Tensor):
         raise TypeError(f"{name} cannot write into a Tensor. Assign with `t[index] = values`.")
     return _in_numpy(_lacking(name, ours, kwargs), function, args, kwargs)

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from nbdiff.core.op import ops, registry
-from nbdiff.core.spec import FLOAT64
 from nbdiff.core.tensor import Tensor, TensorLike, operand
 from nbdiff.kernels.powers import small_power
-from nbdiff.kernels.toolkit.rule_helpers import cast, common_dtype
-from nbdiff.ops.arguments import functions, inexact, numpy_function, tensor, ufunc_float
-from nbdiff.ops.creation import asarray, zeros_like
+from nbdiff.kernels.toolkit.rule_helpers import by_parts, cast, common_dtype
+from nbdiff.ops.arguments import doubled, functions, inexact, numpy_function, tensor, ufunc_float
+from nbdiff.ops.creation import asarray
 from nbdiff.ops.searching import nonzero
 
 functions.update({name: op for name, op in registry.items() if getattr(op, "ufunc", None) is getattr(np, name, op)})
@@ -30,7 +29,7 @@ def power(x: TensorLike, y: Any, /) -> Tensor:
     A Python exponent that is a multiple of 0.5 between -16 and 16 becomes a few multiplications.
     Those are within `abs(y) + 4` ulp wherever the result is a normal number.
     """
-    if type(y) in (int, float) and isinstance(x, Tensor) and x.spec.real_floating:
+    if type(y) in (int, float) and isinstance(x, Tensor) and x.spec.has_derivative:
         if (result := small_power(x, y)) is not None:
             return result
     return ops.power(x, y)
@@ -87,6 +86,8 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
 def round(a: TensorLike, decimals: int = 0) -> Tensor:
     """Round to some decimals, with halves going to the even neighbour."""
     a, scale = tensor(a), 10.0 ** abs(decimals)
+    if a.spec.is_complex:
+        return by_parts(lambda part: round(part, decimals), a)
     if decimals < 0:
         return cast(ops.rint(a / scale) * scale, a.dtype)
     if not a.spec.real_floating:
@@ -102,8 +103,8 @@ def divmod(x: TensorLike, y: TensorLike, /) -> tuple[Tensor, Tensor]:
 
 @numpy_function()
 def float_power(x: TensorLike, y: TensorLike, /) -> Tensor:
-    """`power`, in float64."""
-    return power(cast(tensor(x), FLOAT64), y)
+    """`power`, in double precision."""
+    return power(cast(tensor(x), doubled(x)), y)
 
 
 @numpy_function()
@@ -159,7 +160,9 @@ def nan_to_num(x: TensorLike, copy: bool = True, nan: Any = 0.0, posinf: Any = N
     """Replace NaN and the infinities by finite numbers. What is replaced gets no gradient."""
     x = tensor(x)
     result = asarray(x)
-    if x.spec.real_floating:
+    if x.spec.is_complex:
+        result = by_parts(lambda part: nan_to_num(part, True, nan, posinf, neginf), x)
+    elif x.spec.real_floating:
         largest = float(np.finfo(x.dtype).max)
         replacements = (x != x, nan, 0.0), (isposinf(x), posinf, largest), (isneginf(x), neginf, -largest)
         for found, value, default in replacements:
@@ -206,18 +209,10 @@ def array_equal(a1: TensorLike, a2: TensorLike, equal_nan: bool = False) -> Tens
 
 
 @numpy_function()
-def real(val: TensorLike) -> Tensor:
-    """The array itself, as all tensors are real."""
-    return tensor(val)
-
-
-@numpy_function()
-def imag(val: TensorLike) -> Tensor:
-    """Zeros, as all tensors are real."""
-    return zeros_like(val)
-
-
-@numpy_function("conj")
-def conjugate(x: TensorLike, /) -> Tensor:
-    """A copy, as all tensors are real."""
-    return asarray(x)
+def logaddexp2(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`log2(2**x1 + 2**x2)` without overflow."""
+    x1, x2 = operand(x1), operand(x2)
+    is_first = x1 > x2
+    larger, smaller = ops.where(is_first, x1, x2), ops.where(is_first, x2, x1)
+    gap = ufunc_float(ops.where(ops.isinf(larger) & (x1 == x2), 0, smaller - ufunc_float(larger)))
+    return larger + ops.log1p(ops.exp2(gap)) / math.log(2)

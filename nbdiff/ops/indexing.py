@@ -12,7 +12,7 @@ from nbdiff.core.aliasing import consume, view, view_links, write
 from nbdiff.core.op import Op, ops
 from nbdiff.core.parts import is_small_share
 from nbdiff.core.recorder import current
-from nbdiff.core.spec import INT64, Shape
+from nbdiff.core.spec import BOOL, INT64, Shape
 from nbdiff.core.tensor import Tensor, TensorLike, from_array, is_concrete, literal, operand, snapshot, to_array
 from nbdiff.core.variable import Variable
 from nbdiff.kernels.slicing import WindowIndex
@@ -62,7 +62,7 @@ def _is_mask(entry: Any) -> bool:
 
 
 def true_positions(mask: Tensor) -> list[Tensor]:
-    return [from_array(positions) for positions in np.atleast_1d(shaping(mask, "a mask")).nonzero()]
+    return [from_array(positions) for positions in np.atleast_1d(shaping(cast(mask, BOOL), "a mask")).nonzero()]
 
 
 def _window(entries: Sequence[Any], shape: Shape) -> WindowIndex | None:
@@ -193,7 +193,9 @@ def get_item(x: Tensor, key: Any) -> Tensor:
 
 def _values(value: Any, x: Tensor, ndim: int) -> Tensor:
     values = (
-        from_array(to_array(value, x.dtype)) if type(value) in (int, float, bool) else cast(operand(value), x.dtype)
+        from_array(to_array(value, x.dtype))
+        if type(value) in (int, float, bool, complex)
+        else cast(operand(value), x.dtype)
     )
     spare = values.shape[: max(0, values.ndim - ndim)]
     return reshape(values, values.shape[len(spare) :]) if set(spare) == {1} else snapshot(values)

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from nbdiff.core.spec import BOOL, INT64
 from nbdiff.core.tensor import Tensor, operand, snapshot, value_of
 from nbdiff.core.variable import Variable
 from nbdiff.kernels.toolkit.rule_helpers import cast
-from nbdiff.ops import dispatch, elementwise, indexing, searching, shapes, sparse, standard
+from nbdiff.ops import complex_parts, dispatch, elementwise, indexing, searching, shapes, sparse, standard
 from nbdiff.ops.arguments import functions
 
 _ARITHMETIC = {
@@ -31,13 +31,13 @@ _COMPARISONS = {
 }
 _COUNTING = ops.add, ops.subtract, ops.multiply, ops.negative
 _UNARY = {"neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert"}
-_METHODS = """all any argmax argmin argsort astype clip conj conjugate cumprod cumsum diagonal dot max mean min nonzero
-prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var""".split()
+_METHODS = """all any argmax argmin argpartition argsort astype clip conj conjugate cumprod cumsum diagonal dot max
+mean min nonzero prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var""".split()
 
 
 def _like_python(op: Callable[..., Tensor], *operands: Any) -> Tensor:
     """An operator on Python scalars, traced or not, gives a Python scalar, and counts with bools."""
-    if not all(x.spec.weak if isinstance(x, Tensor) else type(x) in (int, float, bool) for x in operands):
+    if not all(x.spec.weak if isinstance(x, Tensor) else type(x) in (int, float, bool, complex) for x in operands):
         return op(*operands)
     if op in _COUNTING:
         operands = tuple(ops.weaken(cast(x, INT64)) if x.dtype == BOOL else x for x in map(operand, operands))
@@ -89,7 +89,7 @@ def _in_place(op: Op, out_of_place: Callable[[Tensor, Any], Any]) -> Callable[[T
         result = op.plan(op.admit((self, other := _kept(other))), {}).results[0]
         if result.shape != self.shape:
             raise ValueError(f"an in-place operation cannot change shape {self.shape} to {result.shape}")
-        if "biuf".index(result.dtype.kind) > "biuf".index(self.dtype.kind):
+        if "biufc".index(result.dtype.kind) > "biufc".index(self.dtype.kind):
             raise TypeError(f"cannot cast the {result.dtype} result of an in-place {op.name} to {self.dtype}")
         reuses = op.elementwise and op is not ops.power
         write(self, lambda old: cast(consume(op, old, other) if reuses else out_of_place(old, other), self.dtype))
@@ -131,6 +131,14 @@ def _flat(self: Tensor) -> Tensor:
     return flat
 
 
+def _part(take: Callable[[Tensor], Tensor]) -> property:
+    return property(take, lambda self, value: indexing.set_item(take(self), ..., value) if self.ndim else _no_part())
+
+
+def _no_part() -> NoReturn:
+    raise AttributeError("the parts of a scalar cannot be assigned")
+
+
 def attach() -> None:
     members: dict[str, Any] = {name: functions[name] for name in _METHODS}
     members |= {f"__{name}__": _binary(getattr(ops, op)) for name, op in (_ARITHMETIC | _COMPARISONS).items()}
@@ -163,8 +171,8 @@ def attach() -> None:
         "sort": _sort,
         "flatten": lambda self, order="C": shapes.reshape(self, self.size, order, copy=True),
         "flat": property(_flat),
-        "real": property(elementwise.real),
-        "imag": property(elementwise.imag),
+        "real": _part(complex_parts.real),
+        "imag": _part(complex_parts.imag),
         "itemsize": property(lambda self: self.dtype.itemsize),
         "nbytes": property(lambda self: self.spec.nbytes),
         "T": property(shapes.transpose),

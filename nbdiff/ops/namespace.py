@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import nbdiff.ops
-from nbdiff.ops import methods, standard
+from nbdiff.ops import joiners, methods, standard
 from nbdiff.ops.arguments import functions
 
 for _module in pkgutil.iter_modules(nbdiff.ops.__path__):
@@ -15,8 +15,7 @@ for _module in pkgutil.iter_modules(nbdiff.ops.__path__):
 methods.attach()
 
 _CONSTANTS = [*standard.DTYPES, "e", "inf", "nan", "newaxis", "pi"]
-_REFUSED = ["complex64", "complex128"]  # generic code compares dtypes with these; making such a tensor raises
-public: dict[str, Any] = {name: getattr(np, name) for name in _CONSTANTS + _REFUSED}
+public: dict[str, Any] = {name: getattr(np, name) for name in _CONSTANTS} | {"r_": joiners.r_, "c_": joiners.c_}
 public |= {name: function for name, function in functions.items() if "." not in name}
 public |= {"__array_api_version__": standard.VERSIONS[-1], "__array_namespace_info__": standard.Info}
 # What users of JAX, PyTorch and TensorFlow look for, and what it is called here.
@@ -30,8 +29,6 @@ _ELSEWHERE = {
 
 def missing(name: str) -> Any:
     """The `__getattr__` of the package, which explains a familiar name that it lacks."""
-    if name == "fft":
-        raise AttributeError("nbdiff has no fft, as it does not compute with complex numbers")
     hint = f". NumPy's {name} takes tensors that need no gradient" if callable(vars(np).get(name)) else ""
     hint = f". See nd.{_ELSEWHERE[name]}" if name in _ELSEWHERE else hint
     raise AttributeError(f"module 'nbdiff' has no attribute {name!r}{hint}")

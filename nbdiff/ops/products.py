@@ -7,6 +7,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor, TensorLike
+from nbdiff.kernels.toolkit.rule_helpers import conj
 from nbdiff.ops import sparse
 from nbdiff.ops.arguments import numpy_function, tensor
 from nbdiff.ops.shapes import moveaxis, ravel, stack, transpose
@@ -58,8 +59,8 @@ def inner(a: TensorLike, b: TensorLike, /) -> Tensor:
 
 @numpy_function()
 def vdot(a: TensorLike, b: TensorLike, /) -> Tensor:
-    """The dot product of the flattened arrays."""
-    return ops.matmul(ravel(a), ravel(b))
+    """The dot product of the flattened arrays, with the first conjugated."""
+    return ops.matmul(conj(ravel(a)), ravel(b))
 
 
 @numpy_function()
@@ -70,11 +71,11 @@ def outer(a: TensorLike, b: TensorLike) -> Tensor:
 
 @numpy_function()
 def vecdot(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
-    """Dot products along one axis. The other axes broadcast."""
+    """Dot products along one axis, with the first conjugated. The other axes broadcast."""
     x1, x2 = moveaxis(x1, axis, -1), moveaxis(x2, axis, -1)
     if x1.shape[-1] != x2.shape[-1]:
         raise ValueError(f"vecdot: the vectors have lengths {x1.shape[-1]} and {x2.shape[-1]}")
-    products = x1 * x2
+    products = conj(x1) * x2
     return products.sum(-1, products.dtype)
 
 
@@ -86,8 +87,8 @@ def matvec(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 
 @numpy_function()
 def vecmat(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """Vectors times matrices, over broadcast batches."""
-    return ops.matmul(tensor(x1)[..., None, :], x2).squeeze(-2)
+    """Conjugated vectors times matrices, over broadcast batches."""
+    return ops.matmul(conj(tensor(x1))[..., None, :], x2).squeeze(-2)
 
 
 @numpy_function()

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from nbdiff.core.op import Op, ops
 from nbdiff.core.spec import BOOL, FLOAT64, INT64, Shape, supported
 from nbdiff.core.tensor import Tensor, TensorLike, operand
-from nbdiff.kernels.toolkit.rule_helpers import broadcast, cast, reshape
+from nbdiff.kernels.toolkit.rule_helpers import broadcast, cast, reshape, squared_size
 from nbdiff.ops.arguments import Axes, all_axes, inexact, numpy_function, one_axis, tensor
 from nbdiff.ops.scaling import sum_of_squares
 
@@ -20,7 +20,7 @@ def widened(a: Tensor, dtype: DTypeLike | None) -> Tensor:
     """An array in the dtype that NumPy gives its sum or product."""
     if dtype is not None:
         return cast(a, supported(dtype))
-    return a if a.spec.real_floating else cast(a, np.dtype("u8") if a.dtype.kind == "u" else INT64)
+    return a if a.spec.has_derivative else cast(a, np.dtype("u8") if a.dtype.kind == "u" else INT64)
 
 
 def _selected(op: Any, a: Tensor, where: Any) -> Tensor:
@@ -32,7 +32,7 @@ def _accumulate(
     op: Op, a: TensorLike, axis: Axes, dtype: DTypeLike | None, keepdims: bool, where: TensorLike = True
 ) -> Tensor:
     a = a if type(a) is Tensor else operand(a, borrow=True)
-    if dtype is not None or not a.spec.real_floating:
+    if dtype is not None or not a.spec.has_derivative:
         if dtype is None and where is True and a.dtype.kind in "bi":  # widened on the way, with no copy
             return op(a, axes=all_axes(axis, a.ndim), keepdims=bool(keepdims), dtype=INT64)
         a = widened(a, dtype)
@@ -136,7 +136,7 @@ def mean(
     """The arithmetic mean over some axes."""
     a = operand(a, borrow=True)
     total = sum(
-        a, axis, FLOAT64 if dtype is None and not a.spec.real_floating else dtype, keepdims=keepdims, where=where
+        a, axis, FLOAT64 if dtype is None and not a.spec.has_derivative else dtype, keepdims=keepdims, where=where
     )
     if where is True:
         return cast(total / float(_count(a, axis)), total.dtype)
@@ -155,7 +155,7 @@ def var(
 ) -> Tensor:
     """The variance over some axes. The first element is subtracted first, so that a constant gives exactly 0."""
     deviations, axes, freedom = _centred(a, axis, dtype, ddof, correction)
-    return sum(ops.square(deviations), axes, keepdims=keepdims) / freedom
+    return sum(squared_size(deviations), axes, keepdims=keepdims) / freedom
 
 
 def _centred(

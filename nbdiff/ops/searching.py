@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +58,22 @@ def sort(
 
 
 @numpy_function()
+def argpartition(a: TensorLike, kth: int | Sequence[int], axis: int | None = -1, kind: str = "introselect") -> Tensor:
+    """The positions that `partition` takes its elements from."""
+    a, axis = along(a, axis)
+    if not all(-a.shape[axis] <= operator.index(k) < a.shape[axis] for k in np.ravel(kth)) and a.size:
+        raise ValueError(f"kth={kth} is out of bounds for an axis of size {a.shape[axis]}")
+    return argsort(a, axis)
+
+
+@numpy_function()
+def partition(a: TensorLike, kth: int | Sequence[int], axis: int | None = -1, kind: str = "introselect") -> Tensor:
+    """A copy with element `kth` where sorting would put it, and none larger before it. In fact, all are sorted."""
+    a, axis = along(a, axis)
+    return take_along_axis(a, argpartition(a, kth, axis), axis)
+
+
+@numpy_function()
 def searchsorted(a: TensorLike, v: TensorLike, side: str = "left", sorter: TensorLike | None = None) -> Tensor:
     """Where each of `v` would go in the sorted vector `a`."""
     a, v = tensor(a), tensor(v)
@@ -91,13 +109,13 @@ def nonzero(a: TensorLike) -> tuple[Tensor, ...]:
 @numpy_function()
 def flatnonzero(a: TensorLike) -> Tensor:
     """The positions of the nonzero elements in the flattened array. It cannot be traced."""
-    return from_array(np.flatnonzero(shaping(a, "a mask")))
+    return from_array(np.flatnonzero(shaping(tensor(a) != 0, "a mask")))
 
 
 @numpy_function()
 def argwhere(a: TensorLike) -> Tensor:
     """The positions of the nonzero elements, one row each. It cannot be traced."""
-    return from_array(np.argwhere(shaping(a, "a mask")))
+    return from_array(np.argwhere(shaping(tensor(a) != 0, "a mask")))
 
 
 class UniqueAll(NamedTuple):

@@ -13,7 +13,7 @@ from nbdiff.ops.arguments import as_shape, check_device, numpy_function, tensor
 
 VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 DLPACK_CPU = (1, 0)
-DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float32 float64".split()
+DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float32 float64 complex64 complex128".split()
 
 
 class Info:
@@ -30,7 +30,6 @@ class Info:
         return ("cpu",)
 
     def default_dtypes(self, *, device: str | None = None) -> dict[str, Any]:
-        """The complex dtype is there because the standard requires the key. Making such a tensor raises."""
         check_device(device)
         names = {"real floating": "f8", "complex floating": "c16", "integral": "i8", "indexing": "i8"}
         return {kind: np.dtype(name) for kind, name in names.items()}

@@ -11,11 +11,11 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from nbdiff.core.op import ops
-from nbdiff.core.spec import FLOAT64, INT64
+from nbdiff.core.spec import FLOAT64, INT64, real_dtype
 from nbdiff.core.tensor import Tensor, TensorLike, is_concrete, operand
-from nbdiff.kernels.toolkit.rule_helpers import broadcast, cast, move_axis
+from nbdiff.kernels.toolkit.rule_helpers import broadcast, by_parts, cast, conj, move_axis, squared_size
 from nbdiff.ops import reductions
-from nbdiff.ops.arguments import Axes, all_axes, inexact, numpy_function, shaping, tensor
+from nbdiff.ops.arguments import Axes, all_axes, doubled, inexact, numpy_function, shaping, tensor
 from nbdiff.ops.assembly import atleast_2d
 from nbdiff.ops.creation import asarray, full, zeros
 from nbdiff.ops.indexing import index_array
@@ -81,6 +81,8 @@ def median(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tenso
 def quantile(a: TensorLike, q: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Quantiles by NumPy's default method, "linear". A traced `q` outside [0, 1] gives NaN."""
     samples, q = _ordered(a, axis, keepdims), operand(q)
+    if samples.spec.is_complex:
+        raise TypeError("quantiles need real numbers, not complex ones")
     if is_concrete(q) and not ((q.payload >= 0) & (q.payload <= 1)).all():
         raise ValueError("Quantiles must be in the range [0, 1]")
     dtype = samples.dtype if q.spec.weak else np.promote_types(samples.dtype, q.dtype)
@@ -110,19 +112,20 @@ def cov(
     dtype: DTypeLike | None = None,
 ) -> Tensor:
     """The covariance matrix of variables in rows, or in columns unless `rowvar`. Weights must not be negative."""
-    tables = [asarray(x, FLOAT64 if dtype is None else dtype) for x in (m, y) if x is not None]
+    given = [x for x in (m, y) if x is not None]
+    tables = [asarray(x, doubled(*given) if dtype is None else dtype) for x in given]
     if any(x.ndim > 2 for x in tables):
         raise ValueError("cov takes arrays of at most 2 dimensions")
     data = concatenate([atleast_2d(x if rowvar else x.T) for x in tables])
     if any(w is not None and tensor(w).shape != data.shape[1:] for w in (fweights, aweights)):
         raise ValueError(f"cov needs one weight for each of {data.shape[1]} observations")
     ddof = int(not bias) if ddof is None else ddof
-    counts, trust = (asarray(1 if w is None else w, data.dtype) for w in (fweights, aweights))
+    counts, trust = (asarray(1 if w is None else w, real_dtype(data.dtype)) for w in (fweights, aweights))
     weights = broadcast(counts * trust, data.shape[1:])
     total = weights.sum()
     centred = data - (data * weights).sum(1, keepdims=True) / total
     freedom = total - ddof * (weights * trust).sum() / total
-    return ((centred * weights) @ centred.T / ops.maximum(freedom, 0)).squeeze()
+    return ((centred * weights) @ conj(centred.T) / ops.maximum(freedom, 0)).squeeze()
 
 
 @numpy_function()
@@ -133,8 +136,8 @@ def corrcoef(
     covariance = cov(x, y, rowvar, dtype=dtype)
     if not covariance.ndim:
         return covariance / covariance
-    deviations = ops.sqrt(covariance.diagonal())
-    return (covariance / deviations[:, None] / deviations).clip(-1, 1)
+    deviations = ops.sqrt(covariance.diagonal().real)
+    return by_parts(lambda part: (part / deviations[:, None] / deviations).clip(-1, 1), covariance)
 
 
 @numpy_function()
@@ -153,7 +156,7 @@ def bincount(x: TensorLike, /, weights: TensorLike | None = None, minlength: int
         if values.min(initial=0) < 0:
             raise ValueError("bincount cannot count negative integers")
         minlength = max(minlength, int(values.max()) + 1 if values.size else 0)
-    amounts = full(x.shape, 1) if weights is None else asarray(weights, FLOAT64)
+    amounts = full(x.shape, 1) if weights is None else cast(tensor(weights), FLOAT64)
     if amounts.shape != x.shape:
         raise ValueError(f"weights of shape {amounts.shape} do not fit values of shape {x.shape}")
     return ops.scatter_add(zeros(minlength, amounts.dtype), amounts, ops.checked_label(x, minlength), axis=0)
@@ -179,7 +182,7 @@ def nanvar(
 ) -> Tensor:
     """The variance of the elements that are not NaN. The largest is subtracted first, so a constant gives exactly 0."""
     deviations, freedom = _nan_centred(a, axis, dtype, ddof, keepdims)
-    return ops.square(deviations).sum(axis, keepdims=keepdims) / freedom
+    return squared_size(deviations).sum(axis, keepdims=keepdims) / freedom
 
 
 def _nan_centred(
@@ -190,7 +193,7 @@ def _nan_centred(
     present = a == a
     if a.size:
         a = a - ops.stop_gradient(nanmax(a, axis, keepdims=True))
-    freedom = present.sum(axis, a.dtype, keepdims=keepdims) - ddof
+    freedom = present.sum(axis, real_dtype(a.dtype), keepdims=keepdims) - ddof
     deviations = ops.where(present, a - a.mean(axis, keepdims=True, where=present), 0)
     return deviations, ops.where(freedom > 0, freedom, math.nan)
 
@@ -207,7 +210,7 @@ def nanstd(
 
 def _nan_extreme(extreme: Callable[..., Tensor], worst: float, a: TensorLike, axis: Axes, keepdims: bool) -> Tensor:
     a = tensor(a)
-    if not a.spec.real_floating:
+    if not a.spec.has_derivative:
         return extreme(a, axis, keepdims=keepdims)
     found = extreme(ops.where(a == a, a, worst), axis, keepdims=keepdims)
     return ops.where((a == a).any(axis, keepdims=keepdims), found, math.nan)

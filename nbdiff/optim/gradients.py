@@ -12,7 +12,7 @@ from nbdiff.core.op import ops
 from nbdiff.core.spec import FLOAT32, FLOAT64
 from nbdiff.core.tensor import Tensor, literal, operand
 from nbdiff.core.variable import Variable, label_of
-from nbdiff.kernels.toolkit.rule_helpers import cast, zeros
+from nbdiff.kernels.toolkit.rule_helpers import by_parts, cast, zeros
 from nbdiff.transforms.update import InPlace
 
 _HUGE, _SHRINK = 2.0**450, 2.0**-600  # an element above the first is multiplied by the second before it is squared
@@ -100,6 +100,8 @@ def _converted(gradient: Any, variable: Variable) -> Tensor | SparseGradient:
     if not isinstance(gradient, IndexedSlices):
         gradient = operand(gradient, borrow=True)
     check_shape(gradient, variable)
+    if gradient.dtype.kind == "c" and not variable.spec.is_complex:
+        raise TypeError(f"cannot apply a complex gradient to {label_of(variable)} of dtype {variable.dtype}")
     return SparseGradient(gradient) if isinstance(gradient, IndexedSlices) else gradient
 
 
@@ -108,7 +110,7 @@ def _add_squares(x: Tensor, ordinary: Tensor, huge: Tensor) -> tuple[Tensor, Ten
     def total(terms: Tensor) -> Tensor:
         return ops.sum(ops.square(terms), axes=tuple(range(x.ndim)), keepdims=False)
 
-    wide = cast(x, FLOAT64)
+    wide = cast(abs(x) if x.spec.is_complex else x, FLOAT64)
     if x.dtype == FLOAT32:  # its squares are far from the limits of float64
         return ordinary + total(wide), huge
     is_huge = ops.absolute(wide) > _HUGE
@@ -131,4 +133,4 @@ def over_norm(length: Tensor, ordinary: Tensor, huge: Tensor) -> Tensor:
 
 def scaled(x: Tensor, factor: Tensor) -> Tensor:
     """A product in float64, since the factor may be out of float32's range."""
-    return cast(cast(x, FLOAT64) * factor, x.dtype)
+    return by_parts(lambda part: cast(cast(part, FLOAT64) * factor, part.dtype), x)

@@ -11,7 +11,7 @@ from nbdiff.core.recorder import Recorder, current
 from nbdiff.core.spec import FLOAT64
 from nbdiff.core.tensor import Tensor, literal, value_of
 from nbdiff.core.variable import Variable
-from nbdiff.kernels.toolkit.rule_helpers import cast
+from nbdiff.kernels.toolkit.rule_helpers import by_parts, cast
 from nbdiff.optim.base import LearningRate, Optimizer
 from nbdiff.optim.gradients import (
     Pair,
@@ -41,7 +41,7 @@ class _Statistics(Recorder):
             return loss_fn()
 
     def write(self, variable: Variable, value: Tensor) -> Tensor:
-        if not variable.trainable and variable.spec.real_floating and id(variable) not in self.before:
+        if not variable.trainable and variable.spec.has_derivative and id(variable) not in self.before:
             self.before[id(variable)] = variable, self.parent.read(variable)
         return self.parent.write(variable, value)
 
@@ -69,13 +69,13 @@ def _step_size(rho: Tensor, ordinary: Tensor, huge: Tensor) -> Sequence[Tensor]:
 
 @InPlace
 def _weighted(weight: Tensor, gradient: Tensor) -> Sequence[Tensor]:
-    return [cast(weight, FLOAT64) * gradient]
+    return [by_parts(lambda w, g: cast(w, FLOAT64) * g, weight, gradient)]
 
 
 @InPlace
 def _moved(weight: Tensor, gradient: Tensor, size: Tensor, *, adaptive: bool) -> Sequence[Tensor]:
     if adaptive:
-        return [weight + cast(cast(weight, FLOAT64) * gradient * size, weight.dtype) * weight]
+        return [by_parts(lambda w, g: w + cast(cast(w, FLOAT64) * g * size, w.dtype) * w, weight, gradient)]
     return [weight + cast(scaled(gradient, size), weight.dtype)]
 
 

@@ -75,10 +75,18 @@ def update(*inputs: Tensor, recipe: Recipe) -> Sequence[Tensor]:
     count = [state.pop(STEP) + 1] if STEP in state else []
     if count:
         keywords[STEP] = ops.weaken(count[0])
-    gradient = _clipped(gradient, weight.dtype, recipe.clips, shared.limit, sums)
-    move, *slots = _run_rule(recipe.rule, gradient, state, keywords)
-    moved = weight * (1 - rate * decay) - move
-    new = [cast(after, before.dtype) for after, before in zip((moved, *slots, *count), old)]
+
+    def step(weight: Tensor, gradient: Tensor, *slots: Tensor) -> list[Tensor]:
+        gradient = _clipped(gradient, weight.dtype, recipe.clips, shared.limit, sums)
+        move, *moved = _run_rule(recipe.rule, gradient, dict(zip(state, slots)), keywords)
+        return [weight * (1 - rate * decay) - move, *moved]
+
+    arrays = weight, gradient, *state.values()
+    if weight.spec.is_complex:  # as in PyTorch, its two parts are two weights
+        updated = list(map(ops.pair, *(step(*(getattr(x, part) for x in arrays)) for part in ("real", "imag"))))
+    else:
+        updated = step(*arrays)
+    new = [cast(after, before.dtype) for after, before in zip((*updated, *count), old)]
     return [ops.where(shared.is_finite, after, before) for after, before in zip(new, old)] if recipe.skips else new
 
 

@@ -60,7 +60,7 @@ try:
     from numba.np.numpy_support import as_dtype
     from numba.np.ufunc.dufunc import DUFunc
     from numpy._core._multiarray_umath import _ARRAY_API  # type: ignore[import-not-found, unused-ignore]
-    from numpy.linalg._linalg import EighResult, QRResult, SlogdetResult, SVDResult
+    from numpy.linalg._linalg import EighResult, EigResult, QRResult, SlogdetResult, SVDResult
     from optree.registry import _NODETYPE_REGISTRY as OPTREE_REGISTRY
 
     llvm_lock = llvm.ffi.lib._lock._lock
@@ -73,6 +73,7 @@ __all__ = [
     "CPUDispatcher",
     "DUFunc",
     "Dispatcher",
+    "EigResult",
     "EighResult",
     "Lower",
     "NumbaError",

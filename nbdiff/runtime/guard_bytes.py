@@ -55,7 +55,7 @@ def bind(
         _PROGRAM(library["program"])(table.ctypes.data, words.ctypes.data, scratch.ctypes.data, status.ctypes.data)
         values = [array.copy() for array in arrays]
         for array in arrays:
-            array.view(f"i{array.itemsize}")[...] = -1
+            array[..., None].view("i1")[...] = -1
         for offset, size in temporaries:
             scratch[offset : offset + size] = 255
         if any((memory != 255).any() for memory in (*memories[:-1], scratch)):

@@ -2,7 +2,9 @@
 
 import ctypes
 import importlib
+import re
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -12,14 +14,22 @@ from numba.extending import get_cython_function_address, intrinsic
 
 from nbdiff.runtime.abi import BaseContext, Signature, TypingContext, cgutils
 
-_CYTHON = "cython:"
+_CYTHON, _SPECIAL = "cython:", "scipy.special.cython_special"
+
+
+def _of_doubles(exporter: ModuleType, name: str) -> str:
+    """Cython numbers the variants of a function that has several, and SciPy may change the order."""
+    variants = (x for x in exporter.__pyx_capi__ if re.fullmatch(rf"(__pyx_fuse_[\d_]+)?{name}", x))
+    return next(x for x in variants if re.search(r'"double \((double, )+int ', repr(exporter.__pyx_capi__[x])))
 
 
 def address_of(symbol: str) -> int | None:
     if symbol.startswith(_CYTHON):
         _, module, name = symbol.split(":")
         exporter = importlib.import_module(module)
-        return exporter.address(name) if module.startswith("nbdiff.") else get_cython_function_address(module, name)
+        if module.startswith("nbdiff."):
+            return exporter.address(name)
+        return get_cython_function_address(module, _of_doubles(exporter, name) if module == _SPECIAL else name)
     return llvm.address_of_symbol(symbol) or ctypes.cast(getattr(ctypes.pythonapi, symbol, 0), ctypes.c_void_p).value
 
 
@@ -47,3 +57,8 @@ def cython_function(module: str, name: str, signature: Signature) -> Callable[..
 
     define.__name__ = name
     return intrinsic(define)
+
+
+def special_function(name: str, arity: int = 1) -> Callable[..., float]:
+    """One of `scipy.special`, in float64. Cython adds a last argument, which is to be 0."""
+    return cython_function(_SPECIAL, name, types.float64(*[types.float64] * arity, types.intc))

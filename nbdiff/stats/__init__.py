@@ -1,9 +1,31 @@
-"""Log-densities with SciPy's names and arguments.
+"""Distributions with SciPy's names and arguments. Calling one with its parameters gives a frozen one.
 
-Outside the support, the value is `-inf` and the gradient 0. For an invalid parameter, the value is NaN.
+Outside the support, a log-density is `-inf` and its gradient 0. For an invalid parameter, every value is NaN.
 """
 
-from nbdiff.stats.distributions import bernoulli, beta, gamma, multivariate_normal, norm, poisson, t
+import sys
 
-__all__ = ["bernoulli", "beta", "gamma", "multivariate_normal", "norm", "poisson", "t"]
+from nbdiff.stats.continuous import beta, cauchy, chi2, expon, gamma, laplace, lognorm, norm, t, weibull_min
+from nbdiff.stats.discrete import bernoulli, binom, nbinom, poisson
+from nbdiff.stats.multivariate import dirichlet, multivariate_normal
+
+__all__ = [
+    "bernoulli",
+    "beta",
+    "binom",
+    "cauchy",
+    "chi2",
+    "dirichlet",
+    "expon",
+    "gamma",
+    "laplace",
+    "lognorm",
+    "multivariate_normal",
+    "nbinom",
+    "norm",
+    "poisson",
+    "t",
+    "weibull_min",
+]
 __dir__ = __all__.copy
+sys.modules[f"{__name__}.distributions"] = sys.modules[__name__]  # which is where released pickles look

@@ -16,7 +16,7 @@ from nbdiff.core.op import Gradients
 from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.tensor import Tensor, snapshot
 from nbdiff.core.variable import Variable
-from nbdiff.kernels.toolkit.rule_helpers import unit, zeros
+from nbdiff.kernels.toolkit.rule_helpers import conj, unit, zeros
 from nbdiff.ops.creation import asarray
 from nbdiff.transforms import jacobians
 from nbdiff.transforms.structures import LEAF, flatten, tree_map
@@ -71,7 +71,7 @@ def _split_aux(f: Function, result: Any, has_aux: bool) -> tuple[Any, Any]:
     return result if has_aux else (result, None)
 
 
-def _scalar(f: Function, value: Any) -> Tensor:
+def _scalar(f: Function, value: Any, holomorphic: bool = False) -> Tensor:
     if value is None or isinstance(value, (tuple, list, dict)):
         raise TypeError(
             f"{name_of(f)} must return a scalar, not {type(value).__name__}. For extra results, use has_aux=True."
@@ -81,6 +81,8 @@ def _scalar(f: Function, value: Any) -> Tensor:
         raise TypeError(
             f"{name_of(f)} must return a floating-point scalar, not {value.spec}. Sum it, or use nd.jacobian."
         )
+    if value.spec.is_complex and not holomorphic:
+        raise TypeError(f"{name_of(f)} returns a complex number. Return a real loss, or pass holomorphic=True.")
     return value
 
 
@@ -100,27 +102,41 @@ def _gradients(f: Function, tape: Recording, value: Tensor, sources: Sequence[Te
     return _with_zeros(f, tape, [value], sources, found)
 
 
-def _value_and_grad(f: Function, argnums: Argnums, has_aux: bool, /, *args: Any, **kwargs: Any) -> Any:
+def _check_holomorphic(f: Function, values: Sequence[Tensor]) -> None:
+    if not all(x.spec.is_complex for x in values):
+        raise TypeError(f"with holomorphic=True, the arguments and results of {name_of(f)} must be complex")
+
+
+def _value_and_grad(
+    f: Function, argnums: Argnums, has_aux: bool, holomorphic: bool, /, *args: Any, **kwargs: Any
+) -> Any:
     of_chosen, chosen = _of_chosen(f, argnums, args, kwargs)
     sources, structure = _owned(chosen)
     with Recording(sources) as tape:
         value, aux = _split_aux(f, of_chosen(structure.unflatten(sources)), has_aux)
-        value = _scalar(f, value)
-    return (value, aux) if has_aux else value, structure.unflatten(_gradients(f, tape, value, sources))
+        value = _scalar(f, value, holomorphic)
+    gradients = _gradients(f, tape, value, sources)
+    if holomorphic:
+        _check_holomorphic(f, [*sources, value])
+        gradients = [conj(asarray(g)) for g in gradients]
+    return (value, aux) if has_aux else value, structure.unflatten(gradients)
 
 
 @transform
-def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False, holomorphic: bool = False) -> Function:
     """A function that returns `(f(...), gradient)`, or `((value, aux), gradient)` with `has_aux`."""
-    return partial(_value_and_grad, f, argnums, has_aux)
+    return partial(_value_and_grad, f, argnums, has_aux, holomorphic)
 
 
 @transform
-def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """A function that returns the gradient of the scalar `f(...)`, or `(gradient, aux)` with `has_aux`."""
+def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False, holomorphic: bool = False) -> Function:
+    """A function that returns the gradient of the scalar `f(...)`, or `(gradient, aux)` with `has_aux`.
+
+    By a complex argument, that is `df/dre + 1j * df/dim`. With `holomorphic`, `f` is complex and it is `df/dz`.
+    """
 
     def gradient(*args: Any, **kwargs: Any) -> Any:
-        value, found = _value_and_grad(f, argnums, has_aux, *args, **kwargs)
+        value, found = _value_and_grad(f, argnums, has_aux, holomorphic, *args, **kwargs)
         return (found, value[1]) if has_aux else found
 
     return gradient
@@ -179,27 +195,30 @@ def hvp(f: Function) -> Function:
 
 
 @transform
-def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False, holomorphic: bool = False) -> Function:
     """A function that returns, for each result and argument, a block of shape `result.shape + argument.shape`.
 
     It works in reverse mode if the results have fewer elements than the arguments, and otherwise in forward mode.
+    A block whose result and argument are both complex needs `holomorphic`.
     """
 
     def blocks(*args: Any, **kwargs: Any) -> Any:
         of_chosen, chosen = _of_chosen(f, argnums, args, kwargs)
         result, pullback, *aux = vjp(of_chosen, chosen, has_aux=has_aux)
         (outs, layout), (sources, structure) = flatten(result), _owned(chosen)
+        if holomorphic:
+            _check_holomorphic(f, [*sources, *outs])
 
         def pull(seeds: Gradients) -> Gradients:
             return flatten(pullback(layout.unflatten(seeds)))[0]
 
-        table = jacobians.table(pull, outs, sources, wants_zeros=True)
+        table = jacobians.table(pull, outs, sources, wants_zeros=True, holomorphic=holomorphic)
         found = layout.unflatten([structure.unflatten(row) for row in table])
         return (found, *aux) if has_aux else found
 
     return blocks
 
 
-def hessian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+def hessian(f: Function, argnums: Argnums = 0, has_aux: bool = False, holomorphic: bool = False) -> Function:
     """A function that returns the second derivatives of `f`."""
-    return jacobian(jacobian(f, argnums, has_aux), argnums, has_aux)
+    return jacobian(jacobian(f, argnums, has_aux, holomorphic), argnums, has_aux, holomorphic)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import zip_longest
 from typing import Any
 
-from nbdiff.core.graph import Graph
+from nbdiff.core.graph import Graph, Var
+from nbdiff.core.op import ops
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor, TensorLike, operand, snapshot, value_of
 from nbdiff.core.tracer import Tracer
-from nbdiff.core.variable import trainable_flags
+from nbdiff.core.variable import Variable, trainable_flags
 from nbdiff.transforms.structures import flatten
 
 FlatFunction = Callable[..., Sequence[Tensor]]
@@ -40,6 +41,14 @@ class Flattened:
         return [self._convert(leaf) for leaf in leaves]
 
 
+def _depend_on_assumptions(tracer: Tracer, results: list[Var], assigned: dict[Variable, Var]) -> None:
+    """No value leaves a graph before they are checked."""
+    holds = reduce(ops.logical_and, (var.as_tensor() for var in tracer.assumptions))
+    checked = lambda var: tracer.var(ops.where(holds, var.as_tensor(), False))
+    results[:] = map(checked, results)
+    assigned.update({variable: checked(var) for variable, var in assigned.items()})
+
+
 class Staged:
     """Graphs of functions that take the same arguments.
 
@@ -48,15 +57,23 @@ class Staged:
     """
 
     def __init__(
-        self, functions: Sequence[FlatFunction], specs: Sequence[Spec], created_are_local: bool, first: FirstValues = ()
+        self,
+        functions: Sequence[FlatFunction],
+        specs: Sequence[Spec],
+        created_are_local: bool,
+        first: FirstValues = (),
+        can_assume: bool = False,
     ) -> None:
         results, assigned = [], []  # for each function
         with Tracer(created_are_local, of_user=True) as tracer:
+            tracer.can_assume = can_assume
             arguments = [tracer.new_input(spec, value).payload for spec, value in zip_longest(specs, first)]
             for function in functions:
                 outs = function(*(var.as_tensor() for var in arguments))
                 results.append([tracer.var(value_of(out)) for out in outs])
                 assigned.append(tracer.rewind())
+            if tracer.assumptions:
+                _depend_on_assumptions(tracer, results[0], assigned[0])
             local = [state for state in tracer.variables.values() if state.initial is None]
             # Variables that start from a traced value, with their last one. They outlive only a first call.
             self.initialised = (
@@ -104,7 +121,9 @@ class Staged:
         return outputs[len(self.written) :]
 
 
-def stage(functions: Sequence[FlatFunction], specs: Sequence[Spec], first: FirstValues = ()) -> Staged:
+def stage(
+    functions: Sequence[FlatFunction], specs: Sequence[Spec], first: FirstValues = (), can_assume: bool = False
+) -> Staged:
     """Trace functions. If they create Variables, trace again: those made again are local, and the others persist."""
-    staged = Staged(functions, specs, created_are_local=False, first=first)
-    return Staged(functions, specs, created_are_local=True, first=first) if staged.is_first_call else staged
+    staged = Staged(functions, specs, False, first, can_assume)
+    return Staged(functions, specs, True, first, can_assume) if staged.is_first_call else staged

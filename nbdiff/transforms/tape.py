@@ -81,6 +81,8 @@ class GradientTape:
         seeds: Gradients = [None] * len(targets)
         if output_gradients is not None:
             seeds = vectors_for(layout, output_gradients, [x.spec for x in targets], "output gradient")
+        if any(x.spec.is_complex and seed is None for x, seed in zip(targets, seeds)):
+            raise TypeError("a complex target needs `output_gradients`. Or take its real part, or its abs.")
         seeds = [unit(x.spec) if seed is None else seed for x, seed in zip(targets, seeds)]
         targets = [self._value_of(x) for x in targets]
         recording.begin_answer(handles)

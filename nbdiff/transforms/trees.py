@@ -9,13 +9,15 @@ from nbdiff.core.errors import GradientError
 from nbdiff.core.op import ops
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor, operand, snapshot
-from nbdiff.kernels.toolkit.rule_helpers import cast
+from nbdiff.kernels.toolkit.rule_helpers import cast, projected
 from nbdiff.ops.creation import asarray
 from nbdiff.transforms.structures import LEAF, flatten, tree_map
 
 
 def is_array(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor | int | float) or (hasattr(leaf, "__array__") and not isinstance(leaf, type))
+    return isinstance(leaf, Tensor | int | float | complex) or (
+        hasattr(leaf, "__array__") and not isinstance(leaf, type)
+    )
 
 
 def own_handle(leaf: Any) -> Tensor:
@@ -72,7 +74,9 @@ def ravel_tree(tree: Any) -> tuple[Tensor, Any]:
         if vector.shape != (ends[-1],):
             raise ValueError(f"expected a vector of {ends[-1]} elements, not an array of shape {vector.shape}")
         pieces = zip(specs, ends, ends[1:])
-        return structure.unflatten([asarray(vector[a:b].reshape(spec.shape), spec.dtype) for spec, a, b in pieces])
+        return structure.unflatten(
+            [asarray(projected(vector[a:b].reshape(spec.shape), spec.dtype)) for spec, a, b in pieces]
+        )
 
     flat = [cast(part, dtype).flatten() for part in parts]
     return ops.concatenate(*flat, axis=0) if flat else asarray([]), unravel

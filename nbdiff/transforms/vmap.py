@@ -135,7 +135,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
             return f(*one[0], **one[1])
 
         example = Flattened(on_example, tensor)
-        staged = stage([example], [example_spec(x) for x in inputs], first_rows(inputs))
+        staged = stage([example], [example_spec(x) for x in inputs], first_rows(inputs), can_assume=True)
         if staged.written:
             raise TracingError(
                 f"{name_of(f)} assigns a Variable or draws random numbers, which under vmap would happen once for "

@@ -45,3 +45,9 @@ def test_seismic_recovers_the_speed(monkeypatch, tmp_path):
     truth, found = run("seismic.py", monkeypatch, "--plot", tmp_path / "speed.png")["speeds"]
     assert np.linalg.norm(found - truth) < 0.1 * np.linalg.norm(0.5 - truth)
     assert (tmp_path / "speed.png").stat().st_size
+
+
+def test_phase_retrieval_recovers_its_image(monkeypatch, capsys, tmp_path):
+    run("phase_retrieval.py", monkeypatch, "--plot", tmp_path / "image.png")
+    assert printed(capsys, 1)[0] < 1e-3
+    assert (tmp_path / "image.png").stat().st_size

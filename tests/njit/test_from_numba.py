@@ -369,17 +369,11 @@ def draws(x):
     return x[0] * random.random()
 
 
-@njit
-def imagines(x):
-    return (x[0] * 1j).imag
-
-
 @pytest.mark.parametrize(
     ("f", "what"),
     [
         (eigenvalues, "eigvals"),
         (reads_bits, "view"),
-        (imagines, "imag|complex"),
         (draws, "random.seed"),
     ],
 )

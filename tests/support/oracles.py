@@ -39,3 +39,7 @@ def hessian(f, x, step=1e-5):
     """By fourth-order central differences of the gradient."""
     across = lambda unit: gradient(f, x + step * unit) - gradient(f, x - step * unit)
     return np.array([8 * across(unit) - across(2 * unit) for unit in np.eye(len(x))]) / (12 * step)
+
+
+def complex_normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=(*shape, 2)).view(complex)[..., 0]

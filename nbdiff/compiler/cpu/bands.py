@@ -177,7 +177,7 @@ def form_bands(block: Sequence[Step], specialised: bool, exprs: Expressions) -> 
     for step in block:
         for inner in step.blocks:
             inner[:] = form_bands(inner, True, exprs)
-        if isinstance(step, KernelCall) and work(step) >= PARALLEL_WORK:
+        if isinstance(step, KernelCall) and step.chunks == 1 and work(step) >= PARALLEL_WORK:
             step.chunks = max(1, min(math.prod(step.batch), work(step) // CHUNK_WORK, MAX_CHUNKS))
         if not isinstance(step, Loop | Product):
             parts.append(step)

@@ -24,6 +24,7 @@ class Address(NamedTuple):
     offset: Number
     strides: tuple[Number, ...]
     lookups: tuple[tuple[int, Number], ...] = ()
+    part: int | None = None  # of complex elements, which the other numbers count whole
 
 
 class Instruction(NamedTuple):
@@ -49,6 +50,7 @@ class Output(NamedTuple):
     identity: str
     accumulates: bool
     chunk_stride: Number
+    imaginary: int | None = None  # a second value, which is stored beside the first
 
 
 class Axis(NamedTuple):

@@ -39,6 +39,7 @@ from nbdiff.compiler.expr import (
     Constant,
     Expr,
     Load,
+    Pair,
     Ramp,
     Require,
     Site,
@@ -58,7 +59,7 @@ from nbdiff.compiler.steps import (
     Write,
     all_steps,
 )
-from nbdiff.core.spec import DType
+from nbdiff.core.spec import DType, real_dtype
 from nbdiff.runtime.abi import Dispatcher
 from nbdiff.tuning import GENERIC_RANK, ITERATION_WORK, MANY_ROWS, SHORT_ROW, WORK_PER_LOOK
 
@@ -219,10 +220,10 @@ class _LoopDescriber:
         indices = {x for expr in loop.exprs if isinstance(expr, CheckedIndex) for x in expr.args}
         indices |= {x for access in loop.accesses for x, _ in access.lookups}
         instructions = []
-        for expr in loop.exprs:
+        for expr in (x for x in loop.exprs if not isinstance(x, Pair)):
             instructions.append(self._instruction(expr, expr in indices))
             self.positions[expr] = len(self.positions)
-        outputs = tuple(map(self._output, loop.statements))
+        outputs = tuple(output for write in loop.statements for output in self._outputs(write))
         return LoopCode(tuple(axes), loop.vector_axis % max(1, len(axes)), tuple(instructions), outputs)
 
     def _position(self, expr: Expr) -> int:
@@ -255,7 +256,7 @@ class _LoopDescriber:
             case Constant():
                 return plain(constant=repr(expr.value))
             case Load():
-                return plain(address=self._address(expr.access, is_index))
+                return plain(address=self._address(expr.access, is_index)._replace(part=expr.part))
             case Ramp():
                 return plain(address=self._ramp(expr.affine))
             case Within():
@@ -268,10 +269,19 @@ class _LoopDescriber:
                 return plain(site=program._site(expr.site))
         return plain()
 
+    def _outputs(self, write: Write) -> list[Output]:
+        if not isinstance(write.value, Pair):
+            return [self._output(write)]
+        parts = [self._output(write._replace(value=x)) for x in write.value.args]
+        re, im = (x._replace(address=x.address._replace(part=i)) for i, x in enumerate(parts))
+        return [re, im] if write.reduction else [re._replace(imaginary=im.value)]
+
     def _output(self, write: Write) -> Output:
         op, dtype = write.reduction, write.value.dtype
         combine = self.program._scalar(op.kernel, [dtype, dtype], dtype) if op else None
         address = self._address(write.target, bool(op) and not write.accumulates)
         identity, chunk_stride = repr(op.identity(dtype)) if op else "", self.program._number(write.chunk_stride)
         value = self._position(write.value)
-        return Output(address, write.target.buffer.dtype, value, combine, identity, write.accumulates, chunk_stride)
+        return Output(
+            address, real_dtype(write.target.buffer.dtype), value, combine, identity, write.accumulates, chunk_stride
+        )

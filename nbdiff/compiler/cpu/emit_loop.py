@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nbdiff.compiler.cpu.code import Address, Axis, Instruction, LoopCode, Number, Output, Slot
-from nbdiff.compiler.cpu.vectors import Lanes, cast, load_vector, store_vector
+from nbdiff.compiler.cpu.vectors import Lanes, cast, load_part, load_vector, store_pairs, store_vector
 from nbdiff.core.spec import DType
 from nbdiff.runtime import native
 from nbdiff.runtime.ir import Cell, Function, Int, Value, element_type, stored_type
@@ -175,6 +175,8 @@ class LoopWriter:
                 offset = f.coerce(offset, "i64", lanes)
         if isinstance(offset, Value) and offset.lanes:
             offset = offset + f.vector(range(offset.lanes), "i64") * stride
+        if address.part is not None:
+            offset, stride = offset * 2 + address.part, stride * 2
         return f.at(self.pointers[address.pointer], offset, element), stride
 
     def _ramp(self, address: Address, lanes: Lanes | None) -> Value:
@@ -217,6 +219,8 @@ class LoopWriter:
 
     def _load(self, address: Address, dtype: DType, lanes: Lanes | None, guard: Value | None) -> Value:
         f, element, (pointer, stride) = self.f, element_type(dtype), self._locate(address, dtype)
+        if lanes and address.part is not None and guard is None:
+            return load_part(f, pointer, stride, element, lanes, address.part)
         if lanes:
             return f.from_stored(load_vector(f, pointer, stride, stored_type(element), lanes, guard), element)
         if guard is not None:
@@ -304,6 +308,11 @@ class LoopWriter:
                 f.to_stored(combined(f.load(place, stored_type(element)), new) if output.accumulates else new), place
             )
 
+        if output.imaginary is not None:
+            imaginary = f.coerce(self.values[output.imaginary], element, value.lanes)
+            if lanes and not pointer.lanes:
+                return store_pairs(f, pointer, stride, value, imaginary, lanes)
+            self._store(output._replace(address=output.address._replace(part=1), imaginary=None), imaginary, lanes)
         if not lanes:
             store_one(pointer, value)
         elif pointer.lanes:  # lane by lane, since two may have the same address
@@ -314,6 +323,7 @@ class LoopWriter:
             if output.accumulates:
                 value = combined(load_vector(f, pointer, stride, stored_type(element), lanes, None), value)
             store_vector(f, pointer, stride, f.to_stored(value), lanes)
+        return None
 
 
 def _slots(code: object) -> list[Slot]:

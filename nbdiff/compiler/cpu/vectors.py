@@ -120,3 +120,45 @@ def store_vector(f: Function, pointer: Value, stride: Int, value: Value, lanes: 
         otherwise()
         f.store(value, pointer)
     return None
+
+
+# Complex elements that follow each other, so that each part has stride 2, move as one vector of twice the width.
+
+
+def _doubled(lanes: Lanes) -> Lanes:
+    return Lanes(2 * lanes.width, None if lanes.used is None else lanes.used * 2)
+
+
+def load_part(f: Function, pointer: Value, stride: Int, element: str, lanes: Lanes, part: int) -> Value:
+    def together() -> Value:
+        both = load_vector(f, f.at(pointer, -part, element), 1, element, _doubled(lanes), None)
+        return f.shuffle(both, both, range(part, both.lanes, 2))
+
+    if pointer.lanes or isinstance(stride, int):
+        return (
+            together() if not pointer.lanes and stride == 2 else load_vector(f, pointer, stride, element, lanes, None)
+        )
+    result = f.cell(0, element, lanes.width)
+    with f.when(stride == 2) as otherwise:
+        result.set(together())
+        otherwise()
+        result.set(load_vector(f, pointer, stride, element, lanes, None))
+    return result.get()
+
+
+def store_pairs(f: Function, pointer: Value, stride: Int, re: Value, im: Value, lanes: Lanes) -> None:
+    def together() -> None:
+        both = f.shuffle(re, im, [i // 2 + i % 2 * lanes.width for i in range(2 * lanes.width)])
+        store_vector(f, pointer, 1, both, _doubled(lanes))
+
+    def apart() -> None:
+        for part, value in enumerate([re, im]):
+            store_vector(f, f.at(pointer, part, re.element), stride, value, lanes)
+
+    if isinstance(stride, int):
+        return together() if stride == 2 else apart()
+    with f.when(stride == 2) as otherwise:
+        together()
+        otherwise()
+        apart()
+    return None

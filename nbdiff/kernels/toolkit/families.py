@@ -1,4 +1,4 @@
-"""The four families of ops. Each supplies shapes, unbroadcasting, the forward-mode rule and batching."""
+"""Elementwise ops, reductions and linear ops. Each family supplies shapes, tangents and batching."""
 
 from __future__ import annotations
 
@@ -12,20 +12,24 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 
 from nbdiff.core.op import Gradients, Mask, Op, Params, Plan, ops
-from nbdiff.core.protocols import Check, DTypes, ElementwiseOp, KernelOp, ReductionOp
+from nbdiff.core.protocols import Check, DTypes, ElementwiseOp, ReductionOp
 from nbdiff.core.spec import FLOAT32, DType, Shape, Spec, broadcast_shapes, make_spec
 from nbdiff.core.tensor import WEAK_INT, Tensor, TensorLike, literal, operand
 from nbdiff.core.tracer import constant_of, producer, trace_optional
+from nbdiff.kernels.toolkit.complex_math import Formula, Pair
 from nbdiff.kernels.toolkit.rule_helpers import (
     aligned,
     broadcast,
     cast,
     common_dtype,
     conform,
+    conj,
     filled,
+    projected,
     reshape,
     strong,
     total,
+    transposing,
     unbroadcast,
     zeros,
 )
@@ -34,9 +38,8 @@ from nbdiff.runtime.abi import Dispatcher
 from nbdiff.tuning import CHEAP, HEAVY
 
 Rule = Callable[..., Tensor | None]
-Rewrite = Callable[..., Tensor | float | None]  # the operands' result by a cheaper way, or its constant value
+Rewrite = Callable[..., Tensor | complex | None]  # the operands' result by a cheaper way, or its constant value
 Promotion = Callable[..., tuple[Sequence[DType], DType]]
-Cores = Callable[..., Sequence[Shape]]
 
 
 class ElementwiseOptions(TypedDict, total=False):
@@ -45,14 +48,8 @@ class ElementwiseOptions(TypedDict, total=False):
     commutes: bool
     rewrite: Rewrite
     check: Check
-
-
-class OpaqueOptions(TypedDict, total=False):
-    name: str
-    cores: Cores
-    multiple: bool
-    jvp: Rule
-    register: bool
+    on_pairs: Formula
+    holomorphic: bool
 
 
 def flat(g: Tensor, *_: Tensor, **__: object) -> Tensor:
@@ -73,14 +70,23 @@ def derivative_is_constant(plan: Plan, varies: Mask) -> bool:
     return graph.used.isdisjoint(compress(graph.inputs[count:], [*[True] * count, *varies]))
 
 
+def check_real(op: Op, takes_complex: bool, specs: Sequence[Spec]) -> None:
+    if not takes_complex and any(spec.is_complex for spec in specs):
+        raise TypeError(f"{op.name} takes real numbers, not complex ones")
+
+
 class Elementwise(ElementwiseOp):
     """A scalar kernel, mapped over broadcast operands.
 
     `rules[i](g, out, *inputs, **params)` is `g` times the partial derivative by input `i`, or None if there is none.
     It serves both modes. `promotion` is a NumPy ufunc to follow, or `(*specs) -> (input dtypes, result dtype)`.
+
+    It takes complex numbers if `on_pairs` gives its formula in their parts. Unless it is then `holomorphic`, its rules
+    give gradients only, and tangents come from transposing them.
     """
 
-    confines_nan = fusible = True
+    confines_nan = fusible = is_holomorphic = True
+    takes_complex = False
 
     def __init__(
         self,
@@ -92,9 +98,14 @@ class Elementwise(ElementwiseOp):
         commutes: bool = False,
         rewrite: Rewrite | None = None,
         check: Check | None = None,
+        on_pairs: Formula | None = None,
+        holomorphic: bool = True,
+        register: bool = True,
     ) -> None:
-        super().__init__(name or kernel.__name__)
-        self.kernel = kernel
+        super().__init__(name or kernel.__name__, register)
+        self.kernel, self.on_pairs = kernel, on_pairs
+        if on_pairs:
+            self.takes_complex, self.is_holomorphic = True, holomorphic
         self.ufunc = promotion if isinstance(promotion, np.ufunc) and promotion.__name__ == self.name else None
         self.promotion = functools.partial(_like_ufunc, promotion) if isinstance(promotion, np.ufunc) else promotion
         self.rules, self.cost, self.commutes, self.rewrite, self.check = rules, cost, commutes, rewrite, check
@@ -120,6 +131,7 @@ class Elementwise(ElementwiseOp):
             raise TypeError(f"{self.name}() takes {len(self.rules)} arrays but {len(specs)} were given")
         if params and self.ufunc:
             raise TypeError(f"nbdiff's {self.name}() takes no argument {next(iter(params))!r}")
+        check_real(self, self.takes_complex, specs)
         return DTypes(*self.promotion(*specs, **params))
 
     def check_for(self, dtypes: Sequence[DType]) -> Check | None:
@@ -132,22 +144,27 @@ class Elementwise(ElementwiseOp):
         return tuple(spec.has_derivative and rule is not None for spec, rule in zip(specs, self.rules))
 
     def is_linear(self, plan: Plan, varies: Mask) -> bool:
-        return flat not in self.rules and derivative_is_constant(plan, varies)
+        return flat not in self.rules and self.ufunc is not np.sign and derivative_is_constant(plan, varies)
 
-    def _partials(self, vectors: Gradients, out: Tensor, inputs: Sequence[Tensor], params: Params) -> Gradients:
+    def _partials(self, out: Tensor, inputs: Sequence[Tensor], params: Params) -> list[Rule]:
+        """For each input, its rule as a function of the vector alone."""
         dtypes, _ = self.dtypes(*(x.spec for x in inputs), **params)
-        inputs = [cast(x, dtype) for x, dtype in zip(inputs, dtypes)]
+        inputs = [projected(x, dtype) for x, dtype in zip(inputs, dtypes)]
         return [
-            None if vector is None or rule is None else rule(cast(vector, out.dtype), out, *inputs, **params)
-            for vector, rule in zip(vectors, self.rules)
+            lambda g, rule=rule: rule and rule(projected(g, out.dtype), out, *inputs, **params) for rule in self.rules
         ]
 
     def vjp(self, needed: Mask, g: Tensor, out: Tensor, *inputs: Tensor, **params: object) -> Gradients:
-        partials = self._partials([g if wanted else None for wanted in needed], out, inputs, params)
-        return [None if part is None else unbroadcast(part, x.spec) for part, x in zip(partials, inputs)]
+        apply = transposing if self.is_holomorphic else operator.call
+        found = [
+            apply(rule, g) if wanted else None for wanted, rule in zip(needed, self._partials(out, inputs, params))
+        ]
+        return [None if part is None else unbroadcast(part, x.spec) for part, x in zip(found, inputs)]
 
-    def jvp(self, tangents: Gradients, out: Tensor, *inputs: Tensor, **params: object) -> Tensor | None:
-        tangent = total(self._partials(tangents, out, inputs, params))
+    def jvp(self, tangents: Gradients, out: Tensor, *inputs: Tensor, **params: object) -> Any:
+        if not self.is_holomorphic and any(x.spec.is_complex for x in (out, *inputs)):
+            return NotImplemented
+        tangent = total(rule(t) for t, rule in zip(tangents, self._partials(out, inputs, params)) if t is not None)
         return None if tangent is None else conform(tangent, out.spec)
 
     def batch(self, size: int, batched: Mask, *inputs: Tensor, **params: object) -> Tensor:
@@ -161,24 +178,33 @@ class Elementwise(ElementwiseOp):
             return conform(self(*narrow, **params), spec)
         if self.rewrite and (simpler := self.rewrite(*inputs, **params)) is not None:
             return conform(simpler, spec) if isinstance(simpler, Tensor) else filled(spec, simpler)
-        values = [constant_of(x) for x in inputs]
+        values, (dtypes, _) = [constant_of(x) for x in inputs], self.dtypes(*(x.spec for x in inputs), **params)
         if self.ufunc and self.cost < HEAVY and not self.check and None not in values:
             with np.errstate(all="ignore"):
-                dtypes, _ = self.dtypes(*(x.spec for x in inputs))
                 return filled(spec, self.ufunc(*(np.array(x).astype(t) for x, t in zip(values, dtypes))))
+        if self.on_pairs and any(x.spec.is_complex for x in inputs):
+            promoted = list(map(cast, inputs, dtypes))
+            if not any(x.spec.is_complex for x in promoted):  # as a condition is not
+                return self(*promoted, **params)
+            result = self.on_pairs(*map(in_parts, promoted), **params)
+            return conform(ops.pair(*result) if isinstance(result, Pair) else result, spec)
         return None
+
+
+def in_parts(x: Tensor) -> Any:
+    return Pair(ops.real(x), ops.imag(x)) if x.spec.is_complex else x
 
 
 def _like_ufunc(ufunc: np.ufunc, *specs: Spec) -> tuple[Sequence[DType], DType]:
     strong = any(not spec.weak for spec in specs)
-    python_types = {"f": float, "i": int, "u": int}
+    python_types = {"c": complex, "f": float, "i": int, "u": int}
     given = [python_types.get(spec.dtype.kind, spec.dtype) if spec.weak and strong else spec.dtype for spec in specs]
     *inputs, result = (FLOAT32 if x == np.float16 else x for x in ufunc.resolve_dtypes((*given, None)))
     return inputs, result
 
 
 def floating(*specs: Spec) -> tuple[Sequence[DType], DType]:
-    """The promotion of a function of real numbers."""
+    """The promotion of a function that has no use for integers."""
     dtype = np.promote_types(common_dtype(*specs), FLOAT32)
     return [dtype] * len(specs), dtype
 
@@ -194,7 +220,7 @@ class Reduction(ReductionOp):
     """An associative scalar kernel, folded over `axes`.
 
     `rule(vector, out, x, axes)` is `vector` times the derivative of the result by each element.
-    It gets `vector` and `out` in shapes that broadcast against `x`.
+    It gets `vector` and `out` in shapes that broadcast against `x`. `of_complex(x, axes)` is the result in other ops.
     """
 
     cannot_fail = confines_nan = fusible = True
@@ -205,10 +231,12 @@ class Reduction(ReductionOp):
         kernel: Dispatcher,
         identity: Callable[[DType], float],
         rule: Callable[..., Tensor],
+        of_complex: Callable[[Tensor, Shape], Tensor],
         wide: bool = False,
     ) -> None:
         super().__init__(name)
         self.kernel, self._identity, self.rule, self.wide, self.cost = kernel, identity, rule, wide, 1
+        self.of_complex = of_complex
 
     def identity(self, dtype: DType) -> float:
         return self._identity(dtype)
@@ -229,7 +257,7 @@ class Reduction(ReductionOp):
         kept = _kept(x.shape, axes)
         if axes != tuple(range(len(axes))):  # leading axes broadcast as they are
             g, out = reshape(g, kept), reshape(out, kept)
-        return [broadcast(self.rule(g, out, x, axes), x.shape)]
+        return [broadcast(conj(self.rule(conj(g), out, x, axes)), x.shape)]
 
     def jvp(self, tangents: Gradients, out: Tensor, x: Tensor, *, axes: Shape, keepdims: bool) -> Tensor:
         return ops.sum(
@@ -245,7 +273,7 @@ class Reduction(ReductionOp):
         out = self.infer(x.spec, axes=axes, keepdims=keepdims, dtype=dtype)
         if specialised and all(x.shape[axis] == 1 for axis in axes):
             return reshape(cast(x, out.dtype), out.shape)
-        return None
+        return reshape(self.of_complex(x, axes), out.shape) if x.spec.is_complex else None
 
 
 def _kept(shape: Shape, axes: Shape) -> Shape:
@@ -275,100 +303,3 @@ class Linear(Op):
         count = self.linear or len(operands)
         filled_in = [zeros(x.spec) if tangent is None else tangent for tangent, x in zip(tangents[:count], operands)]
         return self(*filled_in, *operands[count:], **params)
-
-
-class Opaque(KernelOp):
-    """A Numba kernel on whole arrays: `kernel(*inputs, *outputs, *integer parameters)`. It may raise.
-
-    `shapes(*specs, **params)` gives the spec of the output, or a tuple of them if `multiple`.
-    `cores(*extents)` gives the shapes that the kernel takes, as `lambda n, k: [(n, n), (n, k)]` does for a linear
-    system; it gets the parameters too if it has keywords. The kernel and `shapes` see only those trailing axes, and
-    the others broadcast. Without `cores`, they see all axes.
-    `rules[i](g, out, *inputs, **params)` is the gradient of input `i`, or None if it has none; with several outputs,
-    an entry of `g` may be None. The forward-mode rule is derived from these unless `jvp` gives it.
-    """
-
-    def __init__(
-        self,
-        kernel: Dispatcher,
-        shapes: Callable[..., Any],
-        *rules: Rule | None,
-        name: str = "",
-        cores: Cores | None = None,
-        multiple: bool = False,
-        jvp: Rule | None = None,
-        register: bool = True,
-    ) -> None:
-        super().__init__(name or kernel.__name__, register)
-        self.kernel, self.shapes, self.rules, self.cores = kernel, shapes, rules, cores
-        self.multiple, self.forward_rule = multiple, jvp
-
-    def core_shapes(self, extents: Sequence[int], params: Params) -> Sequence[Shape]:
-        assert self.cores is not None
-        return self.cores(*extents, **params if self.cores.__code__.co_kwonlyargcount else {})
-
-    def free_axes(self, params: Params) -> list[tuple[int, int]]:
-        """For each argument of `cores`, the first input and core axis that have it as their extent."""
-        assert self.cores is not None
-        marks = [-10 * (i + 1) for i in range(self.cores.__code__.co_argcount)]  # which no real extent can be
-        shapes = self.core_shapes(marks, params)
-        return [next((i, shape.index(mark)) for i, shape in enumerate(shapes) if mark in shape) for mark in marks]
-
-    def core_ranks(self, specs: Sequence[Spec], params: Params) -> Sequence[int]:
-        if self.cores is None:
-            return [spec.ndim for spec in specs]
-        return [len(shape) for shape in self.core_shapes([1] * self.cores.__code__.co_argcount, params)]
-
-    def batch_shape(self, specs: Sequence[Spec], params: Params) -> Shape:
-        ranks = self.core_ranks(specs, params)
-        for spec, rank in zip(specs, ranks, strict=True):
-            if spec.ndim < rank:
-                raise ValueError(
-                    f"{self.name} needs an array of at least {rank} dimensions, not one of shape {spec.shape}"
-                )
-        return broadcast_shapes(*(spec.shape[: spec.ndim - rank] for spec, rank in zip(specs, ranks)))
-
-    def kernel_for(self, specs: Sequence[Spec]) -> Dispatcher:
-        return self.kernel
-
-    def integers(self, params: Params) -> list[int]:
-        code = self.kernel.py_func.__code__
-        return [int(params[name]) for name in code.co_varnames[: code.co_argcount] if name in params]
-
-    def infer(self, *specs: Spec, **params: object) -> Spec | tuple[Spec, ...]:
-        batch = self.batch_shape(specs, params)
-        cores = [x.shape[x.ndim - rank :] for x, rank in zip(specs, self.core_ranks(specs, params))]
-        results = self.shapes(*(make_spec(core, x.dtype) for core, x in zip(cores, specs)), **params)
-        if self.cores and cores != [*self.core_shapes([cores[i][axis] for i, axis in self.free_axes(params)], params)]:
-            raise ValueError(f"the shapes {[x.shape for x in specs]} do not fit together as operands of {self.name}")
-        results = [make_spec(batch + x.shape, x.dtype) for x in (results if self.multiple else [results])]
-        return tuple(results) if self.multiple else results[0]
-
-    def differentiable(self, *specs: Spec, **params: object) -> Mask:
-        return tuple(spec.has_derivative and rule is not None for spec, rule in zip(specs, self.rules, strict=True))
-
-    def is_linear(self, plan: Plan, varies: Mask) -> bool:
-        return derivative_is_constant(plan, varies)
-
-    def vjp(self, needed: Mask, g: Any, out: Any, *inputs: Tensor, **params: object) -> Gradients:
-        found = [
-            rule(g, out, *inputs, **params) if wanted and rule else None for wanted, rule in zip(needed, self.rules)
-        ]
-        return [None if part is None else unbroadcast(part, x.spec) for part, x in zip(found, inputs)]
-
-    def jvp(self, tangents: Gradients, out: Any, *inputs: Tensor, **params: object) -> Any:
-        return self.forward_rule(tangents, out, *inputs, **params) if self.forward_rule else NotImplemented
-
-    def batch(self, size: int, batched: Mask, *inputs: Tensor, **params: object) -> Any:
-        if self.cores is None:
-            return NotImplemented
-        ranks = self.core_ranks([x.spec for x in inputs], params)
-        lead = max(x.ndim - is_batched - rank for x, is_batched, rank in zip(inputs, batched, ranks))
-        return self(*(aligned(x, b, lead + rank) for x, b, rank in zip(inputs, batched, ranks)), **params)
-
-
-def opaque(
-    shapes: Callable[..., object], *rules: Rule | None, **options: Unpack[OpaqueOptions]
-) -> Callable[[Callable[..., None]], Opaque]:
-    """Define an opaque op from the decorated array function, which Numba compiles."""
-    return lambda function: Opaque(kernel(function), shapes, *rules, **options)

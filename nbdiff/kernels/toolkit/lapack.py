@@ -19,33 +19,41 @@ from nbdiff.runtime.symbols import emit_call
 helper = numba.njit(error_model="numpy")
 
 _ADDRESS, _INT = ir.IntType(8).as_pointer(), ir.IntType(32)
+_PREFIXES = {types.float32: "s", types.float64: "d", types.complex64: "c", types.complex128: "z"}
 
 
 def _by_reference(
-    context: BaseContext, builder: ir.IRBuilder, kind: types.Type, value: ir.Value, real: types.Float
+    context: BaseContext, builder: ir.IRBuilder, kind: types.Type, value: ir.Value, element: types.Number
 ) -> ir.Value:
     if isinstance(kind, types.Array):
         return builder.bitcast(context.make_array(kind)(context, builder, value).data, _ADDRESS)
-    wanted = real if isinstance(kind, types.Float) else types.uint8 if kind == types.uint8 else types.int32
+    wanted = element if isinstance(kind, types.Float) else types.uint8 if kind == types.uint8 else types.int32
     return builder.bitcast(cgutils.alloca_once_value(builder, context.cast(builder, value, kind, wanted)), _ADDRESS)
 
 
-def _routine(name: str, library: str = "lapack") -> Callable[..., int]:
-    """A routine in the precision of its first array. It takes scalars by value, and returns LAPACK's `info`."""
+def _routine(
+    name: str, library: str = "lapack", for_complex: str = "", extra: Sequence[int] = ()
+) -> Callable[..., int]:
+    """A routine for the dtype of its first array of floats. It takes scalars by value, and returns LAPACK's `info`.
+
+    The complex one may have another name, and `extra` arguments, which the real one does not get.
+    """
 
     def generate(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Sequence[ir.Value]
     ) -> ir.Value:
         kinds = signature.args[0]
-        real = next(kind.dtype for kind in kinds if isinstance(kind, types.Array))
+        element = next(x.dtype for x in kinds if isinstance(x, types.Array) and x.dtype in _PREFIXES)
         given = zip(kinds, cgutils.unpack_tuple(builder, arguments[0]))
-        pointers = [_by_reference(context, builder, kind, value, real) for kind, value in given]
+        pointers = [_by_reference(context, builder, kind, value, element) for kind, value in given]
+        is_complex = isinstance(element, types.Complex)
+        pointers = [pointer for i, pointer in enumerate(pointers) if is_complex or i not in extra]
         info = cgutils.alloca_once_value(builder, _INT(0))
         if library == "lapack":
             pointers.append(builder.bitcast(info, _ADDRESS))
-        precision = "s" if real == types.float32 else "d"
+        symbol = _PREFIXES[element] + ((is_complex and for_complex) or name)
         emit_call(builder, blas_threads.__name__, "enter", ir.VoidType(), [])
-        emit_call(builder, f"scipy.linalg.cython_{library}", precision + name, ir.VoidType(), pointers)
+        emit_call(builder, f"scipy.linalg.cython_{library}", symbol, ir.VoidType(), pointers)
         emit_call(builder, blas_threads.__name__, "leave", ir.VoidType(), [])
         return builder.load(info)
 
@@ -56,10 +64,12 @@ def _routine(name: str, library: str = "lapack") -> Callable[..., int]:
     return intrinsic(define)
 
 
-getrf, potrf, syevd, gesdd, geqrf, orgqr = map(_routine, ["getrf", "potrf", "syevd", "gesdd", "geqrf", "orgqr"])
+getrf, potrf, geqrf, geev, gbsv, gees, trsyl = map(_routine, "getrf potrf geqrf geev gbsv gees trsyl".split())
+syevd, gesdd = _routine("syevd", for_complex="heevd", extra=(8, 9)), _routine("gesdd", extra=(12,))
+orgqr = _routine("orgqr", for_complex="ungqr")
 _trsm, _trsv = _routine("trsm", "blas"), _routine("trsv", "blas")
 
-ALL, SOME, VECTORS, LOWER, UPPER, RIGHT, NO, TRANSPOSE, UNIT = np.frombuffer(b"ASVLURNTU", np.uint8)
+ALL, SOME, VECTORS, LOWER, UPPER, RIGHT, NO, TRANSPOSE, ADJOINT, UNIT = np.frombuffer(b"ASVLURNTCU", np.uint8)
 MAX_WORKSPACE = 2**31 - 2**12  # with room for the rounding in `size_asked`
 ASK = -1  # as the size of a workspace, has a routine write the size that it wants there
 
@@ -67,7 +77,7 @@ ASK = -1  # as the size of a workspace, has a routine write the size that it wan
 @helper
 def size_asked(work: np.ndarray) -> int:
     """float32 may have rounded it down."""
-    return int(work[0] * 1.000001) + 1
+    return int(work[0].real * 1.000001) + 1
 
 
 @helper

@@ -2,16 +2,16 @@
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from nbdiff.core.op import ops
-from nbdiff.core.spec import DType, Shape, Spec, make_spec
+from nbdiff.core.spec import DType, Shape, Spec, complex_dtype, make_spec
 from nbdiff.core.tensor import Tensor, is_concrete
 
 
-def filled(spec: Spec, value: float) -> Tensor:
+def filled(spec: Spec, value: complex) -> Tensor:
     """A constant array that takes no memory."""
     scalar = Tensor(np.array(value, spec.dtype), make_spec((), spec.dtype))
     return ops.broadcast_to(scalar, shape=spec.shape) if spec.shape else scalar
@@ -40,8 +40,15 @@ def check_fits(x: Tensor, dtype: DType) -> None:
 def cast(x: Tensor, dtype: DType) -> Tensor:
     if x.dtype == dtype and not x.spec.weak:
         return x
+    if x.spec.is_complex and dtype.kind not in "cb":
+        raise TypeError(f"expected {dtype} numbers, not complex ones. Take the real part if that is what you mean.")
     check_fits(x, dtype)
     return ops.astype(x, dtype=dtype)
+
+
+def projected(x: Tensor, dtype: DType) -> Tensor:
+    """`cast`, except that it may drop an imaginary part."""
+    return cast(x if dtype.kind in "cb" else real_part(x), dtype)
 
 
 def strong(x: Tensor) -> Tensor:
@@ -68,13 +75,43 @@ def swapped(x: Tensor) -> Tensor:
     return move_axis(x, -1, -2)
 
 
+def conj(x: Tensor) -> Tensor:
+    return ops.conjugate(x) if x.spec.is_complex else x
+
+
+def real_part(x: Tensor) -> Tensor:
+    return ops.real(x) if x.spec.is_complex else x
+
+
+def adjoint(x: Tensor) -> Tensor:
+    """The conjugate transpose of each matrix."""
+    return conj(swapped(x))
+
+
+def squared_size(x: Tensor) -> Tensor:
+    return ops.square(ops.real(x)) + ops.square(ops.imag(x)) if x.spec.is_complex else ops.square(x)
+
+
+def transposing(rule: Callable[[Tensor], Tensor | None], g: Tensor) -> Tensor | None:
+    """Apply a holomorphic function's rule to a cotangent, which meets the conjugate of the derivative."""
+    result = rule(conjugated := conj(g))
+    return None if result is None else g if result is conjugated else conj(result)
+
+
+def by_parts(f: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    """`f` of the real parts and of the imaginary ones, as if those were separate arrays."""
+    if not any(x.spec.is_complex for x in operands):
+        return f(*operands)
+    return ops.pair(*(f(*(part(cast(x, complex_dtype(x.dtype))) for x in operands)) for part in (ops.real, ops.imag)))
+
+
 def conform(x: Tensor, spec: Spec) -> Tensor:
     return broadcast(cast(x, spec.dtype), spec.shape)
 
 
 def unbroadcast(g: Tensor, spec: Spec) -> Tensor:
     """The gradient of an operand, from that of its broadcast and promoted form."""
-    lead = g.ndim - spec.ndim
+    g, lead = g if spec.is_complex else real_part(g), g.ndim - spec.ndim
     axes = tuple(axis for axis, extent in enumerate(g.shape) if axis < lead or extent != spec.shape[axis - lead])
     if axes:
         g = reshape(ops.sum(g, axes=axes, keepdims=not lead), spec.shape)

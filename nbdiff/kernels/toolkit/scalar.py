@@ -37,6 +37,13 @@ def like(typing_context: TypingContext, x: types.Type, constant: types.Type) -> 
 
 
 @intrinsic
+def widened(typing_context: TypingContext, x: types.Type) -> Definition:
+    """A float or a complex number in double precision. An integer stays as it is."""
+    wide = types.complex128 if isinstance(x, types.Complex) else types.float64 if isinstance(x, types.Float) else x
+    return wide(wide), lambda context, builder, signature, args: args[0]
+
+
+@intrinsic
 def select(typing_context: TypingContext, condition: types.Type, a: types.Type, b: types.Type) -> Definition:
     """`a if condition else b`, without a branch. `a` and `b` have one type."""
     a, b = types.unliteral(a), types.unliteral(b)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from functools import cache
+from itertools import compress
 from typing import NamedTuple
 
 from numba import from_dtype, types
@@ -15,8 +16,8 @@ from nbdiff.core.graph import Graph, Var
 from nbdiff.core.masks import mask_of, present, spread
 from nbdiff.core.op import Gradients, Mask, Op
 from nbdiff.core.protocols import ElementwiseOp
-from nbdiff.core.spec import BOOL, DType, make_spec
-from nbdiff.core.tensor import Tensor, literal
+from nbdiff.core.spec import BOOL, DType, complex_dtype, make_spec, real_dtype
+from nbdiff.core.tensor import Tensor, operand
 from nbdiff.core.tracer import trace_optional
 from nbdiff.kernels.toolkit.rule_helpers import cast
 from nbdiff.njit.ir import operations
@@ -41,29 +42,37 @@ def _graph(
 
     def derivative(*values: Tensor) -> Gradients:
         vectors, (out, *given) = values[:count], values[count:]
-        x = [literal(float(known.text)) if known.text else value for known, value in zip(operands, given)]
+        x = [
+            operand((complex if known.dtype.kind == "c" else float)(known.text)) if known.text else value
+            for known, value in zip(operands, given)
+        ]
         if isinstance(function, Op):
-            if is_forward:
-                return [function.jvp(spread(mask, vectors), out, *x, **params)]
-            return function.vjp(mask, vectors[0], out, *x, **params)
-        whole = lambda x: [cast(function(*x), dtype)]
+            if not is_forward:
+                return function.vjp(mask, vectors[0], out, *x, **params)
+            if (tangent := function.jvp(spread(mask, vectors), out, *x, **params)) is not NotImplemented:
+                return [tangent]
+        whole = lambda x: [cast(function(*x, **params), dtype)]
         return (push_forward(whole, x, spread(mask, vectors)) if is_forward else pull_back(whole, x, mask, vectors))[1]
 
-    specs = [make_spec((), kind) for kind in (*[dtype] * (count + 1), *(x.dtype for x in operands))]
+    kinds = [x.dtype for x in operands]
+    specs = [make_spec((), kind) for kind in (*(compress(kinds, mask) if is_forward else [dtype]), dtype, *kinds)]
     graph, found = trace_optional(derivative, specs)
     return simplify(graph, True), found
+
+
+def _operand(x: Temp, result: DType) -> _Operand:
+    if x.type == types.boolean:
+        return _Operand(BOOL, "")
+    if isinstance(x.type, types.Complex):
+        return _Operand(complex_dtype(result), "" if x.constant is None else repr(complex(x.constant)))
+    return _Operand(real_dtype(result), "" if x.constant is None else repr(float(x.constant.real)))
 
 
 def _apply(b: Builder, statement: Compute, mask: Mask, vectors: Sequence[Temp], is_forward: bool) -> list[Temp | None]:
     (out,), rule = statement.outs, statement.rule
     assert rule is not None
     dtype = as_dtype(out.type)
-    operands = [
-        _Operand(BOOL, "")
-        if x.type == types.boolean
-        else _Operand(dtype, "" if x.constant is None else repr(float(x.constant.real)))
-        for x in statement.args
-    ]
+    operands = [_operand(x, dtype) for x in statement.args]
     graph, found = _graph(rule, dtype, tuple(operands), mask, is_forward)
     values = dict(zip(graph.inputs, (*vectors, out, *statement.args)))
 
@@ -85,7 +94,7 @@ def _apply(b: Builder, statement: Compute, mask: Mask, vectors: Sequence[Temp], 
             values[result] = b.apply(_OPERATORS[op.name], *args, rule=own, cheap=op.cheap, fast=statement.is_fast)
         else:
             kernel = operations.kernel(op.kernel, [x.type for x in args], from_dtype(returned))
-            values[result] = b.compute(kernel, args, own, own if returned.kind == "f" else None, op.cheap).temp
+            values[result] = b.compute(kernel, args, own, own if returned.kind in "fc" else None, op.cheap).temp
     return spread(found, [value(var, var.spec.dtype) for var in graph.outputs])
 
 

@@ -14,7 +14,7 @@ from numba.types import Type
 from nbdiff.njit.derive.activity import Activity
 from nbdiff.njit.ir.builder import Builder, array_like, constant
 from nbdiff.njit.ir.statements import Allocate, Cell, Foreign, Get, Role, Set, Statement, Temp
-from nbdiff.njit.ir.values import holds_floats, is_reference
+from nbdiff.njit.ir.values import INEXACT, holds_floats, is_reference
 from nbdiff.njit.reader.sites import unsupported
 
 
@@ -27,7 +27,7 @@ class Shadows:
         self._cells: dict[Cell, Cell] = {}
 
     def type_of(self, kind: Type) -> Type:
-        if isinstance(kind, types.Float):
+        if isinstance(kind, INEXACT):
             return self._of_item(kind)
         if isinstance(kind, types.BaseTuple):
             return types.BaseTuple.from_types(list(map(self.type_of, kind)), getattr(kind, "instance_class", None))
@@ -74,7 +74,7 @@ class Shadows:
         """The same move between the shadow lists. `item` gives what stands for each float that goes in."""
 
         def shadow(x: Temp) -> Temp:
-            return item(x) if isinstance(x.type, types.Float) else self(x) if holds_floats(x.type) else x
+            return item(x) if isinstance(x.type, INEXACT) else self(x) if holds_floats(x.type) else x
 
         operation = statement.operation
         operation = operation._replace(

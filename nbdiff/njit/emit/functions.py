@@ -141,6 +141,11 @@ class Writer:
         return result
 
     def add(self, kind: Type, x: ir.Value, y: ir.Value) -> ir.Value:
+        if isinstance(kind, types.Complex):
+            parts = [
+                self.add(kind.underlying_float, *(self.builder.extract_value(z, k) for z in (x, y))) for k in (0, 1)
+            ]
+            return cgutils.pack_struct(self.builder, parts)
         return self.builder.fadd(x, y, flags=SUM) if isinstance(kind, types.Float) else self.builder.add(x, y)
 
     def product(self, factors: Sequence[ir.Value]) -> ir.Value:

@@ -34,7 +34,7 @@ from nbdiff.njit.ir.statements import (
     cells_set,
     walk,
 )  # fmt: skip
-from nbdiff.njit.ir.values import Value, leaf_types
+from nbdiff.njit.ir.values import INEXACT, Value, leaf_types
 
 _NEUTRAL: dict[Hashable, int] = {operator.add: 0, operator.sub: 0, operator.mul: 1, operator.floordiv: 1}
 _FOLDED = *_NEUTRAL, operator.eq, operator.ne, operator.lt, operator.gt, operator.le, operator.ge
@@ -115,7 +115,7 @@ class Builder:
             return x
         if isinstance(x.constant, int) and abs(x.constant) < 2**24 and isinstance(kind, types.Float):
             return constant(float(x.constant), kind)
-        rule = Rule(ops.positive) if isinstance(kind, types.Float | types.Complex) else None
+        rule = Rule(ops.positive) if isinstance(kind, INEXACT) else None
         return self.compute(operations.cast(x.type, kind), [x], "cast", rule).temp
 
     def select(self, condition: Temp, x: Temp, y: Temp) -> Temp:

@@ -19,6 +19,8 @@ _KNOWN_BY_TYPE = (
 )  # fmt: skip
 _PLAIN = types.Number, types.Boolean, types.SliceType, types.UnicodeType, types.EnumMember, types.NPDatetime
 
+INEXACT = types.Float, types.Complex  # which have derivatives
+
 
 class Value(NamedTuple):
     type: Type
@@ -87,7 +89,7 @@ def holds_floats(kind: Type) -> bool:
         return any(map(holds_floats, parts))
     if isinstance(kind, types.Array | types.List):
         return holds_floats(kind.dtype)
-    return isinstance(kind, types.Float | types.Complex) or is_reference(kind)
+    return isinstance(kind, INEXACT) or is_reference(kind)
 
 
 def pack(context: BaseContext, builder: ir.IRBuilder, kind: Type, leaves: Iterator[ir.Value]) -> ir.Value:

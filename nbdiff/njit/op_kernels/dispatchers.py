@@ -17,7 +17,8 @@ from nbdiff.core.protocols import ElementwiseOp, IotaOp, ReductionOp, ReshapeOp
 from nbdiff.core.spec import Shape, make_spec
 from nbdiff.core.tensor import Tensor, to_array
 from nbdiff.core.tracer import trace
-from nbdiff.kernels.toolkit.families import Linear, Opaque
+from nbdiff.kernels.toolkit.families import Linear
+from nbdiff.kernels.toolkit.opaque import Opaque
 from nbdiff.kernels.toolkit.rule_helpers import filled, move_axis, reshape
 from nbdiff.njit.generated import define, tuple_of
 from nbdiff.njit.op_kernels.extents import Extents, symbolic_shapes

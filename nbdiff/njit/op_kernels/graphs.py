@@ -17,7 +17,8 @@ from nbdiff.core.protocols import ElementwiseOp, IotaOp, MatmulOp, ReductionOp, 
 from nbdiff.core.spec import INT64, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import trace
-from nbdiff.kernels.toolkit.families import Linear, Opaque
+from nbdiff.kernels.toolkit.families import Linear
+from nbdiff.kernels.toolkit.opaque import Opaque
 from nbdiff.kernels.views import Transpose
 from nbdiff.njit.generated import define, internal, numbered, scalar_type, tuple_of
 from nbdiff.njit.op_kernels.extents import Cores, Extents
@@ -214,7 +215,7 @@ def _choose_for_blas(x):  # type: ignore[no-untyped-def]
 def _product(source: Source, plan: Plan, a: Value, b: Value) -> Value:
     dtype, shape = plan.results[0].dtype, [*a.shape[:-1], *b.shape[1:]]
     a, b = (x._replace(name=source.let(x.name)) for x in (_cast(a, dtype), _cast(b, dtype)))
-    if dtype.kind == "f":
+    if dtype.kind in "fc":
         dense = source.refer(_for_blas)
         return Value(source.let(f"np.dot({dense}({a.name}), {dense}({b.name}))"), dtype, len(shape))
     result = source.buffer(dtype, shape, "0")

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import operator
 
+import numpy as np
 from numba import types
 from numba.types import Type
 
 from nbdiff.njit.ir import operations
 from nbdiff.njit.ir.builder import constant
 from nbdiff.njit.ir.statements import Role
-from nbdiff.njit.ir.values import Value, is_scalar, tuple_value
+from nbdiff.njit.ir.values import INEXACT, Value, is_scalar, tuple_value
 from nbdiff.njit.reader import arrays, iteration, numpy_calls, scalars, vocabulary
 from nbdiff.njit.reader.conversions import definite, literal
 from nbdiff.njit.reader.numpy_calls import references
@@ -57,8 +58,8 @@ def of_builtin(site: Site, callee: Type, signature: abi.Signature) -> Value:
         shape = b.shape(args[0].temp)
         b.require(b.apply(operator.eq, b.size(shape), constant(1)), ValueError, "item() needs an array of size 1")
         return Value.of(b.load(args[0].temp, [constant(0)] * len(shape)))
-    if function in ("item", "conjugate") and isinstance(args[0].type, types.Float):
-        return args[0]
+    if function in ("item", "conjugate") and isinstance(args[0].type, INEXACT):
+        return args[0] if function == "item" else Value.of(scalars.apply(site, np.conjugate, args[0].temp))
     if function in (min, max) and len(args) == 1 and isinstance(args[0].type, types.BaseTuple):
         site.args = args[0].items
     if vocabulary.is_standard(function) and all(isinstance(x.type, types.Optional) or is_scalar(x.type) for x in args):

@@ -249,6 +249,8 @@ class _FunctionFrame(Frame):
             return x.items[x.type.fields.index(name)]
         if name in ("real", "imag") and isinstance(getattr(x.type, "dtype", x.type), types.Float):
             return x if name == "real" else site.leave(Role.CONSTANT)
+        if name in ("real", "imag") and isinstance(getattr(x.type, "dtype", x.type), types.Complex):
+            return Value.of(scalars.part(b, x.temp, name)) if is_scalar(x.type) else site.leave(Role.VIEW)
         site.origin = site.origin._replace(what=f"`.{name}`") if self.callee.is_the_users else site.origin
         if not isinstance(x.type, types.Array):
             return site.leave(Role.UNKNOWN)

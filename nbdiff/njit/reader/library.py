@@ -52,10 +52,15 @@ def _mean(a: Array) -> float:
     return np.sum(a) / a.size
 
 
+@register_jitable
+def _squared(x: Array) -> Array:
+    return (x * np.conj(x)).real
+
+
 def _var(a: Array) -> float:
     mean, total = np.mean(a), 0.0
     for element in a.flat:
-        total += (element - mean) ** 2
+        total += _squared(element - mean)
     return total / a.size
 
 
@@ -170,7 +175,7 @@ def _interp_one(x: float, xp: Array, fp: Array) -> float:
 
 def _norm(a: Array, ord: float | None = None) -> float:
     if ord is None:
-        return np.sqrt(np.sum(a * a))
+        return np.sqrt(np.sum(_squared(a)))
     if a.ndim == 2:
         if abs(ord) == 2:
             values = np.linalg.svd(a, False)[1]
@@ -220,7 +225,7 @@ def _lstsq(found: _Fit, a: Array, b: Array, rcond: float = -1.0) -> _Fit:
     x = _with_values(x, np.linalg.pinv(a) @ b)
     errors = (b - a @ x).reshape(len(b), b.size // len(b))
     slopes = np.linalg.svd(a, False)[1]
-    return x, _with_values(residuals, (errors * errors).sum(axis=0)), rank, _with_values(values, slopes)
+    return x, _with_values(residuals, _squared(errors).sum(axis=0)), rank, _with_values(values, slopes)
 
 
 def _dot_into(a: Array, b: Array, out: Array) -> Array:
@@ -229,7 +234,15 @@ def _dot_into(a: Array, b: Array, out: Array) -> Array:
 
 
 def _real(a: Array) -> Array:
-    return a
+    return a.real
+
+
+def _imag(a: Array) -> Array:
+    return a.imag
+
+
+def _angle(z: Array, deg: bool = False) -> Array:
+    return np.arctan2(z.imag, z.real) * (180 / np.pi if deg else 1.0)
 
 
 def _divmod(x: Array, y: Array) -> tuple[Array, Array]:
@@ -241,14 +254,15 @@ def _sinc(x: Array) -> Array:
     y = np.pi * x
     z = y * y
     series = 1 - z / 6 * (1 - z / 20 * (1 - z / 42 * (1 - z / 72 * (1 - z / 110))))
-    return np.where(z < 0.01, series, np.sin(y) / y)[()]
+    return np.where(np.abs(z) < 0.01, series, np.sin(y) / y)[()]
 
 
 STAND_INS: dict[Hashable, Callable[..., object]] = {
     max: _greatest, min: _least, sorted: _sorted, "sort": _sort_in_place, np.prod: _prod, np.mean: _mean, np.var: _var,
     np.std: _std, np.ptp: _ptp, np.cumsum: _cumsum, np.cumprod: _cumprod, np.clip: _clip, np.sort: _sort,
     np.linspace: _linspace, np.interp: _interp, np.linalg.norm: _norm, np.dot: _dot_into, np.real: _real,
-    np.sinc: _sinc, divmod: _divmod, np.divmod: _divmod, np.linalg.cond: _cond,
+    np.sinc: _sinc, divmod: _divmod, np.divmod: _divmod, np.linalg.cond: _cond, np.imag: _imag,
+    np.angle: _angle,
 }  # fmt: skip
 
 

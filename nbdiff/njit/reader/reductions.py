@@ -29,7 +29,7 @@ def _is_sum(body: Block, total: Cell, carried: list[Cell]) -> bool:
             adds = isinstance(x, Compute) and x.operator is operator.add and not all(uses)
             if not (adds or (isinstance(x, Compute) and x.operator is operator.sub and not uses[1])):
                 return False
-    return isinstance(total.type, types.Float | types.Integer)
+    return isinstance(total.type, types.Number)
 
 
 def as_parallel(loop: For) -> Block:

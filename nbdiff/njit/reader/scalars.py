@@ -12,7 +12,7 @@ from numba import types
 
 from nbdiff.core.op import ops
 from nbdiff.njit.ir import operations
-from nbdiff.njit.ir.builder import constant
+from nbdiff.njit.ir.builder import Builder, constant
 from nbdiff.njit.ir.statements import Role, Rule, Temp
 from nbdiff.njit.ir.values import Value, is_scalar
 from nbdiff.njit.reader import arrays, vocabulary
@@ -34,16 +34,21 @@ def apply(site: Site, function: Hashable, *args: Temp) -> Temp:
     if site.checks_division and function in _DIVISIONS:
         b.require(b.apply(operator.ne, args[1], constant(0)), ZeroDivisionError, "division by zero")
     result = operations.resolved(function, kinds)[1].return_type
+    if function is np.sign and isinstance(result, types.Complex):  # whose meaning differs between Numba's versions
+        return foreign(b, operations.call(function, kinds), [*map(Value.of, args)], Role.FRESH, site.origin).temp
     if isinstance(result, types.Integer | types.Boolean) or function in vocabulary.STEPS:
         return b.apply(function, *args)
     if function is operator.pow and isinstance(result, types.Float) and _is_small_integer(args[1]):
         return _power(site, b.cast(args[0], result), args[1])
-    rule = vocabulary.scalar_rule(function, len(args))
-    if any(isinstance(kind, types.Complex) for kind in (*kinds, result)) or not rule:
-        origin = site.origin._replace(what="complex numbers") if rule else site.origin
-        return foreign(b, operations.call(function, kinds), [*map(Value.of, args)], Role.FRESH, origin).temp
+    if not (rule := vocabulary.scalar_rule(function, len(args))):
+        return foreign(b, operations.call(function, kinds), [*map(Value.of, args)], Role.FRESH, site.origin).temp
     is_cheap = getattr(rule.function, "cheap", function in (min, max))
     return b.apply(function, *args, rule=rule, cheap=is_cheap, fast=site.is_fast)
+
+
+def part(b: Builder, z: Temp, name: str) -> Temp:
+    op = getattr(ops, name)
+    return b.compute(operations.kernel(op.kernel, [z.type], z.type.underlying_float), [z], name, Rule(op)).temp
 
 
 def _is_small_integer(x: Temp) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import cmath
 import math
 import operator
 import random
@@ -16,6 +17,7 @@ from nbdiff import linalg
 from nbdiff.core.op import ops, registry
 from nbdiff.core.tensor import Tensor
 from nbdiff.njit.ir.statements import Rule
+from nbdiff.njit.ir.values import INEXACT
 from nbdiff.njit.reader import library
 from nbdiff.ops.namespace import public
 
@@ -37,7 +39,7 @@ IN_PLACE = {
 _OTHER_NAMES = {
     "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide", "mod": "remainder",
     "pow": "power", "float_power": "power", "neg": "negative", "pos": "positive", "float": "positive",
-    "fabs": "absolute", "abs": "absolute", "conjugate": "positive", "lgamma": "gammaln", "asin": "arcsin",
+    "fabs": "absolute", "abs": "absolute", "lgamma": "gammaln", "asin": "arcsin",
     "acos": "arccos", "atan": "arctan", "atan2": "arctan2", "asinh": "arcsinh", "acosh": "arccosh", "atanh": "arctanh",
 }  # fmt: skip
 
@@ -60,16 +62,17 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "radians": lambda x: x * (math.pi / 180), "deg2rad": lambda x: x * (math.pi / 180),
     "degrees": lambda x: x * (180 / math.pi), "rad2deg": lambda x: x * (180 / math.pi),
     "logaddexp2": lambda x, y: ops.logaddexp(x * math.log(2), y * math.log(2)) / math.log(2),
+    "complex": lambda re, im=0.0: re + 1j * im, "phase": public["angle"], "rect": lambda r, phi: r * ops.exp(1j * phi),
     "ldexp": lambda x, n: x * ops.exp2(ops.stop_gradient(n)),
 }  # fmt: skip
-_BUILTINS = {abs, min, max, pow, int, float, bool, round}
+_BUILTINS = {abs, min, max, pow, int, float, complex, bool, round}
 STEPS = {round, math.floor, math.ceil, math.trunc} | _numpy("floor ceil trunc rint round around sign fix spacing")
 
 
 def is_scalar_function(function: object) -> bool:
     """Whether it is a pure function where its arguments are numbers."""
     name = getattr(function, "__name__", "")
-    is_standard = any(getattr(home, name, False) is function for home in (math, operator))
+    is_standard = any(getattr(home, name, False) is function for home in (math, cmath, operator))
     return is_standard or isinstance(function, np.ufunc) or function in _BUILTINS
 
 
@@ -141,11 +144,13 @@ _MATRIX_RULES: dict[Hashable, Rule] = {
 
 def array_rule(function: Hashable, kinds: Sequence[Type]) -> Rule | None:
     """The registry's rule for a function of whole arrays."""
-    if not all(isinstance(kind, types.Array) and isinstance(kind.dtype, types.Float) for kind in kinds):
+    if not all(isinstance(kind, types.Array) and isinstance(kind.dtype, INEXACT) for kind in kinds):
         return None
     ranks = [kind.ndim for kind in kinds]
     if function in (np.dot, np.vdot, operator.matmul) and len(ranks) == 2:
-        return Rule(public["matmul"], shapes=("ik"[2 - ranks[0] :], "kj"[: ranks[1]]))
+        return Rule(
+            public["vdot" if function is np.vdot else "matmul"], shapes=("ik"[2 - ranks[0] :], "kj"[: ranks[1]])
+        )
     if function is np.linalg.solve:
         return Rule(linalg.solve, shapes=("ii", "ij"[: ranks[1]]))
     return _MATRIX_RULES.get(function) if len(ranks) == 1 else None

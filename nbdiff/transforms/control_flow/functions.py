@@ -116,7 +116,7 @@ def _stage_loop(
 ) -> tuple[Staged, Graph, list[Tensor]]:
     """Trace a loop whose body is `functions[0]`. A Python scalar in the carry takes its dtype from the body."""
     specs = [x.spec.traced for x in carry]
-    for _ in range(3 * len(specs) + 1):  # a carry widens at most from bool to int, to float, and to an array's dtype
+    for _ in range(4 * len(specs) + 1):  # a carry widens at most to int, float, complex, and an array's dtype
         staged = stage(functions, [*specs, *map(example_spec, sequences)], [*given(carry), *first_rows(sequences)])
         found = [var.spec for var in staged.graph.outputs[len(staged.written) :]][: len(specs)]
         if found == specs:

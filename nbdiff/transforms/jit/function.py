@@ -13,7 +13,7 @@ import numpy as np
 import optree
 
 from nbdiff.compiler.executable import Program, Refused
-from nbdiff.core.errors import RetraceWarning, TracingError, name_of, warn
+from nbdiff.core.errors import OtherBranch, RetraceWarning, TracingError, name_of, warn
 from nbdiff.core.forks import Locking
 from nbdiff.core.graph import Graph
 from nbdiff.core.lazy import cached_property
@@ -57,7 +57,7 @@ class Trace(Locking):
 
         super().__init__()  # the lock keeps one thread's update from undoing another's
         self.name, self.guards = name_of(f), Guards(f, signature.static)
-        self.staged = staged = Staged([run], signature.specs, created_are_local, given(signature.live))
+        self.staged = staged = Staged([run], signature.specs, created_are_local, given(signature.live), can_assume=True)
         # A tensor that is being differentiated, and came through a dict or an attribute, is another one next time.
         if tracked := [x for x in staged.hidden if not isinstance(x, Variable) and current().tracks(x)]:
             staged.dependencies.append(lambda: all(map(current().tracks, tracked)))
@@ -167,7 +167,10 @@ class Jitted(Wrapper, Locking):
                 live.append(x)
             for trace in self._traces.get(tuple(key), ()):
                 if trace.guards.hold():
-                    return trace.call(live)
+                    try:
+                        return trace.call(live)
+                    except OtherBranch:
+                        break
         return self._call(args, kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], views_by_reference: bool = False) -> Any:
@@ -177,16 +180,25 @@ class Jitted(Wrapper, Locking):
             leaves, structure = flatten(signature.call(self._f, signature.live))
             return structure.unflatten([ops.alias(leaf) if _is_result(leaf) else leaf for leaf in leaves])
         signature = Signature(args, kwargs, views_by_reference, self._needs_originals)
-        if (trace := self._find(signature)) is None:
-            with self._lock:
-                if (trace := self._find(signature) or self._trace(signature)) is None:
-                    return self._call(args, kwargs, views_by_reference)
-                if trace.staged.is_first_call:
-                    return self._first_call(trace, signature)
-                self._keep(signature, trace)
-        if trace.assigns(signature.viewed):
-            return self._call(args, kwargs, views_by_reference=True)
-        return recorder.run_compiled(trace, signature.live)
+        failed: list[Trace] = []  # those that took another Python branch
+        while True:
+            if (trace := self._find(signature, failed)) is None:
+                with self._lock:
+                    if (trace := self._find(signature, failed) or self._trace(signature)) is None:
+                        return self._call(args, kwargs, views_by_reference)
+                    if trace.staged.is_first_call:
+                        return self._first_call(trace, signature)
+                    is_new = self._keep(signature, trace)
+            else:
+                is_new = False
+            if trace.assigns(signature.viewed):
+                return self._call(args, kwargs, views_by_reference=True)
+            try:
+                return recorder.run_compiled(trace, signature.live)
+            except OtherBranch:
+                if is_new:
+                    raise
+                failed.append(trace)
 
     def _trace(self, signature: Signature) -> Trace | None:
         try:
@@ -211,12 +223,13 @@ class Jitted(Wrapper, Locking):
         self._keep(signature, Trace(self._f, signature, created_are_local=True))
         return result
 
-    def _find(self, signature: Signature) -> Trace | None:
-        return next((trace for trace in self._traces.get(signature.key, ()) if trace.guards.hold()), None)
+    def _find(self, signature: Signature, failed: Sequence[Trace]) -> Trace | None:
+        return next((x for x in self._traces.get(signature.key, ()) if x not in failed and x.guards.hold()), None)
 
-    def _keep(self, signature: Signature, trace: Trace) -> None:
+    def _keep(self, signature: Signature, trace: Trace) -> bool:
+        """Whether it is new."""
         if trace in self._traces.get(signature.key, ()):
-            return
+            return False
         self._count += 1
         if self._count == WARN_AFTER:
             warn(f"{name_of(self._f)} has been traced {WARN_AFTER} times, {self._cause(signature)}", RetraceWarning)
@@ -227,11 +240,12 @@ class Jitted(Wrapper, Locking):
             self._traces[oldest] = self._traces[oldest][:-1]
             if not self._traces[oldest]:
                 del self._traces[oldest]
+        return True
 
     def _cause(self, signature: Signature) -> str:
         last = next(reversed(self._traces))
         if last == signature.key:
-            return "because a global, an attribute, an item or an ndarray that it reads keeps changing. Pass it in."
+            return "because its Python branches, or a global, an attribute, an item or an ndarray, keep changing."
         for (kind, place, *_), old, new in zip(signature.structure.paths(), last, signature.key):
             if old != new:
                 code = getattr(inspect.unwrap(self._f), "__code__", None)

@@ -24,7 +24,7 @@ def _same(a: object, b: object) -> bool:
         return a is b
     if type(a) is tuple and type(b) is tuple:
         return len(a) == len(b) and all(map(_same, a, b))
-    return a == b if type(a) in (int, str) else isinstance(a, float) and repr(a) == repr(b)
+    return a == b if type(a) in (int, str) else isinstance(a, float | complex) and repr(a) == repr(b)
 
 
 def _is_traced(value: object) -> bool:
@@ -32,7 +32,7 @@ def _is_traced(value: object) -> bool:
 
 
 def _is_known_array(value: object) -> bool:
-    return isinstance(value, Tensor | np.ndarray | float) and not _is_traced(value)
+    return isinstance(value, Tensor | np.ndarray | float | complex) and not _is_traced(value)
 
 
 def _sample(array: np.ndarray) -> np.ndarray:
@@ -58,7 +58,7 @@ def _comparer(array: np.ndarray) -> Callable[[], bool]:
 
 
 def _comparers(values: Iterable[object]) -> dict[int, Callable[[], bool]]:
-    return {id(x): _comparer(x) for x in values if isinstance(x, np.ndarray) and x.dtype.kind in "biuf"}
+    return {id(x): _comparer(x) for x in values if isinstance(x, np.ndarray) and x.dtype.kind in "biufc"}
 
 
 def _leading_to(links: Sequence[Link], used: Iterable[object]) -> list[Link]:

@@ -29,7 +29,7 @@ WATCHED_ITEMS = 32  # of a longer list or dict, only so many items are watched o
 COMPARED_ITEMS = 4096  # one that holds just numbers and strings is compared whole, up to this length
 UNBOUND = object()
 _ATOMS = Tensor | np.ndarray | np.generic | int | float | complex | str | bytes | None
-_PLAIN = int | float | str | None | np.number
+_PLAIN = int | float | complex | str | None | np.number
 _COMPUTES_NAMES = frozenset("getattr vars __dict__ attrgetter asdict astuple".split())
 _CODE = FunctionType | property | staticmethod | classmethod | functools.cached_property
 

@@ -67,7 +67,8 @@ def is_live(leaf: Any) -> bool:
     """Whether a leaf's value is passed at each call, as opposed to selecting a trace."""
     if isinstance(leaf, Tensor):
         return not isinstance(leaf, Variable)
-    return isinstance(leaf, np.ndarray | float) or (hasattr(leaf, "__array__") and not isinstance(leaf, type | str))
+    is_array = hasattr(leaf, "__array__") and not isinstance(leaf, type | str)
+    return is_array or isinstance(leaf, float | complex)
 
 
 def _static_key(leaf: Any) -> Any:

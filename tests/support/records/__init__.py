@@ -76,7 +76,7 @@ def ufunc(name, draw=normal, arity=1, **options):
 # These have no values of their own. The tests of jit, control flow and custom derivatives cover them.
 STRUCTURAL = (
     "alias weaken barrier reassigned call recompute cond scan while while_vjp custom opaque_to_derivatives".split()
-    + ["smoothed", "defined"]
+    + ["smoothed", "defined", "assumed"]
 )
 
 

@@ -19,7 +19,7 @@ def density(name, method, *draws, first=PARAMETERS, **options):
         )
 
     return Record(
-        f"stats.{name}",
+        f"stats.{name}.{method}",
         lambda xp, *arrays: getattr(getattr(xp.stats, name), method)(*arrays),
         [[(2, 3), *[(3,)] * count], [(0,), *[()] * count]],
         draws,
