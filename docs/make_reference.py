@@ -31,12 +31,12 @@ They are the same in every mode.
 | An element written twice | The last value gets the gradient, and the others get 0 |
 | 0 times infinity or NaN in an elementwise rule | 0, so the other branch of `where` is harmless |
 
-The last rule can hide a finite limit: `sqrt(x) ** 2` has slope 0 at 0, which `detect_anomaly` reports. It does not
+The last rule can hide a finite limit: `cbrt(x) ** 3` has slope 0 at 0, which `detect_anomaly` reports. It does not
 reach inside `matmul` or `convolve`.
 
 ## Differences from NumPy
 
-- The dtypes are float32, float64, the integers and bool. Complex numbers, FFT and other dtypes are refused by name.
+- The dtypes are float32, float64, complex64, complex128, the integers and bool. Others are refused by name.
   Where NumPy would give float16, the result is float32.
 - A result is a 0-d tensor where NumPy gives a scalar. A 0-d tensor is never a view.
 - `asarray` copies unless `copy=False`. A copy of a tensor keeps its gradient, and shares memory until one is written.
@@ -45,14 +45,16 @@ reach inside `matmul` or `convolve`.
   tracked tensor into an ndarray, as in `array += tensor`, raises.
 - NumPy's ufuncs and operators always reach nbdiff. Its other functions do so while a tape, accumulator or trace is
   open; otherwise they work on a copy and return ndarrays.
-- A NumPy function or argument that is not listed here raises on a tracked tensor. So do `np.asarray` and `float`.
+- A NumPy function or argument that is not listed here raises on a tracked tensor. So do `np.asarray` and `float`,
+  except under `from_python`.
 - Beside a tensor, a pandas object counts as a plain array. So do xarray's and `np.matrix`, with a warning, but `*` with
   a matrix raises. Any other array with its own `__array_ufunc__` or `__array_function__` serves the call itself.
+- An argument that is differentiated or mapped becomes a tensor, with NumPy's `std` and indexing, even a column.
 - pandas converts the right side of `frame @ tensor` to an ndarray, so that raises too: use `nd.matmul`.
 - While tracing, no shape can depend on data, so `x[mask]`, `nonzero` and `unique` raise. `x[mask] *= scalar` works.
 - Integer division by zero raises. Floating-point errors give infinity or NaN with no warning.
 - Sums of float32 are added up in float64.
-- `__dlpack__` exports a copy unless `copy=False`.
+- `__dlpack__` exports a copy unless `copy=False`. With that, the receiver must leave it unchanged.
 
 The entries below give the differences of single functions.
 """
@@ -66,6 +68,19 @@ def parameters(function):
     return str(inspect.Signature(bare))[1:-1]
 
 
+def class_entries(name, kind):
+    """A distribution of one variable has one entry, as its functions all take the same arguments."""
+    methods = {x: getattr(kind, x) for x in dir(kind) if not x.startswith("_") and callable(getattr(kind, x))}
+    if "cdf" in methods:
+        first, *others = kind._functions
+        yield f"{name}.{first}", others, methods[first], kind.__doc__
+        return
+    if "derivative" in methods:
+        yield name, [], kind, kind.__doc__
+    for method, function in methods.items():
+        yield f"{name}.{method}", [], function, function.__doc__ or kind.__doc__
+
+
 def entries(members):
     """Each function with all its names. A class, such as a distribution, stands for its methods."""
     names = {}
@@ -73,25 +88,23 @@ def entries(members):
         if inspect.isfunction(member) or hasattr(member, "rules"):
             names.setdefault(member, []).append(name)
         elif inspect.isclass(member) and not name.startswith("_") and member.__module__.startswith("nbdiff"):
-            for method in dir(member):
-                if not method.startswith("_") and callable(function := getattr(member, method)):
-                    yield f"{name}.{method}", [], function, member.__doc__
+            yield from class_entries(name, member)
     for function, found in names.items():
         name = function.__name__ if function.__name__ in found else found[0]
-        yield name, [other for other in found if other != name], function, None
+        yield name, [other for other in found if other != name], function, function.__doc__
 
 
 def section(title, members):
     lines = [f"\n## {title}\n", "| Function | Description |", "|---|---|"]
-    for name, others, function, fallback in sorted(entries(members), key=lambda entry: entry[0]):
-        text = " ".join((function.__doc__ or fallback or "").split()).replace("|", "\\|")
+    for name, others, function, doc in sorted(entries(members), key=lambda entry: entry[0]):
+        text = " ".join((doc or "").split()).replace("|", "\\|")
         also = f" Also {', '.join(f'`{other}`' for other in others)}." if others else ""
         lines.append(f"| `{name}({parameters(function)})` | {text}{also} |")
     return "\n".join(lines) + "\n"
 
 
 def page():
-    modules = nd.linalg, nd.special, nd.stats
+    modules = nd.linalg, nd.fft, nd.special, nd.stats, nd.signal, nd.interpolate
     sections = {"nd": public}
     sections |= {m.__name__.replace("nbdiff", "nd"): {name: getattr(m, name) for name in m.__all__} for m in modules}
     return INTRODUCTION + "".join(section(f"`{title}`", members) for title, members in sections.items())

@@ -3,25 +3,16 @@
 import importlib as _importlib
 import typing as _typing
 
-from nbdiff import _moved, linalg, nn, optim, random, special
+from nbdiff import _moved, linalg, special
 from nbdiff import kernels as _kernels  # noqa: F401 (fills the registry)
 from nbdiff.autodiff.slices import IndexedSlices
-from nbdiff.checkpoint import restore, save
 from nbdiff.compiler import executable as _executable
 from nbdiff.core import hooks as _hooks
 from nbdiff.core.errors import Error, GradientError, RetraceWarning, StaleGradientWarning, TapeError, TracingError
 from nbdiff.core.op import registry
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.variable import Variable
-from nbdiff.debug.anomaly import detect_anomaly
-from nbdiff.debug.check import check_gradients
-from nbdiff.debug.explain import explain_jit
-from nbdiff.debug.profile import profile
 from nbdiff.njit import tensors as _tensors  # noqa: F401 (teaches Numba about Tensors)
-from nbdiff.njit.op import from_numba
-from nbdiff.njit.op_kernels import dispatchers as _op_kernels
-from nbdiff.njit.to_numba import to_numba
-from nbdiff.njit.user_ops import register_op
 from nbdiff.ops import namespace as _namespace
 from nbdiff.python import from_python
 from nbdiff.runtime import launcher as _launcher
@@ -29,10 +20,21 @@ from nbdiff.transforms.accumulator import ForwardAccumulator
 from nbdiff.transforms.control_flow.functions import cond, recompute_grad, scan, while_loop
 from nbdiff.transforms.custom.decorators import custom_gradient, custom_jvp
 from nbdiff.transforms.functional import grad, hessian, hvp, implicit_value_and_grad, jacobian, jvp, value_and_grad, vjp
-from nbdiff.transforms.jit.function import jit
 from nbdiff.transforms.tape import GradientTape
 from nbdiff.transforms.trees import ravel_tree, stop_gradient
 from nbdiff.transforms.vmap import vmap
+
+if _typing.TYPE_CHECKING:
+    from nbdiff import nn, optim, random, stats
+    from nbdiff.checkpoint import restore, save
+    from nbdiff.debug.anomaly import detect_anomaly
+    from nbdiff.debug.check import check_gradients
+    from nbdiff.debug.explain import explain_jit
+    from nbdiff.debug.profile import profile
+    from nbdiff.njit.op import from_numba
+    from nbdiff.njit.to_numba import to_numba
+    from nbdiff.njit.user_ops import register_op
+    from nbdiff.transforms.jit.function import jit
 
 __version__ = "0.1.0"
 __all__ = [
@@ -86,12 +88,31 @@ __all__ = [
 
 globals().update(_namespace.public)
 __all__ += _namespace.public
-_hooks.from_numba, _hooks.stack = from_numba, _namespace.public["stack"]
-_hooks.compile_plan = _executable.compile_plan
-_hooks.numba_forward, _hooks.numba_backward = _op_kernels.forward_kernel, _op_kernels.backward_kernel
+_hooks.stack, _hooks.compile_plan = _namespace.public["stack"], _executable.compile_plan
+_hooks.from_numba = lambda f: _loaded("njit.op").from_numba(f)
+_hooks.numba_forward = lambda op: _loaded("njit.op_kernels.dispatchers").forward_kernel(op)
+_hooks.numba_backward = lambda *arguments: _loaded("njit.op_kernels.dispatchers").backward_kernel(*arguments)
 _moved.keep_old_names()
 _launcher.abort_on_error()
-_ON_FIRST_USE = "distribute", "fft", "interpolate", "scipy", "signal", "stats"  # so that the import stays quick
+
+# These are loaded on first use, so that the import stays quick.
+_ON_FIRST_USE = "distribute", "fft", "interpolate", "nn", "optim", "random", "scipy", "signal", "stats"
+_HOMES = {
+    "check_gradients": "debug.check",
+    "detect_anomaly": "debug.anomaly",
+    "explain_jit": "debug.explain",
+    "from_numba": "njit.op",
+    "jit": "transforms.jit.function",
+    "profile": "debug.profile",
+    "register_op": "njit.user_ops",
+    "restore": "checkpoint",
+    "save": "checkpoint",
+    "to_numba": "njit.to_numba",
+}
+
+
+def _loaded(module: str) -> _typing.Any:
+    return _importlib.import_module(f"nbdiff.{module}")
 
 
 def __dir__() -> list[str]:
@@ -100,5 +121,7 @@ def __dir__() -> list[str]:
 
 def __getattr__(name: str) -> _typing.Any:
     if name in _ON_FIRST_USE:
-        return _importlib.import_module(f"nbdiff.{name}")
+        return _loaded(name)
+    if name in _HOMES:
+        return globals().setdefault(name, getattr(_loaded(_HOMES[name]), name))
     return _namespace.missing(name)

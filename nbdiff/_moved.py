@@ -2,6 +2,8 @@
 
 import importlib
 import sys
+from functools import partial
+from types import ModuleType
 
 _MOVED = {
     "autodiff.forward": "transforms.accumulator",
@@ -10,9 +12,17 @@ _MOVED = {
     "autodiff.trees": "transforms.trees",
     "transforms.to_numba": "njit.to_numba",
     "transforms.user_ops": "njit.user_ops",
+    "stats.distributions": "stats",
 }
+
+
+def _find(module: str, name: str) -> object:
+    if name.startswith("__"):  # tools that search all modules must not load ours
+        raise AttributeError(name)
+    return getattr(importlib.import_module(f"nbdiff.{module}"), name)
 
 
 def keep_old_names() -> None:
     for old, new in _MOVED.items():
-        sys.modules[f"nbdiff.{old}"] = importlib.import_module(f"nbdiff.{new}")
+        alias = sys.modules[f"nbdiff.{old}"] = ModuleType(f"nbdiff.{old}")
+        vars(alias)["__getattr__"] = partial(_find, new)

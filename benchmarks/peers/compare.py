@@ -107,7 +107,8 @@ def main():
         return print(json.dumps({"version": version, "rows": rows}))
     interpreters = dict(entry.split("=", 1) for entry in arguments.python)
     ratios = {
-        mode: print_table(mode, *collect(mode, interpreters, arguments.rounds, arguments.seconds)) for mode in arguments.modes
+        mode: print_table(mode, *collect(mode, interpreters, arguments.rounds, arguments.seconds))
+        for mode in arguments.modes
     }
     if arguments.chart:
         draw(arguments.chart, ratios)

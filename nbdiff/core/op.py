@@ -225,7 +225,11 @@ def binary_operator(
         if recorder is EAGER:
             return plan.run(a, b)
         result = recorder.apply(plan, (a, b))
-        return op.follow(result, a, b) if (a._links or b._links) and op.follow else result
+        return (
+            op.follow(result, a, b)
+            if op.follow and ((a._links and a._links.origin) or (b._links and b._links.origin))
+            else result
+        )
 
     return method
 

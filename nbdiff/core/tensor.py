@@ -33,7 +33,8 @@ if TYPE_CHECKING:
     _Method = Callable[..., "Tensor"]
 
 serials = itertools.count(1)
-may_assume = ContextVar("nbdiff_may_assume", default=False)  # whether Python may look at traced flags and integers
+# Under `from_python`, the errors of values that had no way through. There, Python may also look at traced flags.
+refusals: ContextVar[list[Exception] | None] = ContextVar("nbdiff_refusals", default=None)
 INTERNAL = "payload", "serial", "spec"
 WEAK_FLOAT, WEAK_INT = make_spec((), FLOAT64, None, True), make_spec((), INT64, None, True)
 WEAK_COMPLEX = make_spec((), COMPLEX128, None, True)
@@ -115,7 +116,7 @@ class Tensor:
         return concrete(self._read(), "a Python index or size", _INDEX_WITH_ARRAYS).__index__()
 
     def __bool__(self) -> bool:
-        flag = self != 0 if may_assume.get() and self.spec.has_derivative else self
+        flag = self != 0 if is_followed() and self.spec.has_derivative else self
         return bool(concrete(flag._read(), "a Python `if`, `while`, `and`, `or` or `not`"))
 
     def __len__(self) -> int:
@@ -203,6 +204,17 @@ def is_concrete(tensor: Tensor) -> bool:
     return type(tensor.payload) is np.ndarray
 
 
+def is_followed() -> bool:
+    return refusals.get() is not None
+
+
+def refusal(error: Exception) -> Exception:
+    """Note an error that NumPy would not have raised, so that followed code cannot catch it and go another way."""
+    if (noted := refusals.get()) is not None:
+        noted.append(error)
+    return error
+
+
 def concrete(tensor: Tensor, use: str, advice: str = "") -> np.ndarray:
     """The elements, which nobody may change. If they are unknown, the error says that `use` needs them."""
     if type(tensor.payload) is np.ndarray:
@@ -211,25 +223,21 @@ def concrete(tensor: Tensor, use: str, advice: str = "") -> np.ndarray:
         return tensor.payload
     if not tensor.payload.scope.is_open:
         raise escaped()
-    if may_assume.get() and not tensor.spec.has_derivative and (tracer := current().tracer):
+    if is_followed() and not tensor.spec.has_derivative and (tracer := current().tracer):
         if (value := tracer.assume(tensor)) is not None:
             return value
     problem = f"{use} needs the value of a {tensor.spec} tensor, which is unknown while tracing."
-    raise TracingError(" ".join(filter(None, [problem, advice, _USE_CONTROL_FLOW])))
+    raise refusal(TracingError(" ".join(filter(None, [problem, advice, _USE_CONTROL_FLOW]))))
 
 
 def untracked(handle: Tensor, use: str, advice: str = "Or use nbdiff's functions on it.") -> np.ndarray:
     """Like `concrete`, for elements that leave nbdiff. It raises if a derivative would be lost."""
     tensor = handle._read()
-    advice = (
-        "from_python does not follow this." if may_assume.get() else f"Wrap the function in nd.from_python. {advice}"
-    )
+    advice = "from_python does not follow this." if is_followed() else f"Wrap the function in nd.from_python. {advice}"
     data = concrete(tensor, use, advice)
     if current().tracks(tensor):
-        raise TypeError(
-            f"{use} would drop the gradient of a tracked tensor. {advice} "
-            "To take the value out on purpose, use numpy() or item()."
-        )
+        problem = f"{use} would drop the gradient of a tracked tensor."
+        raise refusal(TypeError(f"{problem} {advice} To take the value out on purpose, use numpy() or item()."))
     return data
 
 

@@ -8,7 +8,6 @@ twin. The note is on the handle, so a write drops it. Indexing, reshaping and tr
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -44,10 +43,10 @@ class Smoothed(views.Reassigned):
 smoothed = Smoothed("smoothed")
 
 
-class _Form(Origin, ABC):
-    @abstractmethod
+class _Form(Origin):
     def twin(self) -> Tensor:
         """The square of a root, or the logarithm of any other form."""
+        raise NotImplementedError
 
     @cached_property
     def shared_twin(self) -> Tensor:

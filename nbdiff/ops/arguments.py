@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from nbdiff.core.errors import TracingError
 from nbdiff.core.op import ops
 from nbdiff.core.spec import COMPLEX128, FLOAT64, DType, Shape, real_dtype
-from nbdiff.core.tensor import Tensor, TensorLike, concrete, is_concrete, may_assume, operand, value_of
+from nbdiff.core.tensor import Tensor, TensorLike, concrete, is_concrete, is_followed, operand, value_of
 from nbdiff.kernels.toolkit.families import floating
 from nbdiff.kernels.toolkit.rule_helpers import cast
 
@@ -76,7 +76,7 @@ def unknown_shape(what: str) -> TracingError:
 def shaping(value: Any, what: str) -> np.ndarray:
     """The elements of an argument that decides the shape of a result."""
     x = value_of(tensor(value))
-    if not is_concrete(x) and (x.spec.has_derivative or not may_assume.get()):
+    if not is_concrete(x) and (x.spec.has_derivative or not is_followed()):
         raise unknown_shape(what)
     return concrete(x, what)
 

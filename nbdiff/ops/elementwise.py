@@ -13,6 +13,7 @@ from nbdiff.core.tensor import Tensor, TensorLike, operand
 from nbdiff.kernels.powers import small_power
 from nbdiff.kernels.toolkit.rule_helpers import by_parts, cast, common_dtype
 from nbdiff.ops.arguments import doubled, functions, inexact, numpy_function, tensor, ufunc_float
+from nbdiff.ops.complex_parts import conjugate, imag, real  # noqa: F401 (released pickles look for them here)
 from nbdiff.ops.creation import asarray
 from nbdiff.ops.searching import nonzero
 

@@ -52,11 +52,16 @@ def to_device(self: Tensor, device: Any, /, *, stream: Any = None) -> Tensor:
     return self
 
 
-def to_dlpack(self: Tensor, /, *, copy: bool | None = None, **options: Any) -> Any:
+def to_dlpack(
+    self: Tensor, /, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+) -> Any:
     """Export a copy unless `copy=False`, as some libraries write to memory that is marked read-only."""
     data = untracked(self, "exporting through DLPack")
+    options = {"stream": stream, "max_version": max_version, "dl_device": dl_device}
     if copy:  # NumPy then also sets the flag that says so
         return data.__dlpack__(copy=True, **options)
+    if copy is False and (max_version or (0,))[0] < 1:  # that version cannot mark it read-only
+        return data.view().__dlpack__(**options)
     return (self.numpy() if copy is False else data.copy()).__dlpack__(**options)
 
 

@@ -16,20 +16,31 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from nbdiff.core.errors import TracingError, name_of, user_line
+from nbdiff.core.errors import name_of, user_line
 from nbdiff.core.foreign import is_labelled
-from nbdiff.core.tensor import Tensor, operand
+from nbdiff.core.tensor import Tensor, operand, refusal, refusals
 from nbdiff.njit.op import op_for
 from nbdiff.ops import joiners
 from nbdiff.python import from_python, numpy_calls, replacements
 from nbdiff.python.rewrite import SPREAD, Hooks, Operator, rewritten
-from nbdiff.python.shadows import active, is_shadowed, promoted, standing_for
+from nbdiff.python.shadows import active, each_anew, is_shadowed, promoted, standing_for
 from nbdiff.python.values import attribute_of, is_live, kind_of, known, like_numpy, mapped, tensors_in
 
 Function = Callable[..., Any]
 MAX_SEARCH = 300  # objects that are searched for a tensor before we assume that there is one
 _ATOMS = frozenset([int, float, complex, bool, str, bytes, type(None), slice, range, np.float64, np.int64, type])
-_NEVER_FOLLOWED = "numba", "llvmlite", "optree", "importlib", "inspect", "logging", "warnings", "pickle", "typing"
+_NEVER_FOLLOWED = (
+    "numba",
+    "llvmlite",
+    "optree",
+    "copy",
+    "importlib",
+    "inspect",
+    "logging",
+    "warnings",
+    "pickle",
+    "typing",
+)
 _PLAIN_CALLABLES = FunctionType, BuiltinFunctionType, MethodType, functools.partial
 _codes: WeakKeyDictionary[CodeType, dict[str, CodeType]] = WeakKeyDictionary()
 
@@ -75,14 +86,19 @@ def _followed(function: FunctionType) -> Function:
     return copy
 
 
-def _with_followed_callbacks(f: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """For functions such as `map` and `nd.scan`, which we do not enter, but which call what they are given."""
-
-    def wrapped(x: Any) -> object:
-        is_callback = callable(x) and (_package(f) != "nbdiff" or isinstance(x, _PLAIN_CALLABLES))
-        return x if not is_callback else from_python(x) if _package(f) == "nbdiff" else functools.partial(call, x)
-
+def _of_ours(f: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """We do not enter `nd.scan` and its kin, but follow the functions that they are given."""
+    wrapped = lambda x: from_python(x) if isinstance(x, _PLAIN_CALLABLES) else x
     return f(*map(wrapped, args), **{key: wrapped(x) for key, x in kwargs.items()})
+
+
+def _of_iterables(f: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The same for `map`, `zip` and their kin."""
+    place, keywords = _OF_ITERABLES[id(f)], ("key", "func")
+    wrapped = lambda x: x and functools.partial(call, x)
+    iterated = each_anew if f in (map, zip, enumerate) else lambda x: x
+    given = [wrapped(x) if i == place else iterated(x) for i, x in enumerate(args)]
+    return f(*given, **{key: wrapped(x) if key in keywords else x for key, x in kwargs.items()})
 
 
 def _constructed(kind: type, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
@@ -97,24 +113,22 @@ def _compiled(f: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
     """Code that we cannot enter gets an ndarray for each tensor that has no derivative to lose."""
     owner = getattr(f, "__self__", None)
     package = _package(f) or _package(owner if isinstance(owner, type) else type(owner))
-    tensors = tensors_in((args, kwargs))
-    if not tensors or package == "nbdiff":
-        return f(*args, **kwargs)
+    is_standard = package in sys.stdlib_module_names  # which mostly just holds what it is given
+    tensors = [] if is_standard or package == "nbdiff" else tensors_in((args, kwargs))
+    if any(x.spec.has_derivative and is_live(x) for x in tensors):
+        tensors = []
+    arrays = {id(x): known(x).copy() for x in tensors}
+    plain = mapped(lambda x: arrays[id(x)][()] if id(x) in arrays else x, (args, kwargs)) if arrays else (args, kwargs)
+    noted = len(refusals.get() or ())
     try:
-        if package in sys.stdlib_module_names or any(x.spec.has_derivative and is_live(x) for x in tensors):
-            return f(*args, **kwargs)
-        arrays = {id(x): known(x).copy() for x in tensors}
-        plain = mapped(lambda x: arrays[id(x)][()] if isinstance(x, Tensor) else x, (args, kwargs))
         result = f(*plain[0], **plain[1])
     except (TypeError, ValueError) as error:
-        is_ours = isinstance(error, TracingError) or any(word in str(error) for word in ("Tensor", "tensor"))
-        if not (is_ours or (package not in sys.stdlib_module_names and any(map(is_live, tensors)))):
+        is_refusal = not is_standard or len(refusals.get() or ()) > noted
+        if package == "nbdiff" or arrays or not (is_refusal and any(map(is_live, tensors_in((args, kwargs))))):
             raise
         name = ".".join(filter(None, [getattr(f, "__module__", None), getattr(f, "__qualname__", None) or name_of(f)]))
-        raise TypeError(
-            f"from_python cannot enter {name}, which is compiled code, with a differentiated or traced argument "
-            f"(at {user_line()}). Give it a rule with nd.custom_gradient."
-        ) from error
+        problem = f"from_python cannot enter {name}, which is compiled code, with a differentiated or traced argument"
+        raise refusal(TypeError(f"{problem} (at {user_line()}). Give it a rule with nd.custom_gradient.")) from error
     for x in tensors:
         if arrays[id(x)].tobytes() != known(x).tobytes():
             x[...] = arrays[id(x)]
@@ -124,7 +138,7 @@ def _compiled(f: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
 def _of_python(f: FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     package = f.__globals__.get("__name__", "").partition(".")[0]  # `__module__` may be that of what it wraps
     if package == "nbdiff" and f.__qualname__ not in ("Module.__call__", "Sequential.call"):
-        return _with_followed_callbacks(f, args, kwargs)
+        return _of_ours(f, args, kwargs)
     if package in _NEVER_FOLLOWED or (_is_library(package) and not _reaches_tensor(f, args, kwargs)):
         return f(*args, **kwargs)
     return _followed(f)(*args, **kwargs)
@@ -139,14 +153,15 @@ def call(f: Any, /, *args: Any, **kwargs: Any) -> Any:
         return eval(args[0], sys._getframe(1).f_globals, sys._getframe(1).f_locals)
     if type(f) is MethodType and not isinstance(f.__self__, Tensor):
         f, args = f.__func__, (f.__self__, *args)
+    if id(f) in _OF_ONE_OBJECT and args and not isinstance(args[0], Tensor):
+        return f(*args, **kwargs)  # so that a long list is not searched for tensors
     if replacement := replacements.find(f):
         if id(f) in _CONSUMERS and args and isinstance(args[0], Iterator):
             args = list(args[0]), *args[1:]
         args, kwargs = mapped(standing_for, (args, kwargs)) if active() else (args, kwargs)
-        if (replacement in replacements.ALWAYS or tensors_in((args, kwargs))) and (
-            result := replacement(*args, **kwargs)
-        ) is not NotImplemented:
-            return result
+        if replacement in replacements.ALWAYS or tensors_in((args, kwargs)):
+            if (result := replacement(*args, **kwargs)) is not NotImplemented:
+                return result
     return standing_for(_called(f, args, kwargs))
 
 
@@ -155,8 +170,8 @@ def _called(f: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _of_python(f, args, kwargs)
     if type(f) is functools.partial:
         return call(f.func, *f.args, *args, **f.keywords | kwargs)
-    if id(f) in _TAKE_CALLBACKS:
-        return _with_followed_callbacks(f, args, kwargs)
+    if id(f) in _OF_ITERABLES:
+        return _of_iterables(f, args, kwargs)
     if f is getattr and len(args) > 1 and (isinstance(args[0], Tensor) or hasattr(args[0], args[1])):
         return _attribute(args[1], args[0]) if len(args) == 2 or call(hasattr, *args[:2]) else args[2]
     if f is setattr and len(args) == 3:
@@ -212,6 +227,10 @@ def _attribute(name: str, x: Any) -> object:
     return standing_for(getattr(x, name))
 
 
+def _iterated(x: Any) -> object:
+    return call(method, x) if not isinstance(x, Tensor) and (method := _own_method(x, "__iter__")) else each_anew(x)
+
+
 def _set_attribute(name: str, operands: tuple[Any, Any]) -> None:
     value, x = operands
     member = _special(x, name)
@@ -223,7 +242,7 @@ def _set_attribute(name: str, operands: tuple[Any, Any]) -> None:
 
 
 def _binary(operator: Operator, operands: tuple[Any, Any]) -> object:
-    a, b = operands
+    a, b = map(standing_for, operands) if active() else operands
     if isinstance(b, Tensor) and type(a) is np.ndarray and operator.is_in_place:
         return _assigned(a, operator, b)
     if isinstance(a, Tensor) and operator.is_in_place and kind_of(a) is np.ndarray and not a.ndim:
@@ -299,8 +318,11 @@ _OF_THE_FRAME: dict[int, Callable[[FrameType], object]] = {
     id(vars): lambda frame: dict(frame.f_locals),
     id(globals): lambda frame: frame.f_globals,
 }
-_TAKE_CALLBACKS = set(
-    map(id, [map, filter, sorted, min, max, functools.reduce, itertools.starmap, itertools.accumulate])
-)
+_OF_ITERABLES: dict[int, int | None] = {  # with the position of the function that each takes
+    **dict.fromkeys(map(id, [map, filter, functools.reduce, itertools.starmap]), 0),
+    **dict.fromkeys(map(id, [sorted, min, max, zip, enumerate])),
+    id(itertools.accumulate): 1,
+}
+_OF_ONE_OBJECT = set(map(id, [isinstance, type, hasattr, len]))
 _CONSUMERS = set(map(id, [min, max, math.fsum, np.fromiter]))  # whose tensors may be in an iterator
-_HOOKS = Hooks(call, standing_for, _attribute, _binary, _get_item, _set_item, _set_attribute)
+_HOOKS = Hooks(call, standing_for, _iterated, _attribute, _binary, _get_item, _set_item, _set_attribute)

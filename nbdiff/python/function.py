@@ -9,12 +9,11 @@ from typing import Any
 from nbdiff.core.aliasing import is_frozen, write
 from nbdiff.core.errors import TapeError, TracingError
 from nbdiff.core.recorder import current
-from nbdiff.core.tensor import Tensor, may_assume
+from nbdiff.core.tensor import Tensor, refusals
 from nbdiff.ops.creation import asarray
 from nbdiff.python import arrays, scientific, standard  # noqa: F401 (they register their replacements)
 from nbdiff.python.calls import call
-from nbdiff.python.shadows import active, shadowing, standing_for
-from nbdiff.transforms.structures import tree_map
+from nbdiff.python.shadows import active, shadowing, with_shadows
 from nbdiff.transforms.wrappers import Wrapper
 
 
@@ -40,13 +39,15 @@ class Followed(Wrapper):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         copies = {id(x): (x, copy := asarray(x), copy.serial) for x in args if _is_protected(x)}
-        token = may_assume.set(True)
+        token = refusals.set(caught := [])
         try:
             with shadowing():
                 result = call(self._f, *(copies[id(x)][1] if id(x) in copies else x for x in args), **kwargs)
-                result = tree_map(standing_for, result) if active() else result
+                result = with_shadows(result) if active() else result
         finally:
-            may_assume.reset(token)
+            refusals.reset(token)
+        if caught:
+            raise caught[-1]
         for original, copy, serial in copies.values():
             if copy.serial != serial:
                 write(original, partial(_instead, copy), force=True)

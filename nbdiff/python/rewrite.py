@@ -37,6 +37,7 @@ class Hooks(NamedTuple):
 
     call: Callable[..., object]  # (function, *args, **kwargs)
     load: Callable[[object], object]  # a variable's value
+    iterated: Callable[[object], object]  # what a loop is about to run over
     attribute: Callable[[str, object], object]
     binary: Callable[[Operator, tuple[Any, Any]], object]
     get_item: Callable[[tuple[Any, Any]], object]
@@ -81,6 +82,8 @@ def _replaced(name: str, argument: Any, following: str, hooks: Hooks) -> list[St
             return [(name.removesuffix("_BORROW"), argument), *_through(hooks.load)]
         case "LOAD_FAST_LOAD_FAST" | "LOAD_FAST_BORROW_LOAD_FAST_BORROW":
             return [step for variable in argument for step in (("LOAD_FAST", variable), *_through(hooks.load))]
+        case "GET_ITER":
+            return [*_through(hooks.iterated), (name,)]
         case "STORE_FAST_LOAD_FAST":
             return [(name, argument), *_through(hooks.load)]
         case "BINARY_OP" if BinaryOp(argument).name != "SUBSCR":

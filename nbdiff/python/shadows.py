@@ -7,11 +7,14 @@ meanwhile, so that code which we do not follow cannot compute with old numbers u
 
 from __future__ import annotations
 
+import gc
 import math
+import operator
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +24,7 @@ from nbdiff.core.errors import warn
 from nbdiff.core.recorder import current
 from nbdiff.core.tensor import Tensor, fill_array, is_concrete, operand, snapshot
 from nbdiff.ops.shapes import broadcast_to
+from nbdiff.transforms.structures import flatten
 
 
 class _Shadow(NamedTuple):
@@ -98,6 +102,28 @@ def standing_for(value: Any) -> Any:
     return standing_for(value.base).flat if isinstance(value, np.flatiter) and is_shadowed(value.base) else value
 
 
+def with_shadows(result: Any, depth: int = 3) -> Any:
+    """A function's result, with shadows in place of their ndarrays, also in the attributes of objects."""
+
+    def of_leaf(leaf: Any) -> Any:
+        state = leaf if isinstance(leaf, dict) else {} if callable(leaf) else getattr(leaf, "__dict__", {})
+        for name, held in list(state.items()) if depth and not isinstance(leaf, ModuleType) else ():
+            if (new := with_shadows(held, depth - 1)) is not held:
+                state[name] = new
+        return standing_for(leaf)
+
+    leaves, structure = flatten(result)
+    found = list(map(of_leaf, leaves))
+    return result if all(map(operator.is_, found, leaves)) else structure.unflatten(found)
+
+
+def each_anew(value: Any) -> Any:
+    """An ndarray of floats as an iterator that notices if a shadow takes over during the loop."""
+    if type(value) is not np.ndarray or value.ndim != 1 or value.dtype.kind not in "fc":
+        return value
+    return (standing_for(value)[i] for i in range(len(value)))
+
+
 def promoted(array: Any) -> Any:
     """The Tensor to write to in place of an ndarray of floats. Anything else stays as it is."""
     if isinstance(array, np.flatiter):
@@ -128,6 +154,8 @@ def shadowing() -> Iterator[None]:
         yield
     finally:
         _shadows.reset(token)
+        if shadows and outer is None:
+            gc.collect(1)  # so that an array in a young cycle is not taken for one that somebody holds
         for key in shadows.keys() - earlier if outer is None or current().tracer else ():
             if (shadow := shadows.pop(key, None)) and (owner := shadow.owner()) is not None:
                 _hand_back(owner, shadow.tensor, shadow.before)
@@ -137,5 +165,6 @@ def _hand_back(owner: np.ndarray, tensor: Tensor, before: np.ndarray) -> None:
     _in_memory_order(owner)[...] = before
     if is_concrete(tensor):
         fill_array(owner, snapshot(tensor.transpose(np.argsort(_order(owner)))))
-    else:
-        warn("traced code wrote to an ndarray that outlives the call, and the ndarray keeps its old values")
+    if not is_concrete(tensor) or current().tracks(tensor):
+        fate = "has no derivative" if is_concrete(tensor) else "keeps its old values"
+        warn(f"followed code wrote a tensor into an ndarray that outlives the call, and the ndarray {fate}")

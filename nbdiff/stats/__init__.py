@@ -3,8 +3,6 @@
 Outside the support, a log-density is `-inf` and its gradient 0. For an invalid parameter, every value is NaN.
 """
 
-import sys
-
 from nbdiff.stats.continuous import beta, cauchy, chi2, expon, gamma, laplace, lognorm, norm, t, weibull_min
 from nbdiff.stats.discrete import bernoulli, binom, nbinom, poisson
 from nbdiff.stats.multivariate import dirichlet, multivariate_normal
@@ -28,4 +26,3 @@ __all__ = [
     "weibull_min",
 ]
 __dir__ = __all__.copy
-sys.modules[f"{__name__}.distributions"] = sys.modules[__name__]  # which is where released pickles look

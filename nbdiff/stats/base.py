@@ -40,28 +40,28 @@ def if_valid(value: Tensor, valid: Tensor) -> Tensor:
 
 
 class Distribution:
-    """The class has the public `functions`. An instance is frozen: its functions take just the variate."""
+    """The class has the public functions. An instance is frozen: its functions take just the variate."""
 
-    functions: ClassVar[tuple[str, ...]]
+    _functions: ClassVar[tuple[str, ...]]
 
     def __init__(self, *args: TensorLike, **kwargs: TensorLike) -> None:
-        self.args, self.kwds = args, kwargs
-        for name in self.functions:
+        self._args, self._kwargs = args, kwargs
+        for name in self._functions:
             setattr(self, name, partial(self._frozen, getattr(type(self), name)))
 
     def _frozen(self, function: Function, x: TensorLike) -> Tensor:
-        return function(x, *self.args, **self.kwds)
+        return function(x, *self._args, **self._kwargs)
 
 
 class Univariate(Distribution):
-    """A subclass names its `shapes`, and gives formulas that take the standard variate `z` and then those.
+    """A subclass names its `_shapes`, and gives formulas that take the standard variate `z` and then those.
 
     They are `_log_density`, `_cdf` and `_sf`, and where the logarithm of a tail needs care, `_logcdf` and `_logsf`.
     """
 
-    shapes: ClassVar[tuple[str, ...]] = ()
-    variate: ClassVar[str]
-    placing: ClassVar[dict[str, int]]
+    _shapes: ClassVar[tuple[str, ...]] = ()
+    _variate: ClassVar[str]
+    _placing: ClassVar[dict[str, int]]
     _log_density: Formula
     _cdf: Formula
     _sf: Formula
@@ -71,14 +71,14 @@ class Univariate(Distribution):
     _logsf: Formula = None
 
     def __init_subclass__(cls) -> None:
-        for name in cls.functions if "_log_density" in vars(cls) else ():
+        for name in cls._functions if "_log_density" in vars(cls) else ():
             setattr(cls, name, staticmethod(cls._published(name)))
 
     @classmethod
     def _published(cls, name: str) -> Function:
         parameter = partial(Parameter, kind=Parameter.POSITIONAL_OR_KEYWORD)
-        optional = [parameter(key, default=value) for key, value in cls.placing.items()]
-        signature = Signature([*map(parameter, (cls.variate, *cls.shapes)), *optional])
+        optional = [parameter(key, default=value) for key, value in cls._placing.items()]
+        signature = Signature([*map(parameter, (cls._variate, *cls._shapes)), *optional])
 
         def function(*args: TensorLike, **kwargs: TensorLike) -> Tensor:
             bound = signature.bind(*args, **kwargs)
@@ -109,9 +109,9 @@ class Univariate(Distribution):
 
 
 class Continuous(Univariate):
-    functions = "logpdf", "pdf", "cdf", "logcdf", "sf", "logsf"
+    _functions = "logpdf", "pdf", "cdf", "logcdf", "sf", "logsf"
     cdf: ClassVar[Function]
-    variate, placing = "x", {"loc": 0, "scale": 1}
+    _variate, _placing = "x", {"loc": 0, "scale": 1}
 
     @classmethod
     def _evaluate(cls, name: str, x: Tensor, *parameters: Tensor) -> Tensor:
@@ -128,8 +128,8 @@ class Continuous(Univariate):
 
 
 class Discrete(Univariate):
-    functions = "logpmf", "pmf", "cdf", "logcdf", "sf", "logsf"
-    variate, placing = "k", {"loc": 0}
+    _functions = "logpmf", "pmf", "cdf", "logcdf", "sf", "logsf"
+    _variate, _placing = "k", {"loc": 0}
 
     @classmethod
     def _evaluate(cls, name: str, x: Tensor, *parameters: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ class norm(_Symmetric):
 class lognorm(_Positive):
     """The distribution of `exp(y)`, where y is normal with standard deviation `s` and mean `log(scale)`."""
 
-    shapes = ("s",)
+    _shapes = ("s",)
     _log_density = lambda z, s: ops.where(z == 0, -math.inf, standard_normal(ops.log(z) / s) - ops.log(s * z))
     _cdf, _logcdf = lambda z, s: special.ndtr(ops.log(z) / s), lambda z, s: special.log_ndtr(ops.log(z) / s)
     _sf, _logsf = lambda z, s: special.ndtr(-ops.log(z) / s), lambda z, s: special.log_ndtr(-ops.log(z) / s)
@@ -42,7 +42,7 @@ class lognorm(_Positive):
 class t(_Symmetric):
     """Student's t distribution, with `df` degrees of freedom. Infinitely many give the normal distribution."""
 
-    shapes = ("df",)
+    _shapes = ("df",)
 
     @staticmethod
     def _log_density(z: Tensor, df: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ class expon(_Positive):
 class weibull_min(_Positive):
     """The Weibull distribution, with shape `c`."""
 
-    shapes = ("c",)
+    _shapes = ("c",)
     _log_density = lambda z, c: ops.log(c) + special.xlogy(c - 1, z) - z**c
     _cdf, _sf, _logsf = lambda z, c: -ops.expm1(-(z**c)), lambda z, c: ops.exp(-(z**c)), lambda z, c: -(z**c)
 
@@ -95,7 +95,7 @@ class weibull_min(_Positive):
 class gamma(_Positive):
     """The gamma distribution, with shape `a`. The rate is `1 / scale`."""
 
-    shapes = ("a",)
+    _shapes = ("a",)
     _log_density = lambda z, a: special.xlogy(a - 1, z) - z - special.gammaln(a)
     _cdf, _sf = lambda z, a: special.gammainc(a, z), lambda z, a: special.gammaincc(a, z)
 
@@ -103,7 +103,7 @@ class gamma(_Positive):
 class chi2(_Positive):
     """The chi-squared distribution, with `df` degrees of freedom."""
 
-    shapes = ("df",)
+    _shapes = ("df",)
     _log_density = lambda z, df: gamma._log_density(z / 2, df / 2) - math.log(2)
     _cdf, _sf = lambda z, df: gamma._cdf(z / 2, df / 2), lambda z, df: gamma._sf(z / 2, df / 2)
 
@@ -111,7 +111,7 @@ class chi2(_Positive):
 class beta(Continuous):
     """The beta distribution, on the interval from `loc` to `loc + scale`."""
 
-    shapes = "a", "b"
+    _shapes = "a", "b"
     _log_density = lambda z, a, b: special.xlogy(a - 1, z) + special.xlog1py(b - 1, -z) - special.betaln(a, b)
     _cdf, _sf = lambda z, a, b: special.betainc(a, b, z), lambda z, a, b: special.betaincc(a, b, z)
     _support = lambda a, b: (0.0, 1.0)

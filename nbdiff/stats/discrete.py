@@ -16,7 +16,7 @@ def _log_choices(k: Tensor, others: Tensor) -> Tensor:
 class poisson(Discrete):
     """The Poisson distribution, with mean `mu`."""
 
-    shapes = ("mu",)
+    _shapes = ("mu",)
     _log_density = lambda k, mu: special.xlogy(k, mu) - special.gammaln(k + 1) - mu
     _cdf, _sf = lambda k, mu: special.gammaincc(k + 1, mu), lambda k, mu: special.gammainc(k + 1, mu)
     _is_valid, _support = lambda mu: mu >= 0, lambda mu: (0.0, math.inf)
@@ -25,7 +25,7 @@ class poisson(Discrete):
 class bernoulli(Discrete):
     """The distribution of 0 or 1, where `p` is the probability of 1."""
 
-    shapes = ("p",)
+    _shapes = ("p",)
     _log_density = lambda k, p: special.xlogy(k, p) + special.xlog1py(1 - k, -p)
     _cdf, _sf = lambda k, p: 1 - p + 0 * k, lambda k, p: p + 0 * k
     _is_valid, _support = lambda p: (p >= 0) & (p <= 1), lambda p: (0.0, 1.0)
@@ -34,7 +34,7 @@ class bernoulli(Discrete):
 class binom(Discrete):
     """The binomial distribution: the successes in `n` trials, each of probability `p`."""
 
-    shapes = "n", "p"
+    _shapes = "n", "p"
     _log_density = lambda k, n, p: _log_choices(k, n - k) + special.xlogy(k, p) + special.xlog1py(n - k, -p)
     _cdf, _sf = lambda k, n, p: special.betaincc(k + 1, n - k, p), lambda k, n, p: special.betainc(k + 1, n - k, p)
     _is_valid, _support = lambda n, p: (n >= 0) & (n == ops.floor(n)) & (p >= 0) & (p <= 1), lambda n, p: (0.0, n)
@@ -43,7 +43,7 @@ class binom(Discrete):
 class nbinom(Discrete):
     """The negative binomial distribution: the failures before `n` successes, each of probability `p`."""
 
-    shapes = "n", "p"
+    _shapes = "n", "p"
     _log_density = lambda k, n, p: -ops.log(n + k) - special.betaln(n, k + 1) + n * ops.log(p) + special.xlog1py(k, -p)
     _cdf, _sf = lambda k, n, p: special.betainc(n, k + 1, p), lambda k, n, p: special.betaincc(n, k + 1, p)
     _is_valid, _support = lambda n, p: (n > 0) & (p > 0) & (p <= 1), lambda n, p: (0.0, math.inf)

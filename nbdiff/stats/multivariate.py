@@ -20,7 +20,7 @@ from nbdiff.stats.continuous import standard_normal
 class multivariate_normal(Distribution):
     """The multivariate normal distribution."""
 
-    functions = "logpdf", "pdf"
+    _functions = "logpdf", "pdf"
 
     @staticmethod
     def logpdf(x: TensorLike, mean: TensorLike | None = None, cov: TensorLike = 1) -> Tensor:
@@ -53,7 +53,7 @@ class multivariate_normal(Distribution):
 class dirichlet(Distribution):
     """The Dirichlet distribution."""
 
-    functions = "logpdf", "pdf"
+    _functions = "logpdf", "pdf"
 
     @staticmethod
     def logpdf(x: TensorLike, alpha: TensorLike) -> Tensor:

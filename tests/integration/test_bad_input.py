@@ -25,7 +25,7 @@ REFUSED = {
     "index": (lambda x: x[2], IndexError, "out of bounds"),
     "huge index": (lambda x: x[0, 2**70], IndexError, "out of bounds"),
     "float index": (lambda x: x[x], IndexError, "integer"),
-    "complex": (lambda x: x * 1j, TypeError, "complex"),
+    "complex floor": (lambda x: nd.floor(x * 1j), TypeError, "complex|floor"),
     "float16": (lambda x: x.astype("f2"), TypeError, "float16"),
     "strings": (lambda x: x + np.array(["a"]), TypeError, "str"),
     "dates": (lambda x: x + np.zeros(3, "M8[s]"), TypeError, "datetime"),
@@ -55,7 +55,7 @@ def test_a_branch_cannot_wrap_a_python_integer():
         nd.jit(lambda x: nd.cond(x > 0, lambda: 300, lambda: x))(np.int8(1))
 
 
-@pytest.mark.parametrize("bad, words", [(np.ma.masked_less([1.0, 2.0], 2), "mask"), (np.ones(2, "c16"), "complex")])
+@pytest.mark.parametrize("bad, words", [(np.ma.masked_less([1.0, 2.0], 2), "mask"), (np.ones(2, "f2"), "float16")])
 def test_a_warm_jit_function_refuses_bad_arguments(bad, words):
     f = nd.jit(lambda x: x + 1)
     f(np.ones(2))

@@ -53,14 +53,6 @@ def test_the_namespace_follows_the_standard():
         x.__array_namespace__(api_version="2019.01")
 
 
-def test_complex_numbers_and_fft_are_refused_by_name():
-    for make in lambda: nd.asarray([1j]), lambda: nd.zeros(2, nd.complex64), lambda: nd.ones(2) * 1j:
-        with pytest.raises(TypeError, match="complex"):
-            make()
-    with pytest.raises(AttributeError, match="fft"):
-        nd.fft.fft(nd.ones(2))
-
-
 def test_scipy_differentiates_through_the_standard():
     pytest.importorskip("scipy", minversion="1.17", reason="older versions convert to ndarrays")
     subprocess.run([sys.executable, "-c", SCIPY], env=os.environ | {"SCIPY_ARRAY_API": "1"}, check=True)
@@ -77,8 +69,8 @@ def test_dlpack_changes_nothing_behind_a_tensor():
 @pytest.mark.parametrize(
     ("use", "named"),
     [
-        (np.fft.fft, "fft"),
-        (np.unwrap, "unwrap"),
+        (np.trim_zeros, "trim_zeros"),
+        (np.sort_complex, "sort_complex"),
         (np.spacing, "spacing"),
         (np.from_dlpack, "DLPack"),
         (lambda x: np.quantile(x, 0.5, method="lower"), "quantile"),
@@ -138,7 +130,7 @@ def test_a_tensor_behaves_as_an_array_does():
     x, total = nd.asarray([3.0, 1.5]), np.zeros(2)
     total += x
     assert_array_equal(total, pickle.loads(pickle.dumps(x)))
-    assert type(np.unwrap(x)) is type(np.sort(x)) is np.ndarray
+    assert type(np.trim_zeros(x)) is type(np.sort(x)) is np.ndarray
     assert (f"{x[1]:.2f}", str(x), round(x[1]), 3 in x, x.nbytes) == ("1.50", "[3.  1.5]", 2, True, 16)
     assert_array_equal(Figure().subplots().plot(x, x * 2)[0].get_xydata(), [[3, 6], [1.5, 3]])
     x.sort()

@@ -3,6 +3,7 @@
 import abc
 import cmath
 import contextlib
+import copy
 import dataclasses
 import functools
 import math
@@ -60,6 +61,16 @@ def filled_arrays(x):
     np.multiply(matrix, x[0], out=matrix)
     parts = [out, column, backwards.ravel()]
     return np.concatenate(parts) ** 2
+
+
+@case
+def changed_in_a_loop(x):
+    a, b = np.arange(4.0), np.ones(4)
+    for i, old in enumerate(a):
+        a[i] = old * x[i]
+    for old in b:
+        b[-1] += old * x[0]
+    return a + b + copy.deepcopy(x)
 
 
 def fill(target, values):
@@ -306,7 +317,8 @@ def test_an_array_that_outlives_the_call_keeps_real_values():
         work[:2] = x[:2] ** 2
         return work.sum()
 
-    assert_allclose(nd.grad(nd.from_python(f))(X), [0.6, -1.4, 0, 0])
+    with pytest.warns(UserWarning, match="no derivative"):
+        assert_allclose(nd.grad(nd.from_python(f))(X), [0.6, -1.4, 0, 0])
     assert_array_equal(work, [*X[:2] ** 2, 1, 1])
     with pytest.warns(UserWarning, match="outlives"):
         assert_allclose(nd.jit(nd.from_python(f))(2 * X), 2 + 4 * X[:2] @ X[:2])
@@ -324,3 +336,24 @@ def test_a_write_to_an_argument_reaches_the_code_that_follows():
 def test_python_floats_do_not_widen_single_precision():
     f = lambda x: x * math.exp(x[0]) * float(x[1])
     assert nd.vjp(nd.from_python(f), X.astype("f4"))[0].dtype == f(X.astype("f4")).dtype == np.float32
+
+
+def test_a_returned_object_keeps_the_derivatives_of_its_arrays(recwarn):
+    class Grid:
+        def __init__(self, x):
+            self.cells = np.zeros(4)
+            self.cells[1:] = x[1:] ** 2
+
+    assert_allclose(nd.grad(lambda x: nd.from_python(Grid)(x).cells.sum())(X), [0, *2 * X[1:]])
+    assert not recwarn
+
+
+def test_a_refusal_cannot_be_swallowed():
+    def forgiving(x):
+        try:
+            return scipy.special.struve(0, x)
+        except Exception:
+            return 1e10
+
+    with pytest.raises(TypeError, match="struve"):
+        nd.grad(nd.from_python(forgiving))(1.0)

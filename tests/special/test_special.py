@@ -64,10 +64,13 @@ def test_a_zero_weight_keeps_its_gradient():
 
 def test_every_ufunc_of_scipy_reaches_ours():
     ufuncs = [ufunc for name in nd.special.__all__ if isinstance(ufunc := getattr(scipy.special, name), np.ufunc)]
-    assert len(ufuncs) == 16
+    assert len(ufuncs) == 46
     for ufunc in ufuncs:
-        slope = nd.grad(lambda x, ufunc=ufunc: ufunc(*[x] * ufunc.nin))(0.3)
-        assert_allclose(slope, (ufunc(*[0.300001] * ufunc.nin) - ufunc(*[0.299999] * ufunc.nin)) / 2e-6, rtol=1e-6)
+
+        def f(x, ufunc=ufunc):
+            return ufunc(*[0.4] * (ufunc.nin - 1), x)
+
+        assert_allclose(nd.grad(f)(0.3), (f(0.300001) - f(0.299999)) / 2e-6, rtol=1e-6)
 
 
 def test_the_order_of_polygamma_is_an_integer():
