@@ -75,9 +75,9 @@ def class_entries(name, kind):
         first, *others = kind._functions
         yield f"{name}.{first}", others, methods[first], kind.__doc__
         return
-    if "derivative" in methods:
+    if "derivative" in methods or "toarray" in methods:
         yield name, [], kind, kind.__doc__
-    for method, function in methods.items():
+    for method, function in () if "toarray" in methods else methods.items():
         yield f"{name}.{method}", [], function, function.__doc__ or kind.__doc__
 
 
@@ -104,7 +104,7 @@ def section(title, members):
 
 
 def page():
-    modules = nd.linalg, nd.fft, nd.special, nd.stats, nd.signal, nd.interpolate
+    modules = nd.linalg, nd.fft, nd.special, nd.stats, nd.signal, nd.interpolate, nd.optimize, nd.integrate, nd.sparse
     sections = {"nd": public}
     sections |= {m.__name__.replace("nbdiff", "nd"): {name: getattr(m, name) for name in m.__all__} for m in modules}
     return INTRODUCTION + "".join(section(f"`{title}`", members) for title, members in sections.items())

@@ -8,7 +8,15 @@ from nbdiff import kernels as _kernels  # noqa: F401 (fills the registry)
 from nbdiff.autodiff.slices import IndexedSlices
 from nbdiff.compiler import executable as _executable
 from nbdiff.core import hooks as _hooks
-from nbdiff.core.errors import Error, GradientError, RetraceWarning, StaleGradientWarning, TapeError, TracingError
+from nbdiff.core.errors import (
+    ConvergenceError,
+    Error,
+    GradientError,
+    RetraceWarning,
+    StaleGradientWarning,
+    TapeError,
+    TracingError,
+)
 from nbdiff.core.op import registry
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.variable import Variable
@@ -31,13 +39,17 @@ if _typing.TYPE_CHECKING:
     from nbdiff.debug.check import check_gradients
     from nbdiff.debug.explain import explain_jit
     from nbdiff.debug.profile import profile
+    from nbdiff.implicit.functions import custom_linear_solve, custom_root
     from nbdiff.njit.op import from_numba
     from nbdiff.njit.to_numba import to_numba
     from nbdiff.njit.user_ops import register_op
+    from nbdiff.sparse.derivatives import sparse_hessian, sparse_jacobian
+    from nbdiff.transforms.callbacks import debug_assert, debug_print, pure_callback
     from nbdiff.transforms.jit.function import jit
 
 __version__ = "0.1.0"
 __all__ = [
+    "ConvergenceError",
     "Error",
     "ForwardAccumulator",
     "GradientError",
@@ -53,6 +65,10 @@ __all__ = [
     "cond",
     "custom_gradient",
     "custom_jvp",
+    "custom_linear_solve",
+    "custom_root",
+    "debug_assert",
+    "debug_print",
     "detect_anomaly",
     "explain_jit",
     "from_numba",
@@ -68,6 +84,7 @@ __all__ = [
     "nn",
     "optim",
     "profile",
+    "pure_callback",
     "random",
     "ravel_tree",
     "recompute_grad",
@@ -76,6 +93,8 @@ __all__ = [
     "restore",
     "save",
     "scan",
+    "sparse_hessian",
+    "sparse_jacobian",
     "special",
     "stats",
     "stop_gradient",
@@ -96,17 +115,24 @@ _moved.keep_old_names()
 _launcher.abort_on_error()
 
 # These are loaded on first use, so that the import stays quick.
-_ON_FIRST_USE = "distribute", "fft", "interpolate", "nn", "optim", "random", "scipy", "signal", "stats"
+_ON_FIRST_USE = "distribute fft integrate interpolate nn optim optimize random scipy signal sparse stats".split()
 _HOMES = {
     "check_gradients": "debug.check",
+    "custom_linear_solve": "implicit.functions",
+    "custom_root": "implicit.functions",
+    "debug_assert": "transforms.callbacks",
+    "debug_print": "transforms.callbacks",
     "detect_anomaly": "debug.anomaly",
     "explain_jit": "debug.explain",
     "from_numba": "njit.op",
     "jit": "transforms.jit.function",
     "profile": "debug.profile",
+    "pure_callback": "transforms.callbacks",
     "register_op": "njit.user_ops",
     "restore": "checkpoint",
     "save": "checkpoint",
+    "sparse_hessian": "sparse.derivatives",
+    "sparse_jacobian": "sparse.derivatives",
     "to_numba": "njit.to_numba",
 }
 

@@ -110,3 +110,14 @@ DEFERRED_STRIP = 256  # iterations whose terms wait in buffers, which must fit t
 TASKS = 16  # that a `prange` is cut into, whatever the number of threads
 PRIVATE_ELEMENTS = 1 << 20  # in all tasks' copies of one array, beyond which there are fewer tasks
 RECURSION_BYTES = 7 << 20 if sys.platform == "linux" else 400 << 10  # a little less than a thread's usual stack
+
+# Solvers
+
+INTERNED_GRAPHS = 64  # of functions given to solvers, so that an eager call finds the code of an earlier one
+DENSE_UNKNOWNS = 2048  # up to this, a linear system of unknown pattern is factorised, and beyond it GMRES iterates
+UNROLLED_UNKNOWNS = 4  # a stiff ODE this small has its linear systems written out
+SPARSE_UNKNOWNS, SPARSE_DENSITY = 100, 0.1  # with more unknowns, a Jacobian this empty is factorised as a sparse one
+KEPT_FACTORISATIONS, KEPT_FACTOR_BYTES = 64, 256 << 20  # sparse ones, which wait for their adjoint solves
+MAX_PATTERN = 1 << 27  # entries, beyond which the search for a Jacobian's pattern gives up
+RECORDED_STEPS, RECORDED_STEP_BYTES = (8, 256), 32 << 20  # of an ODE's solution that its adjoint holds at once
+ODE_CHECKPOINTS = 20  # each halves the stretch that is left to reverse

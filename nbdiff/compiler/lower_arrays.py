@@ -227,6 +227,6 @@ def _kernel(op: KernelOp, block: Block, node: Node, *sources: Source, **params: 
     integers = op.integers(params)
     types = [front_end.array_type(x.dtype, len(x.shape) - len(batch), x in written) for x in (*inputs, *written)]
     address = op.address(specs, (*types, *[numba.int64] * len(integers)), front_end.array_kernel)
-    site = Site(abi.raised_exception, node.source)
+    site = Site(op.error or abi.raised_exception, node.source)
     block.steps.append(KernelCall(op, address, batch, inputs, written, integers, site, max(shares, 1)))
     return outputs

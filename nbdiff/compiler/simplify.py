@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from nbdiff.core.graph import Graph, Node, Var
 from nbdiff.core.op import Plan
 from nbdiff.core.recorder import EAGER, under
 from nbdiff.core.tensor import Tensor
-from nbdiff.core.tracer import Tracer
+from nbdiff.core.tracer import Tracer, trace
+
+_MAX_PASSES = 16
 
 
 class _Simplifier(Tracer):
@@ -39,7 +41,7 @@ def _name(var: Var) -> Hashable:
 def _inner(parameter: object) -> object:
     if isinstance(parameter, tuple) and parameter and isinstance(parameter[0], Graph):
         return tuple(map(_inner, parameter))
-    if isinstance(parameter, Graph):
+    if isinstance(parameter, Graph) and "is simplified" not in parameter.derived:
         return parameter.memo("simplified", lambda: simplify(parameter, True))
     return parameter
 
@@ -60,10 +62,24 @@ def _once(graph: Graph, specialised: bool) -> Graph:
         return Graph([x.payload for x in inputs], map(tracer.var, replay_pruned(graph, inputs)))
 
 
-def simplify(graph: Graph, specialised: bool) -> Graph:
-    graph = _once(graph, specialised)
-    for _ in range(3):  # what one region leaves out may free results of the one before it
+def _until_all_used(graph: Graph, one_pass: Callable[[Graph], Graph]) -> Graph:
+    """What one region leaves out may free results of the one before it, so this repeats while that helps."""
+    results = lambda graph: sum(len(node.outputs) for node in graph.nodes if node.op.specialised)
+    for _ in range(_MAX_PASSES):
         if not any(node.op.specialised and not graph.used.issuperset(node.outputs) for node in graph.nodes):
             break
-        graph = _once(graph, specialised)
+        before, graph = results(graph), one_pass(graph)
+        if results(graph) == before:
+            break
+    return graph
+
+
+def pruned(graph: Graph) -> Graph:
+    """Without what its regions compute in vain. Unlike a simplified graph, it can still be differentiated."""
+    return _until_all_used(graph, lambda x: trace(lambda *inputs: replay_pruned(x, inputs), x.input_specs))
+
+
+def simplify(graph: Graph, specialised: bool) -> Graph:
+    graph = _until_all_used(_once(graph, specialised), lambda x: _once(x, specialised))
+    graph.derived["is simplified"] = True  # or the passes over nested loops would multiply
     return graph

@@ -29,6 +29,10 @@ class TracingError(Error, TypeError):
     """Traced code needed a concrete value, or did something that a trace cannot repeat."""
 
 
+class ConvergenceError(Error, RuntimeError):
+    """A solver did not reach its tolerance."""
+
+
 class OtherBranch(TracingError):
     """A trace was run on values for which its function takes another Python branch."""
 
@@ -41,7 +45,7 @@ class RetraceWarning(UserWarning):
     """A `jit` function keeps being traced again."""
 
 
-for _public in Error, TapeError, GradientError, TracingError, StaleGradientWarning, RetraceWarning:
+for _public in Error, TapeError, GradientError, TracingError, ConvergenceError, StaleGradientWarning, RetraceWarning:
     _public.__module__ = "nbdiff"  # so that a traceback shows the name to catch
 
 

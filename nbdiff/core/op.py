@@ -166,7 +166,7 @@ class Op:
         return NotImplemented
 
     def with_tangents(self, plan: Plan, operands: Sequence[Tensor], tangents: Gradients) -> WithTangents | None:
-        """Results and tangents from one pass, for ops where that is cheaper than `jvp` afterwards."""
+        """Results, in C order, and tangents from one pass, for ops where that is cheaper than `jvp` afterwards."""
         return None
 
     def batch(self, size: int, batched: Mask, *operands: Any, **params: Any) -> Any:

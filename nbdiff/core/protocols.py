@@ -154,6 +154,7 @@ class KernelOp(Op, ABC):
     """Calls `kernel(*inputs, *outputs, *integers)` on the trailing axes of its arrays. The others form a batch."""
 
     foreign = False  # the kernel is a user's, so its cost is unknown and its code is never cached
+    error: Callable[[int | None], Exception] | None = None  # gives its exception, if Numba has not raised that
 
     @abstractmethod
     def core_ranks(self, specs: Sequence[Spec], params: Params) -> Sequence[int]:

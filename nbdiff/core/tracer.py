@@ -15,7 +15,7 @@ from nbdiff.core.masks import mask_of, present
 from nbdiff.core.op import Op, Params, Plan, ops
 from nbdiff.core.recorder import EAGER, Observer, Recorder, current, under
 from nbdiff.core.spec import Spec
-from nbdiff.core.tensor import Tensor, escaped, serials, snapshot, value_of
+from nbdiff.core.tensor import Tensor, concrete, escaped, serials, snapshot, value_of
 
 if TYPE_CHECKING:
     from nbdiff.core.variable import Variable
@@ -39,6 +39,7 @@ class Outside:
     start: int
     handles: dict[int, Tensor] = field(default_factory=dict)  # by serial
     arrays: list[weakref.ref[np.ndarray]] = field(default_factory=list)  # those whose elements were copied
+    effects: Variable | None = None  # each print or assertion assigns it, which keeps them all, and in order
 
 
 class Tracer(Recorder):
@@ -254,6 +255,19 @@ def first_value(tensor: Tensor) -> np.ndarray | None:
     if tracer is None:
         raise escaped()
     return tracer.first_value(var)
+
+
+def fixed_value(tensor: Tensor) -> np.ndarray | None:
+    """The elements, for code that builds on them. A trace then serves only where they are the same.
+
+    None if that cannot be arranged, or if they are traced floats, which are expected to change.
+    """
+    tracer = current().tracer
+    if type(tensor.payload) is np.ndarray:
+        return concrete(tensor, "")
+    if tracer is None:
+        raise escaped()
+    return None if tensor.spec.has_derivative else tracer.assume(tensor)
 
 
 def constant_of(tensor: Tensor) -> float | None:

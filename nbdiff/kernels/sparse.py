@@ -1,11 +1,12 @@
-"""The product of a constant matrix in compressed sparse rows, or of its transpose, with a dense one."""
+"""The product of a matrix in compressed sparse rows, or of its transpose, with a dense one."""
 
 import numpy as np
 
-from nbdiff.core.op import Gradients
+from nbdiff.core.op import Gradients, ops
 from nbdiff.core.spec import Shape, Spec, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.toolkit.opaque import opaque
+from nbdiff.kernels.toolkit.rule_helpers import total
 
 
 def _shape(starts: Spec, indices: Spec, values: Spec, x: Spec, *, columns: int, transposed: bool) -> Spec:
@@ -20,11 +21,30 @@ def _rule(g: Tensor, out: Tensor, *inputs: Tensor, columns: int, transposed: boo
     return sparse_product(*inputs[:3], g, columns=columns, transposed=not transposed)
 
 
-def _tangent(tangents: Gradients, out: Tensor, *inputs: Tensor, **params: object) -> Tensor:
-    return sparse_product(*inputs[:3], tangents[3], **params)
+def _rule_of_values(g: Tensor, out: Tensor, *inputs: Tensor, columns: int, transposed: bool) -> Tensor:
+    """The outer product of `g` and `x`, at the entries only. The index arrays of such a matrix are never a batch."""
+    starts, indices, _, x = inputs
+    by_row, by_column = (x, g) if transposed else (g, x)
+    left = ops.gather(by_row, entry_rows(starts, indices), axis=by_row.ndim - 2)
+    terms = left * ops.gather(by_column, indices, axis=by_column.ndim - 2)
+    return ops.sum(terms, axes=(terms.ndim - 1,), keepdims=False)
 
 
-@opaque(_shape, None, None, None, _rule, cores=_cores, jvp=_tangent, holomorphic=True)
+def _tangent(tangents: Gradients, out: Tensor, *inputs: Tensor, **params: object) -> Tensor | None:
+    (starts, indices, values, x), (of_values, of_x) = inputs, tangents[2:]
+    pairs = [(a, b) for a, b in ((of_values, x), (values, of_x)) if a is not None and b is not None]
+    return total(sparse_product(starts, indices, *pair, **params) for pair in pairs)
+
+
+@opaque(lambda starts, indices: indices, None, None, cores=lambda m, k: [(m,), (k,)], register=False)
+def entry_rows(starts: np.ndarray, indices: np.ndarray, rows: np.ndarray) -> None:
+    rows.fill(0)
+    for row in range(len(starts) - 1):
+        for entry in range(max(starts[row], 0), min(starts[row + 1], len(rows))):
+            rows[entry] = row
+
+
+@opaque(_shape, None, None, _rule_of_values, _rule, cores=_cores, jvp=_tangent, holomorphic=True)
 def sparse_product(
     starts: np.ndarray,
     indices: np.ndarray,

@@ -178,11 +178,11 @@ def to_numba(f: Callable[..., Any], *example_args: Any) -> Any:
         staged = stage([flat], [x.spec for x in map(operand, leaves)], given(leaves))
         if staged.written:
             raise TracingError(
-                f"{name_of(f)} writes to a Variable or draws random numbers, which to_numba cannot carry out"
+                f"{name_of(f)} writes to a Variable, draws random numbers or prints, which to_numba cannot carry out"
             )
         constants = [np.asarray(x) for x in staged.hidden]
     program = Program(staged.graph, staged.graph.input_specs, standalone=True)
-    native.keep_forever((program.library, constants))  # their addresses end up in the callers' code
+    native.keep_forever((program, constants))  # their addresses end up in the callers' code
     readers = [_reader(spec, name_of(f)) for spec in staged.graph.input_specs[: len(leaves)]]
     shim = _shim(program, _invoker(program, constants), readers, structure, flat.layout)
     return _Function(shim, targetoptions={"nopython": True, "nogil": True})

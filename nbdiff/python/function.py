@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from nbdiff.core.aliasing import is_frozen, write
 from nbdiff.core.errors import TapeError, TracingError
 from nbdiff.core.recorder import current
@@ -13,7 +15,8 @@ from nbdiff.core.tensor import Tensor, refusals
 from nbdiff.ops.creation import asarray
 from nbdiff.python import arrays, scientific, standard  # noqa: F401 (they register their replacements)
 from nbdiff.python.calls import call
-from nbdiff.python.shadows import active, shadowing, with_shadows
+from nbdiff.python.shadows import active, is_held_elsewhere, shadowing, with_shadows
+from nbdiff.transforms.structures import flatten
 from nbdiff.transforms.wrappers import Wrapper
 
 
@@ -28,6 +31,17 @@ def _is_protected(x: object) -> bool:
     return is_frozen(x)
 
 
+def _check_no_marker(result: object) -> None:
+    """Compiled code may hold on to an ndarray, and then reads the NaN that fills it while it has a shadow."""
+    leaves = [x.payload if type(x) is Tensor else x for x in flatten(result)[0]]
+    numbers = [x for x in leaves if isinstance(x, float | complex | np.ndarray | np.inexact)]
+    if any(np.asarray(x).dtype.kind in "fc" and np.isnan(x).any() for x in numbers) and is_held_elsewhere():
+        raise TypeError(
+            "from_python cannot follow this function: it writes a tensor into an ndarray that outlives the call, and "
+            "returns NaN, as it would if compiled code had read that ndarray"
+        )
+
+
 def _instead(new: Tensor, old: Tensor) -> Tensor:
     return new
 
@@ -39,11 +53,14 @@ class Followed(Wrapper):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         copies = {id(x): (x, copy := asarray(x), copy.serial) for x in args if _is_protected(x)}
-        token = refusals.set(caught := [])
+        caught: list[Exception] = []
+        is_outermost, token = active() is None, refusals.set(caught)
         try:
             with shadowing():
                 result = call(self._f, *(copies[id(x)][1] if id(x) in copies else x for x in args), **kwargs)
                 result = with_shadows(result) if active() else result
+                if active() and is_outermost:
+                    _check_no_marker(result)
         finally:
             refusals.reset(token)
         if caught:

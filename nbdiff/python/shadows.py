@@ -93,6 +93,12 @@ def is_shadowed(value: object) -> bool:
     return isinstance(value, np.ndarray) and id(_owner(value)) in (active() or ())
 
 
+def is_held_elsewhere() -> bool:
+    """Whether some ndarray with a shadow is still alive, now that the function has returned."""
+    gc.collect(1)
+    return bool(active())
+
+
 def standing_for(value: Any) -> Any:
     """What followed code gets in place of a value."""
     if not (shadows := active()):

@@ -149,6 +149,8 @@ def is_shared(f: Function, array: Value) -> Value:
 
 _RETURNED_VALUE, _RETURNED_NONE = 0, -2
 _ARRAY_FIELDS = "meminfo", "parent", "nitems", "itemsize", "data", "shape", "strides"
+RETURNED, RAISED = _RETURNED_NONE, 1
+WORDS_BEFORE_ARGUMENTS, DATA_WORD = 2, _ARRAY_FIELDS.index("data")  # an array's shape and strides follow its data
 
 
 class Outcome(NamedTuple):

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbdiff.core.errors import GradientError
+from nbdiff.core.lazy import cached_property
 from nbdiff.core.op import ops
+from nbdiff.core.recorder import current
 from nbdiff.core.spec import Shape
-from nbdiff.core.tensor import Tensor, to_array, value_of
+from nbdiff.core.tensor import Tensor, holds_tensor, to_array, value_of
 from nbdiff.core.variable import Variable, label_of
 from nbdiff.ops.creation import asarray
 from nbdiff.transforms.custom.op import Substitution
@@ -40,13 +42,17 @@ def _flatten(tree: Any) -> tuple[list[Any], Any]:
     return flatten(tree, is_leaf=lambda node: _literal_shape(node) is not None)
 
 
+def _has_tensor(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) or (isinstance(leaf, list | tuple) and holds_tensor(leaf))
+
+
 def _contents(leaf: Any) -> Sequence[Any]:
     """What there is to optimize in a leaf."""
     if isinstance(leaf, Variable):
         return [leaf] if leaf.trainable else []
     if hasattr(leaf, "trainable_variables"):
         return leaf.trainable_variables
-    return [to_array(leaf)]
+    return [asarray(leaf) if current().tracer else to_array(ops.stop_gradient(leaf) if _has_tensor(leaf) else leaf)]
 
 
 class _Segment(NamedTuple):
@@ -63,7 +69,9 @@ class Parameters:
 
     def __init__(self, x0: Any) -> None:
         is_array = isinstance(x0, Number | np.ndarray) or type(x0) is Tensor
-        self.leaves, self.structure = _flatten(np.atleast_1d(x0) if is_array and not np.ndim(x0) else x0)
+        if is_array and not np.ndim(x0):
+            x0 = x0[None] if type(x0) is Tensor else np.atleast_1d(x0)
+        self.leaves, self.structure = _flatten(x0)
         found = {id(x): (i, x) for i, leaf in enumerate(self.leaves) for x in _contents(leaf)}  # tied ones count once
         self.segments, size = [], 0
         for i, x in found.values():
@@ -74,7 +82,24 @@ class Parameters:
             size += x.size
         if not size:
             raise ValueError("x0 holds nothing to optimize")
-        self.initial = np.concatenate([np.asarray(x, float).ravel() for _, x in found.values()])
+        self.size, self._first_values = size, [x for _, x in found.values()]
+
+    @cached_property
+    def initial(self) -> np.ndarray:
+        return np.concatenate([np.asarray(x, float).ravel() for x in self._first_values])
+
+    def initial_tensor(self) -> Tensor:
+        return ops.concatenate(*(asarray(x, float).reshape(-1) for x in self._first_values), axis=0)
+
+    def holding(self, vector: Tensor) -> Any:
+        """Like `at`, with tensors."""
+        leaves = list(self.leaves)
+        for leaf, place, shape, variable in self.segments:
+            if variable is None:
+                leaves[leaf] = ops.alias(vector[place].reshape(shape))
+            else:
+                variable.assign(vector[place].reshape(shape))
+        return self.structure.unflatten(leaves)
 
     def at(self, vector: np.ndarray) -> Any:
         """The structure with plain arrays from `vector`. Its Variables are assigned."""
@@ -113,14 +138,13 @@ class Parameters:
 
     def spread(self, entries: Sequence[Any]) -> np.ndarray:
         """The vector in which each leaf's entry is broadcast over that leaf."""
-        return np.concatenate(
-            [np.broadcast_to(entries[segment.leaf], segment.shape).ravel() for segment in self.segments]
-        )
+        parts = [np.broadcast_to(entries[segment.leaf], segment.shape).ravel() for segment in self.segments]
+        return np.concatenate(parts)
 
     def per_element(self, given: Any, role: str) -> Any:
         """A setting for each element, which may be given as SciPy takes it or in the structure of `x0`."""
         shape = _literal_shape(given) if type(given) in (list, tuple) else getattr(given, "shape", None)
-        is_flat = shape is not None and len(shape) <= 1 and math.prod(shape) in (1, self.initial.size)
+        is_flat = shape is not None and len(shape) <= 1 and math.prod(shape) in (1, self.size)
         if given is None or np.isscalar(given) or is_flat:
             return given
         return self.spread(self.entries(given, role))

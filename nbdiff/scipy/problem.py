@@ -33,9 +33,24 @@ def _plain(result: Tensor) -> Any:
     return np.array(result.numpy(), float) if result.ndim else float(result.item())  # SciPy writes to what it is given
 
 
+def _is_bound(x: Any) -> bool:
+    return x is None or np.isscalar(x) or (isinstance(x, Tensor) and not x.ndim)
+
+
 def _is_one_pair(bounds: Any) -> bool:
     """Whether this is one `(low, high)`, where SciPy takes one for each element."""
-    return isinstance(bounds, tuple | list) and len(bounds) == 2 and all(x is None or np.isscalar(x) for x in bounds)
+    return isinstance(bounds, tuple | list) and len(bounds) == 2 and all(map(_is_bound, bounds))
+
+
+def _as_object(constraint: Any) -> Any:
+    if not isinstance(constraint, dict):
+        return constraint
+    upper = {"eq": 0, "ineq": np.inf}.get(str(constraint.get("type")).lower())
+    if upper is None or "fun" not in constraint:
+        raise ValueError(f"a constraint needs a 'fun', and a 'type' of 'eq' or 'ineq', but got {constraint}")
+    args = constraint.get("args", ())
+    jac = bind(constraint["jac"], args) if constraint.get("jac") else "2-point"
+    return NonlinearConstraint(bind(constraint["fun"], args), 0, upper, jac)
 
 
 class Problem(Parameters):
@@ -99,18 +114,34 @@ class Problem(Parameters):
             return bounds
         pairs = [(None, None) if pair is None else pair for pair in self.entries(bounds, "bounds")]
         lows = [-np.inf if low is None else low for low, _ in pairs]
-        return Bounds(self.spread(lows), self.spread([np.inf if high is None else high for _, high in pairs]))
+        sides = self.spread(lows), self.spread([np.inf if high is None else high for _, high in pairs])
+        return list(zip(*sides)) if any(isinstance(x, Tensor) for x in sides) else Bounds(*sides)
+
+    def sides(self, bounds: Any) -> tuple[Any, Any] | None:
+        """The lower and upper bounds of `minimize`, which may be tensors."""
+        if (bounds := self.bounds(bounds)) is None or isinstance(bounds, Bounds):
+            return bounds and (bounds.lb, bounds.ub)
+        lows, highs = zip(*bounds)
+        return [-np.inf if x is None else x for x in lows], [np.inf if x is None else x for x in highs]
+
+    def two_sides(self, bounds: Any) -> tuple[Any, Any] | None:
+        """The same for `least_squares`."""
+        low, high = (
+            (bounds.lb, bounds.ub)
+            if isinstance(bounds, Bounds)
+            else (self.per_element(x, "each bound") for x in bounds)
+        )
+        return None if isinstance(low, float) and isinstance(high, float) and -low == high == np.inf else (low, high)
+
+    def limit(self, given: Any) -> NonlinearConstraint:
+        """Any constraint as a differentiable function of the vector."""
+        if isinstance(given := _as_object(given), NonlinearConstraint):
+            return NonlinearConstraint(self.vector(given.fun), given.lb, given.ub)
+        return NonlinearConstraint(lambda x: given.A @ x, given.lb, given.ub)
 
     def constraint(self, given: Any, second_order: bool) -> Any:
         """A constraint on the vector, with the derivatives that it lacked."""
-        if isinstance(given, dict):
-            upper = {"eq": 0, "ineq": np.inf}.get(str(given.get("type")).lower())
-            if upper is None or "fun" not in given:
-                raise ValueError(f"a constraint needs a 'fun', and a 'type' of 'eq' or 'ineq', but got {given}")
-            args = given.get("args", ())
-            jac = bind(given["jac"], args) if given.get("jac") else "2-point"
-            given = NonlinearConstraint(bind(given["fun"], args), 0, upper, jac)
-        if not isinstance(given, NonlinearConstraint):
+        if not isinstance(given := _as_object(given), NonlinearConstraint):
             return given
         values, made = self.vector(given.fun), copy.copy(given)
         made.fun = self.for_scipy(values)

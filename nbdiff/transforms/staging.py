@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial, reduce
 from itertools import zip_longest
 from typing import Any
@@ -41,9 +41,8 @@ class Flattened:
         return [self._convert(leaf) for leaf in leaves]
 
 
-def _depend_on_assumptions(tracer: Tracer, results: list[Var], assigned: dict[Variable, Var]) -> None:
-    """No value leaves a graph before they are checked."""
-    holds = reduce(ops.logical_and, (var.as_tensor() for var in tracer.assumptions))
+def _wait_for(holds: Tensor, tracer: Tracer, results: list[Var], assigned: dict[Variable, Var]) -> None:
+    """Let no value leave a graph before a flag, which is always true, has been computed."""
     checked = lambda var: tracer.var(ops.where(holds, var.as_tensor(), False))
     results[:] = map(checked, results)
     assigned.update({variable: checked(var) for variable, var in assigned.items()})
@@ -54,6 +53,9 @@ class Staged:
 
     Each graph maps `(*written, *arguments, *hidden)` to `(*written, *results)`, where `written` are the values of
     the Variables that any of the functions assigns, and `hidden` those of all else that they read.
+
+    Prints and assertions count as writes to one Variable. Where the caller cannot carry out writes, it names the
+    function as `pure`, and they happen whenever a result is computed.
     """
 
     def __init__(
@@ -63,6 +65,7 @@ class Staged:
         created_are_local: bool,
         first: FirstValues = (),
         can_assume: bool = False,
+        pure: Container[FlatFunction] = (),
     ) -> None:
         results, assigned = [], []  # for each function
         with Tracer(created_are_local, of_user=True) as tracer:
@@ -72,8 +75,11 @@ class Staged:
                 outs = function(*(var.as_tensor() for var in arguments))
                 results.append([tracer.var(value_of(out)) for out in outs])
                 assigned.append(tracer.rewind())
+                if function in pure and (effects := tracer.outside.effects) is not None and effects in assigned[-1]:
+                    _wait_for(assigned[-1].pop(effects).as_tensor() == 0, tracer, results[-1], assigned[-1])
             if tracer.assumptions:
-                _depend_on_assumptions(tracer, results[0], assigned[0])
+                holds = reduce(ops.logical_and, (var.as_tensor() for var in tracer.assumptions))
+                _wait_for(holds, tracer, results[0], assigned[0])
             local = [state for state in tracer.variables.values() if state.initial is None]
             # Variables that start from a traced value, with their last one. They outlive only a first call.
             self.initialised = (
@@ -99,6 +105,11 @@ class Staged:
         ]
 
     @property
+    def changes_state(self) -> bool:
+        """Whether it does more than to print and assert."""
+        return any(x is not self._outside.effects for x in self.written)
+
+    @property
     def graph(self) -> Graph:
         return self.graphs[0]
 
@@ -122,8 +133,12 @@ class Staged:
 
 
 def stage(
-    functions: Sequence[FlatFunction], specs: Sequence[Spec], first: FirstValues = (), can_assume: bool = False
+    functions: Sequence[FlatFunction],
+    specs: Sequence[Spec],
+    first: FirstValues = (),
+    can_assume: bool = False,
+    pure: Container[FlatFunction] = (),
 ) -> Staged:
     """Trace functions. If they create Variables, trace again: those made again are local, and the others persist."""
-    staged = Staged(functions, specs, False, first, can_assume)
-    return Staged(functions, specs, True, first, can_assume) if staged.is_first_call else staged
+    staged = Staged(functions, specs, False, first, can_assume, pure)
+    return Staged(functions, specs, True, first, can_assume, pure) if staged.is_first_call else staged

@@ -136,13 +136,15 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
 
         example = Flattened(on_example, tensor)
         staged = stage([example], [example_spec(x) for x in inputs], first_rows(inputs), can_assume=True)
-        if staged.written:
+        if staged.changes_state:
             raise TracingError(
                 f"{name_of(f)} assigns a Variable or draws random numbers, which under vmap would happen once for "
                 "all examples. Do that outside, and pass the values in."
             )
-        batched = [True] * len(inputs) + [False] * len(staged.hidden)
+        batched = [False] * len(staged.written) + [True] * len(inputs) + [False] * len(staged.hidden)
         outs, varies = replay_batched(staged.graph, size, batched, staged.operands(inputs))
+        if staged.written:  # what comes next waits for the prints of all examples
+            outs, varies = list(staged.finish([outs[0].sum(), *outs[1:]])), varies[1:]
         places = _axes_for(out_axes, example.layout.unflatten(outs), "out_axes")
         if any(compress(varies, (axis is None for axis in places))):
             raise ValueError(f"out_axes is None for a result of {name_of(f)} that differs between examples")

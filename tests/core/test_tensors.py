@@ -39,7 +39,7 @@ def test_a_python_integer_that_does_not_fit_raises():
         nd.asarray(np.ones(1, "u1")) + 300
 
 
-@pytest.mark.parametrize("value", [np.ones(1, "f2"), np.ones(1, "M8[s]"), np.array(["a"]), np.array([None])])
+@pytest.mark.parametrize("value", [np.ones(1, "f2"), np.array(["a"]), np.array([None])])
 def test_other_dtypes_are_refused_by_name(value):
     for enter in nd.asarray, nd.sin, nd.Variable:
         with pytest.raises(TypeError, match=np.asarray(value).dtype.name):

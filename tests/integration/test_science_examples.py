@@ -51,3 +51,9 @@ def test_phase_retrieval_recovers_its_image(monkeypatch, capsys, tmp_path):
     run("phase_retrieval.py", monkeypatch, "--plot", tmp_path / "image.png")
     assert printed(capsys, 1)[0] < 1e-3
     assert (tmp_path / "image.png").stat().st_size
+
+
+def test_inverse_heat_recovers_its_conductivity(monkeypatch, capsys, tmp_path):
+    run("inverse_heat.py", monkeypatch, "--plot", tmp_path / "plate.png")
+    assert float(capsys.readouterr().out.split()[2]) < 0.15
+    assert (tmp_path / "plate.png").stat().st_size

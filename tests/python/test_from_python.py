@@ -357,3 +357,15 @@ def test_a_refusal_cannot_be_swallowed():
 
     with pytest.raises(TypeError, match="struve"):
         nd.grad(nd.from_python(forgiving))(1.0)
+
+
+def test_compiled_code_that_has_kept_an_ndarray_is_noticed():
+    state = np.zeros(2)
+    read = memoryview(state).tolist  # as a Cython object holds its views
+
+    def f(x):
+        state[:] = x
+        return sum(read())
+
+    with pytest.raises(TypeError, match="compiled code"), pytest.warns(UserWarning, match="outlives"):
+        nd.grad(nd.from_python(f))(np.ones(2))

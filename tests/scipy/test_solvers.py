@@ -3,10 +3,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, optimize
 
 import nbdiff as nd
+from support.derivatives import assert_same_derivatives
 
 START = np.array([-1.2, 1.0, 0.5])
 X = np.random.default_rng(0).normal(size=(12, 2))
@@ -294,3 +296,75 @@ def test_solve_ivp_takes_a_compiled_jacobian(method):
     found = integrate.solve_ivp(nd.jit(slope), (0, 1), [2.0, 1.0], method, jac=jac, rtol=1e-7, atol=1e-9)
     assert found.njev > 0
     assert_allclose(found.y[:, -1], np.exp(-1), rtol=1e-5)
+
+
+def assert_same_slopes(f, reference, p):
+    assert_same_derivatives(f, reference, p, rtol=1e-5, atol=1e-6)
+
+
+def test_a_minimum_has_derivatives():
+    def f(p):
+        found = nd.scipy.minimize(
+            lambda x: nd.exp(x["a"]) - p[0] * x["a"] + (x["b"] - p[1] * x["a"]) ** 2, {"a": 0.0, "b": 0.0}, tol=1e-10
+        )
+        return found.x["b"] * found.fun
+
+    assert_same_slopes(f, lambda p: p[1] * nd.log(p[0]) * (p[0] - p[0] * nd.log(p[0])), [2.0, 3.0])
+
+
+@pytest.mark.parametrize("method", ["L-BFGS-B", "SLSQP"])
+def test_a_minimum_moves_with_the_bound_that_holds_it(method):
+    def f(p):
+        bowl = lambda x: (x[0] - 5 * p[0]) ** 2 + (x[1] - p[0] * x[0]) ** 2
+        return nd.scipy.minimize(bowl, [0.0, 0.0], method=method, bounds=[(None, p[1]), (0, None)], tol=1e-14).x[1]
+
+    assert_same_slopes(f, lambda p: p[0] * p[1], [2.0, 3.0])
+
+
+@pytest.mark.parametrize("bounds", [(-np.inf, np.inf), (0, np.inf)])
+def test_a_fit_has_derivatives_by_its_data(bounds):
+    t = np.arange(1.0, 4)
+    tight = dict.fromkeys(["xtol", "ftol", "gtol"], 1e-14)
+
+    def f(y):
+        found = nd.scipy.least_squares(lambda x, y: nd.exp(x) * t - y, 1.0, bounds=bounds, args=(y,), **tight)
+        return found.x[0] + found.cost + found.jac.sum()
+
+    def exact(y):
+        slope = y @ t / (t @ t)
+        return nd.log(slope) + ((slope * t - y) ** 2).sum() / 2 + slope * t.sum()
+
+    assert_same_slopes(f, exact, [2.0, 3.0, 7.0])
+
+
+@pytest.mark.parametrize("loss", ["soft_l1", "huber", "cauchy", "arctan"])
+def test_a_robust_fit_has_the_derivative_of_its_own_loss(loss):
+    tight = dict.fromkeys(["xtol", "ftol", "gtol"], 1e-15)
+    f = lambda y: nd.scipy.least_squares(
+        lambda x: x - y * np.array([0, 0.3, 0.5, 4]), 0.3, loss=loss, f_scale=0.7, **tight
+    ).x[0]
+    assert_allclose(nd.grad(f)(1.0), (f(1.001) - f(0.999)) / 0.002, rtol=1e-3)
+
+
+def test_a_solution_that_is_not_stationary_has_no_derivative():
+    def f(a, **options):
+        return nd.scipy.minimize(lambda x: (x[0] - a) ** 4 + (x[0] - a) ** 2, [9.0], **options).x[0]
+
+    assert_allclose(nd.grad(f)(2.0, constraints={"type": "ineq", "fun": lambda x: x[0]}), 1, rtol=1e-5)
+    for options in {"constraints": {"type": "ineq", "fun": lambda x: x[0] - 3}}, {"options": {"maxiter": 1}}:
+        with pytest.raises(nd.Error, match=r"constraint|stationary"):
+            nd.grad(f)(2.0, **options)
+    with pytest.raises(nd.GradientError, match="constraint"):
+        nd.grad(lambda a: f(2.0, constraints={"type": "eq", "fun": lambda x: x[0] - a}))(2.0)
+
+
+def test_a_solve_that_nothing_tracked_reaches_gives_plain_arrays():
+    with nd.GradientTape():
+        assert type(nd.scipy.minimize(lambda x: x @ x, np.ones(2)).x) is np.ndarray
+
+
+def test_jac_sparsity_gives_a_sparse_jacobian():
+    n = 2000
+    sparsity = scipy.sparse.diags_array([1, 1], offsets=[0, 1], shape=(n - 1, n), dtype=int)
+    found = nd.scipy.least_squares(lambda x: x[1:] ** 3 + x[:-1] - 2, np.full(n, 1.2), jac_sparsity=sparsity)
+    assert scipy.sparse.issparse(found.jac) and found.cost < 1e-12

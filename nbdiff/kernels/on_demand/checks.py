@@ -10,11 +10,11 @@ from nbdiff.kernels.toolkit.families import Elementwise, copy
 
 
 @cache
-def _checker(message: str) -> Elementwise:
-    check = Check(copy, "b", ValueError, message)
+def _checker(message: str, exception: type[Exception]) -> Elementwise:
+    check = Check(copy, "b", exception, message)
     return Elementwise(copy, lambda holds: ([BOOL], BOOL), None, name="required", check=check, register=False)
 
 
-def required(x: Tensor, holds: Tensor, message: str) -> Tensor:
+def required(x: Tensor, holds: Tensor, message: str, exception: type[Exception] = ValueError) -> Tensor:
     """`x`, which cannot be had unless the condition holds everywhere."""
-    return where(_checker(message)(holds), x, 0)
+    return where(_checker(message, exception)(holds), x, 0)  # type: ignore[arg-type]

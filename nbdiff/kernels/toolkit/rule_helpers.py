@@ -56,6 +56,11 @@ def strong(x: Tensor) -> Tensor:
     return cast(x, x.dtype)
 
 
+def dense(x: Tensor) -> Tensor:
+    """A new handle on the elements in C order, as a tape expects of a result that it saves."""
+    return ops.alias(x) if x.spec.contiguous else ops.positive(x)
+
+
 def broadcast(x: Tensor, shape: Shape) -> Tensor:
     return x if x.shape == shape else ops.broadcast_to(x, shape=shape)
 

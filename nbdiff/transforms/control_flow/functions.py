@@ -117,7 +117,8 @@ def _stage_loop(
     """Trace a loop whose body is `functions[0]`. A Python scalar in the carry takes its dtype from the body."""
     specs = [x.spec.traced for x in carry]
     for _ in range(4 * len(specs) + 1):  # a carry widens at most to int, float, complex, and an array's dtype
-        staged = stage(functions, [*specs, *map(example_spec, sequences)], [*given(carry), *first_rows(sequences)])
+        first = [*given(carry), *first_rows(sequences)]
+        staged = stage(functions, [*specs, *map(example_spec, sequences)], first, pure=functions[1:])
         found = [var.spec for var in staged.graph.outputs[len(staged.written) :]][: len(specs)]
         if found == specs:
             break

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from itertools import compress
 from typing import TypeVar
 
 from nbdiff.core.graph import Graph
@@ -23,6 +24,17 @@ def settled(body: Graph, carries: int, tracked: Mask) -> Mask:
             break
         tracked = reached
     return tracked
+
+
+def needed_carries(body: Graph, wanted: Sequence[bool]) -> list[bool]:
+    """The `wanted` carries, and those that the body reads to compute them."""
+    kept = list(wanted)
+    for _ in wanted:
+        read = Graph(body.inputs, compress(body.outputs, kept)).used
+        if (more := [is_kept or var in read for is_kept, var in zip(kept, body.inputs)]) == kept:
+            break
+        kept = more
+    return kept
 
 
 def interleaved(values: Sequence[T], tangents: Sequence[T], given: Mask, *counts: int) -> list[T]:

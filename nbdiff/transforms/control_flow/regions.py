@@ -8,7 +8,7 @@ from itertools import compress
 from typing import Any
 
 from nbdiff.autodiff.derived import backward_graph, or_zeros, pull_back, push_forward, with_parts, with_residuals
-from nbdiff.compiler.simplify import replay_pruned, simplify
+from nbdiff.compiler.simplify import pruned, replay_pruned, simplify
 from nbdiff.core.graph import Graph, Node
 from nbdiff.core.masks import mask_of, present, spread
 from nbdiff.core.op import Gradients, Mask, Params, Plan, Plans, Runner, WithTangents, ops
@@ -106,7 +106,9 @@ class Recompute(Call):
     def vjp(self, needed: Mask, g: Gradients, out: Sequence[Tensor], *operands: Tensor, graph: Graph) -> Gradients:
         token = object()
         inputs = [ops.barrier(x, token=token) if x.ndim else x for x in operands]
-        return pull_back(graph.replay, inputs, needed, g)[1]
+        given = mask_of(g)
+        wanted = graph.memo(("pruned", given), lambda: pruned(Graph(graph.inputs, compress(graph.outputs, given))))
+        return pull_back(wanted.replay, inputs, needed, present(g))[1]
 
 
 class Cond(Region, CondOp):

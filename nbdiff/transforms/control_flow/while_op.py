@@ -9,18 +9,18 @@ from typing import Any
 from nbdiff.autodiff.derived import ListFunction, or_zeros, pull_back, push_forward
 from nbdiff.core.graph import Graph
 from nbdiff.core.masks import mask_of, present, split, spread
-from nbdiff.core.op import Gradients, Mask, Plan, WithTangents
+from nbdiff.core.op import Gradients, Mask, Params, Plan, WithTangents
 from nbdiff.core.parts import parts_read
 from nbdiff.core.protocols import WhileOp, WhileVjpOp
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import trace
 from nbdiff.kernels.toolkit.rule_helpers import total
-from nbdiff.transforms.control_flow.loops import interleaved, separated, settled, tangent_body
+from nbdiff.transforms.control_flow.loops import interleaved, needed_carries, separated, settled, tangent_body
 from nbdiff.transforms.control_flow.regions import Region
 
 
-def _step_and_back(body: Graph, tracked: Mask) -> tuple[Graph, Graph]:
+def _step_and_back(test: Graph, body: Graph, tracked: Mask) -> tuple[Graph, Graph]:
     """The `step` and `back` of a `WhileVjpOp`."""
     carries, count = len(body.outputs), len(body.inputs)
 
@@ -34,6 +34,10 @@ def _step_and_back(body: Graph, tracked: Mask) -> tuple[Graph, Graph]:
     inputs, (state, gradients) = joint.inputs[:count], split(joint.outputs, carries)
     parts = parts_read(Graph(inputs, state).nodes, inputs[:carries])
     parts = list(filter(Graph([*joint.inputs, *parts], gradients).used.__contains__, parts))
+    # The second run leaves out the carries that the gradient does not need, and so repeats no print.
+    read = Graph(joint.inputs, gradients).used
+    wanted = [var in read or own in test.used for var, own in zip(inputs[:carries], test.inputs)]
+    state = [new if kept else old for new, old, kept in zip(state, inputs, needed_carries(body, wanted))]
     return Graph(inputs, [*state, *parts]), Graph([*joint.inputs, *parts], gradients)
 
 
@@ -69,10 +73,20 @@ class While(Region, WhileOp):
         body, carries = params["body"], len(g)
         tracked = settled(body, carries, needed)
 
-        step, back = body.memo(("back", tracked), lambda: _step_and_back(body, tracked))
+        step, back = body.memo(("back", tracked), lambda: _step_and_back(params["test"], body, tracked))
         cotangents = or_zeros(g, body.output_specs, tracked[:carries])
         results = while_vjp(*operands, *cotangents, **params, step=step, back=back, tracked=tracked)
         return [gradient if wanted else None for gradient, wanted in zip(spread(tracked, results), needed)]
+
+    def without_unused(self, operands: Sequence[Tensor], used: Sequence[bool], params: Params) -> Gradients | None:
+        test, body = params["test"], params["body"]
+        kept = needed_carries(body, [wanted or var in test.used for wanted, var in zip(used, test.inputs)])
+        if all(kept):
+            return None
+        inputs = [*kept, *[True] * (len(operands) - len(kept))]
+        test = Graph(compress(test.inputs, inputs), test.outputs)
+        body = Graph(compress(body.inputs, inputs), compress(body.outputs, kept))
+        return spread(kept, self(*compress(operands, inputs), test=test, body=body))
 
 
 class WhileVjp(Region, WhileVjpOp):

@@ -226,7 +226,7 @@ def _staged(function: Callable[..., Gradients], specs: Sequence[Spec]) -> tuple[
         found.append(mask_of(results))
         return present(results)
 
-    staged = stage([without_gaps], specs)
+    staged = stage([without_gaps], specs, pure=[without_gaps])
     if staged.written:
         raise GradientError("a traced derivative rule cannot assign Variables or draw random numbers")
     return staged, found[-1]

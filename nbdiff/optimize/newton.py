@@ -1,0 +1,106 @@
+"""Roots of systems, and fixed points."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from nbdiff.core.errors import ConvergenceError, name_of
+from nbdiff.core.op import ops
+from nbdiff.core.tensor import Tensor
+from nbdiff.implicit.functions import as_root
+from nbdiff.implicit.krylov import Operator, State, linearised, norm, solve_any
+from nbdiff.implicit.layout import Layout, with_arrays
+from nbdiff.kernels.on_demand.checks import required
+from nbdiff.sparse.linearised import SparseJacobian, worthwhile_pattern
+from nbdiff.transforms.closures import Closure, closure, compiled
+from nbdiff.transforms.control_flow.functions import cond, while_loop
+from nbdiff.transforms.wrappers import Function, as_function
+
+_HALVINGS, _SUFFICIENT_DECREASE = 40, 1e-4  # of Armijo's line search
+_PLAIN_ITERATIONS = 1000  # towards a fixed point, before Newton's method takes over
+
+
+def _linear_solver(*sparse: Tensor) -> Callable[[Operator, Tensor], Tensor]:
+    return (lambda A, b: SparseJacobian(*sparse).factorised(A, b)(b)) if sparse else solve_any
+
+
+def _newton(f: Operator, x0: Tensor, *sparse: Tensor, tol: float, max_steps: int) -> Tensor:
+    solve, first = _linear_solver(*sparse), f(x0)
+    scale = ops.maximum(norm(first), 1)
+
+    def iterate(state: State) -> State:
+        x, fx, _, _, count = state
+        step, size = solve(linearised(f, x), -fx), norm(fx)
+        is_tiny = (abs(step) <= tol * abs(x)).all() & (step != 0).any()  # an infinite slope gives no step
+        # An unknown that is zero at the root has no digits to gain. Then we stop where rounding stops the descent.
+        is_small = (abs(step) <= tol * ops.maximum(abs(x), 1)).all() & (size <= tol * scale)
+
+        def is_too_far(trial: State) -> Tensor:
+            length, value = trial
+            falls = norm(value) <= (1 - _SUFFICIENT_DECREASE * length) * size
+            return (length > 1) | (~(falls | is_tiny | is_small) & (length > 0.5**_HALVINGS))
+
+        length, value = while_loop(is_too_far, lambda t: (t[0] / 2, f(x + t[0] / 2 * step)), (size * 0 + 2, fx))
+        falls = norm(value) < size
+        is_done = is_tiny | (value == 0).all() | (is_small & (~(norm(value) < size / 2) | (count + 1 == max_steps)))
+        return ops.where(falls | is_tiny, x + length * step, x), value, is_done, falls, count + 1
+
+    start = x0, first, (first == 0).all(), ops.isfinite(first).all(), 0
+    x, _, is_done, *_ = while_loop(lambda state: ~state[2] & state[3] & (state[4] < max_steps), iterate, start)
+    message = "Newton's method did not converge. Start nearer to the solution, or raise max_steps."
+    return required(x, is_done, message, ConvergenceError)
+
+
+def _iterated(f: Operator, x0: Tensor, *sparse: Tensor, tol: float, max_steps: int) -> Tensor:
+    """Here `f(x)` is the move to the next iterate."""
+
+    def iterate(state: State) -> State:
+        x, previous, _, count = state
+        move = f(x)
+        size = abs(move).max()
+        # The moves of a contraction form a geometric series. The square asks for what Newton's last step gives.
+        is_done = (abs(move) <= tol * tol * 64 * abs(x)).all() | (
+            abs(move) <= tol**1.5 * abs(x) * (1 - size / previous)
+        ).all()
+        return x + move, size, is_done, count + 1
+
+    goes_on = lambda state: ~state[2] & ops.isfinite(state[1]) & (state[3] < _PLAIN_ITERATIONS)
+    x, size, is_done, _ = while_loop(goes_on, iterate, (x0, 0.0, False, 0))
+    start = ops.where(size < abs(f(x0)).max(), x, x0)
+    return cond(
+        is_done & ops.isfinite(size), lambda: x, lambda: _newton(f, start, *sparse, tol=tol, max_steps=max_steps)
+    )
+
+
+def _solve(method: Callable[..., Tensor], f: Closure, x0: Tensor, tol: float, max_steps: int) -> Tensor:
+    pattern = worthwhile_pattern(f, 0)
+    if pattern is None:
+        return as_root(compiled(method, f, x0, tol=tol, max_steps=operator.index(max_steps)), f)
+    sparse, transposed = (SparseJacobian.of(x) for x in (pattern, pattern.transposed[0]))
+    solvers = [lambda A, b, parts=parts: _linear_solver(*parts)(lambda v: A(v)[0], b) for parts in (sparse, transposed)]
+    return as_root(compiled(method, f, x0, *sparse, tol=tol, max_steps=operator.index(max_steps)), f, *solvers)
+
+
+def _on_vectors(f: Function, x0: Any, args: Any) -> tuple[Callable[[Tensor], Any], Tensor, Layout]:
+    layout, args = Layout(x0 := with_arrays(x0)), args if isinstance(args, tuple) else (args,)
+    bound = lambda x: as_function(f)(x, *args)
+    return layout.on_vectors(bound, f"the result of {name_of(f)}"), layout.flat(x0, "x0"), layout
+
+
+def root(f: Function, x0: Any, args: Any = (), *, tol: float | None = None, max_steps: int = 100) -> Any:
+    """An `x` with `f(x, *args) == 0`, by Newton's method with a line search from `x0`.
+
+    It stops after a step of relative size `tol`, by default the square root of the precision, which leaves an error
+    of about `tol**2`. A large Jacobian that is sparse is factorised as such.
+    """
+    flat, start, layout = _on_vectors(f, x0, args)
+    return layout.tree(_solve(_newton, closure(flat, start), start, tol or layout.eps**0.5, max_steps))
+
+
+def fixed_point(f: Function, x0: Any, args: Any = (), *, tol: float | None = None, max_steps: int = 100) -> Any:
+    """An `x` with `f(x, *args) == x`. It iterates `f` from `x0` and, if that does not settle, goes on as `root`."""
+    flat, start, layout = _on_vectors(f, x0, args)
+    move = closure(lambda x: [flat(x)[0] - x], start)
+    return layout.tree(_solve(_iterated, move, start, tol or layout.eps**0.5, max_steps))
