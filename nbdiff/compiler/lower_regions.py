@@ -11,7 +11,7 @@ from nbdiff.compiler.lower import Block, Lazy, Source, lowering
 from nbdiff.compiler.steps import Branch, History, MovingRow, Region, Repeat, Step, Strided
 from nbdiff.core.graph import Graph, Node
 from nbdiff.core.parts import updated_operand
-from nbdiff.core.protocols import CondOp, ScanOp, WhileOp, WhileVjpOp
+from nbdiff.core.protocols import CondOp, GatherOp, RegionOp, ScanOp, WhileOp, WhileVjpOp
 from nbdiff.core.spec import BOOL
 from nbdiff.tuning import SMALL_ARRAY_BYTES
 
@@ -19,6 +19,14 @@ from nbdiff.tuning import SMALL_ARRAY_BYTES
 def _shared(block: Block, sources: Sequence[Source]) -> list[Source]:
     """Values that an inner block can read. Constants stay constants."""
     return [x if isinstance(x, Lazy) and not x.inputs and not x.cost else block.in_memory(x) for x in sources]
+
+
+def _invariant(block: Block, sources: Sequence[Source], body: Graph) -> list[Source]:
+    """A loop's constants, which are its body's last inputs. A table must not be built in each iteration."""
+    tables = {var for node in body.nodes if isinstance(node.op, GatherOp | RegionOp) for var in node.inputs}
+    is_table = [var in tables and var.spec.nbytes > SMALL_ARRAY_BYTES for var in body.inputs]
+    pairs = zip(sources, is_table[len(is_table) - len(sources) :])
+    return _shared(block, [block.in_memory(x) if looked_up else x for x, looked_up in pairs])
 
 
 def _buffers(sources: Sequence[Source]) -> list[Buffer]:
@@ -76,7 +84,7 @@ def _scan(
     reverse: bool,
 ) -> list[Strided]:
     sequences = [block.in_memory(x) for x in operands[carries : carries + scanned]]
-    constants, state = _shared(block, operands[carries + scanned :]), _fresh(block, operands[:carries])
+    constants, state = _invariant(block, operands[carries + scanned :], body), _fresh(block, operands[:carries])
     stacked = block.allocate_for(node.outputs[carries:])
     rows = []
 
@@ -111,7 +119,9 @@ def _while_step(
 def _while(op: WhileOp, block: Block, node: Node, *operands: Source, test: Graph, body: Graph) -> list[Strided]:
     initial = operands[: len(node.outputs)]
     state = _fresh(block, initial)
-    _add(block, _while_step(block, test, body, state, _shared(block, operands[len(initial) :])), state, initial)
+    _add(
+        block, _while_step(block, test, body, state, _invariant(block, operands[len(initial) :], body)), state, initial
+    )
     return state
 
 
@@ -122,7 +132,7 @@ def _while_vjp(
     """Run the loop again, pushing what `back` reads of each iteration. Then pop the iterations and run that on each."""
     count = len(step.inputs)
     carries = len(step.outputs) - (len(back.inputs) - count - len(back.outputs))
-    state, constants = _fresh(block, operands[:carries]), _shared(block, operands[carries:count])
+    state, constants = _fresh(block, operands[:carries]), _invariant(block, operands[carries:count], step)
     cotangents = list(operands[count:])
     cotangents += [block.filled(var.spec.shape, 0, var.spec.dtype) for var in node.outputs[len(cotangents) :]]
     totals, flag = _fresh(block, cotangents), block.allocate((), BOOL).buffer

@@ -109,11 +109,12 @@ class _Reversal:
         goes_on = lambda both: (both[1] >= record.steps - count) & (both[0].status == FINE)
         return while_loop(goes_on, stretch, (state, record.steps - 1))[0]
 
-    def _recorded(self, record: _Record, piece: Piece) -> _Record:
+    def _recorded(self, record: _Record, piece: Piece, is_good: Tensor) -> _Record:
+        """A rejected step is overwritten by the next."""
         ends, coefficients = record.ends.copy(), record.coefficients.copy()
         place = record.steps % self.capacity
         ends[place], coefficients[place] = stack([piece.start, piece.end]), stack(piece.coefficients)
-        return _Record(ends, coefficients, record.steps + 1)
+        return _Record(ends, coefficients, record.steps + is_good)
 
     def run(self) -> list[Tensor]:
         given, capacity = self.given, self.capacity

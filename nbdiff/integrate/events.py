@@ -53,7 +53,7 @@ def _first(problem: Problem, events: Sequence[Event], *operands: Tensor) -> list
     given = Operands.of(operands)
     field, method = problem.field_of(given), problem.method
 
-    def note(watch: _Watch, piece: Piece) -> _Watch:
+    def watched(watch: _Watch, piece: Piece) -> _Watch:
         values, counts, t, which = [], [], watch.t, watch.which
         for i, (event, before, count) in enumerate(zip(events, watch.values, watch.counts)):
             along = lambda t, event=event: event.value(t, piece.at(t), given)
@@ -67,6 +67,9 @@ def _first(problem: Problem, events: Sequence[Event], *operands: Tensor) -> list
             is_first = ends & ((which < 0) | (abs(when - piece.start) < abs(t - piece.start)))
             t, which = ops.where(is_first, when, t), ops.where(is_first, i, which)
         return _Watch(values, counts, t, which)
+
+    def note(watch: _Watch, piece: Piece, is_good: Tensor) -> _Watch:
+        return cond(is_good, lambda: watched(watch, piece), lambda: watch)
 
     start = started(field, method, given.t0, [given.y0], first_length(field, method, given))
     values = [event.value(given.t0, given.y0, given) for event in events]

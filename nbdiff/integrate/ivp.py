@@ -63,8 +63,8 @@ def _times(t_span: Sequence[TensorLike], t_eval: TensorLike | None) -> tuple[Ten
     if times.ndim != 1 or not times.size:
         raise ValueError(f"t_eval must be a vector with some times, not of shape {times.shape}")
     ordered = ops.concatenate(span[:1], times, span[1:], axis=0) * ops.where(span[1] < span[0], -1.0, 1.0)
-    is_ordered = (ordered[1:] >= ordered[:-1]).all() & ops.isfinite(times).all() & ops.isfinite(span[0])
-    return span[0], span[1], required(times, is_ordered, "t_eval must be finite, and run in order within t_span")
+    is_ordered = (ordered[1:] >= ordered[:-1]).all() & ops.isfinite(span[0])
+    return span[0], span[1], required(times, is_ordered, "t_eval must run in order within t_span, from a finite start")
 
 
 def _tolerances(atol: Any, layout: Layout) -> Tensor:
@@ -111,12 +111,14 @@ def solve_ivp(
     max_steps: int = 1_000_000,
     first_step: float | None = None,
     max_step: float = np.inf,
+    jac: Any = None,
     jac_sparsity: Any = None,
 ) -> OdeResult:
     """Solve `dy/dt = f(t, y, *args)` from `y0`, with the meanings of `scipy.integrate.solve_ivp`.
 
     The methods are RK23, RK45, DOP853, and for stiff problems Radau, which BDF and LSODA also name. Without `t_eval`,
-    the result is at the two ends. Times after a terminal event become that of the event.
+    the result is at the two ends. Times after a terminal event become that of the event. `jac` is not needed,
+    and has no effect.
     """
     if method not in _METHODS:
         raise ValueError(f"method must be one of {list(_METHODS)}, not {method!r}")
@@ -147,7 +149,7 @@ def solve_ivp(
         return OdeResult(times, layout.tree(ys[:, 0].T), None, None, asarray(0))
 
     end, which = first_event(problem, tuple(map(Event.of, watched, graphs)), given._replace(times=t1[None]))
-    times = ops.where((times - end) * (t1 - t0) > 0, end, times)
+    times = ops.where((times - end) * ops.sign(t1 - t0) > 0, end, times)
     (ys,) = solve(*given._replace(times=ops.concatenate(times, end[None], axis=0)).flat(), problem=problem)
     y, last = layout.tree(ys[:-1, 0].T), layout.tree(ys[-1, 0])
     if_it_was = lambda i, tree: tree_map(lambda x: ops.where(which == i, x, np.nan)[None], tree)

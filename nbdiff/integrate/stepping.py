@@ -42,7 +42,7 @@ def first_length(field: Field, method: Method, given: Operands) -> Tensor:
     probe = fmin(ops.where((size < 1e-5) | (speed < 1e-5), 1e-6, 0.01 * size / speed), abs(span)) * ops.sign(span)
     bend = size_of([field.slope(t + probe, y + probe * slope)[0] - slope], scales) / abs(probe)
     guess = fmin(100 * abs(probe), (0.01 / fmax(speed, bend)) ** (1 / (method.order + 1)))
-    return ops.where(given.limits[1] > 0, given.limits[1], fmax(guess, 1e-12 * abs(t) + 1e-100 * abs(span)))
+    return ops.where(given.limits[1] > 0, given.limits[1], fmax(guess, 1e-12 * abs(t) + 1e-100 * fmin(abs(span), 1)))
 
 
 def started(field: Field, method: Method, t: Tensor, arrays: Arrays, length: Tensor) -> Progress:
@@ -57,10 +57,10 @@ def advanced(
     start: Progress,
     end: Tensor,
     notes: T,
-    note: Callable[[T, Piece], T] | None = None,
+    note: Callable[[T, Piece, Tensor], T] | None = None,
     wants_more: Callable[[T], Tensor | bool] = lambda notes: True,
 ) -> tuple[Progress, T]:
-    """Step up to `end`, and show `note` the solution over each step."""
+    """Step up to `end`, and show `note` each attempt and whether it was good. A branch here would copy the notes."""
 
     def attempt(state: tuple[Progress, T]) -> tuple[Progress, T]:
         now, notes = state
@@ -74,7 +74,7 @@ def advanced(
         following = abs(h) * ops.minimum(fmax(_SAFETY * step.error ** (-1 / (method.order + 1)), _LEAST_FACTOR), most)
         following = ops.where(is_good & lands, ops.maximum(following, length), following)
         if note:
-            notes = cond(is_good, lambda: note(notes, Piece(now.t, t, step.coefficients)), lambda: notes)
+            notes = note(notes, Piece(now.t, t, step.coefficients), is_good)
         kept = lambda new, old: [ops.where(is_good, a, b) for a, b in zip(new, old)]
         status = ops.where(now.tries + 1 >= limits[3], TOO_LONG, FINE)
         status = ops.where(following > 4 * np.finfo(float).eps * abs(now.t) + 1e-300, status, STALLED)
@@ -106,15 +106,17 @@ def solution(problem: Problem, given: Operands) -> Tensor:
     field, times, method = problem.field_of(given), given.times, problem.method
     forwards, last = ops.where(times[-1] < given.t0, -1.0, 1.0), len(times) - 1
 
-    def note(notes: tuple[Tensor, Tensor, Tensor], piece: Piece) -> tuple[Tensor, Tensor, Tensor]:
+    def note(notes: tuple[Tensor, Tensor, Tensor], piece: Piece, is_good: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         def write(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
             ys, k = state
             ys[k] = piece.at(times[k])
             return ys, k + 1
 
-        is_due = lambda state: (state[1] <= last) & (forwards * (times[ops.minimum(state[1], last)] - piece.end) <= 0)
+        is_due = lambda state: (
+            is_good & (state[1] <= last) & (forwards * (times[ops.minimum(state[1], last)] - piece.end) <= 0)
+        )
         ys, written = while_loop(is_due, write, notes[:2])
-        return ys, written, notes[2] | jumps_within(problem, given.parameters, piece)
+        return ys, written, notes[2] | (is_good & jumps_within(problem, given.parameters, piece))
 
     start = started(field, method, given.t0, [given.y0], first_length(field, method, given))
     notes = ops.broadcast_to(given.y0, shape=(len(times), *given.y0.shape)), start.tries, ~start.may_grow

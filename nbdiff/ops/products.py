@@ -1,6 +1,7 @@
 """Products of vectors and matrices."""
 
 import math
+import operator
 from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -15,7 +16,9 @@ from nbdiff.ops.shapes import moveaxis, ravel, stack, transpose
 
 @numpy_function()
 def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """The matrix product, over broadcast batches. One operand may be a constant `scipy.sparse` matrix."""
+    """The matrix product, over broadcast batches. One operand may be a sparse matrix."""
+    if sparse.multiplies_itself(x1) or sparse.multiplies_itself(x2):
+        return operator.matmul(x1, x2)
     if sparse.is_sparse(x1) or sparse.is_sparse(x2):
         return sparse.product(x1, x2)
     return ops.matmul(x1, x2)
@@ -40,10 +43,10 @@ def tensordot(a: TensorLike, b: TensorLike, axes: Any = 2) -> Tensor:
 def dot(a: TensorLike, b: TensorLike) -> Tensor:
     """Sum products over the last axis of `a` and the last but one of `b`, or its only one.
 
-    One operand may be a constant `scipy.sparse` matrix, and then it is `matmul`.
+    One operand may be a sparse matrix, and then it is `matmul`.
     """
-    if sparse.is_sparse(a) or sparse.is_sparse(b):
-        return sparse.product(a, b)
+    if any(sparse.is_sparse(x) or sparse.multiplies_itself(x) for x in (a, b)):
+        return matmul(a, b)
     a, b = tensor(a), tensor(b)
     if not a.ndim or not b.ndim:
         return a * b

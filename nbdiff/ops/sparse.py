@@ -18,6 +18,11 @@ def is_sparse(x: object) -> bool:
     return module is not None and type(x) is not Tensor and module.issparse(x)
 
 
+def multiplies_itself(x: object) -> bool:
+    """Whether it is a matrix that only its own `@` can serve, as are those of `nbdiff.sparse`."""
+    return getattr(x, "__array_ufunc__", True) is None and hasattr(x, "__rmatmul__")
+
+
 def _apply(matrix: Any, x: Tensor, transposed: bool) -> Tensor:
     """A 2-d sparse matrix, or its transpose, times dense matrices."""
     by_columns = matrix.format == "csc"  # which is how the transpose is stored by rows

@@ -144,6 +144,9 @@ class csr_array:
     def __repr__(self) -> str:
         return f"<nbdiff {self.format}_array of shape {self.shape} with {self.nnz} entries>"
 
+    def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
+        return type(self), ((self.data, self.indices, self.indptr), self.shape)
+
     def to_scipy(self) -> sparse.csr_array:
         """A copy in SciPy's class. It raises if that would lose a gradient."""
         return self._pattern.with_entries(untracked(self.data, "to_scipy()"))

@@ -154,6 +154,15 @@ class _Step:
         sources = _numbers(values.shape)[..., : len(rows), None], _numbers(x.shape)[..., read, :]
         return [_union(_linked(rows, numbers, targets, out.size) for rows, numbers in zip(self.rows[2:], sources))]
 
+    def correlate(self) -> list[Rows]:
+        (signal, taps), out = (x.shape for x in self.specs), self.results[0]
+        by_taps = _broadcast(*_merged(self.rows[1], taps, [len(taps) - 1]), out.shape)
+        if self.rows[0] is None:
+            return [by_taps]
+        _check_size(out.size * taps[-1])
+        stretches = np.lib.stride_tricks.sliding_window_view(_numbers(signal), taps[-1], -1)
+        return [_union([by_taps, _linked(self.rows[0], stretches, _numbers(out.shape)[..., None], out.size)])]
+
     def scan(self) -> list[Rows]:
         body, carries, scanned, length = (self.params[name] for name in ("body", "carries", "scanned", "length"))
         sizes, end = [x.size for x in body.input_specs], carries + scanned
@@ -221,6 +230,8 @@ class _Step:
             return self.moving(2) if is_known else self.adding(1, op.part_shape(*self.specs, **self.params))
         if op is ops.fold_patches:
             return self.adding(0, self.specs[0].shape)
+        if op is ops.correlate:
+            return self.correlate()
         if op is ops.sparse_product:
             return self.sparse_product()
         if isinstance(op, KernelOp):

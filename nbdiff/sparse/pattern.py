@@ -80,6 +80,3 @@ class Pattern:
 
     def __hash__(self) -> int:
         return hash(self._key)
-
-    def __reduce__(self) -> tuple[type[Pattern], tuple[object, ...]]:
-        return Pattern, (self.indptr, self.indices, self.shape)

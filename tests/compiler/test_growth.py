@@ -188,3 +188,22 @@ def test_writes_in_eager_forward_mode_copy_nothing():
     assert extra[-1] < y.nbytes / 4
     assert inner.jvp(y)[2].tolist() == [0, 0.75] and outer.jvp(inner.jvp(y))[2].tolist() == [0, 3]
     assert inner.jvp(before)[2].tolist() == [1, 1]
+
+
+def test_a_constant_table_is_built_outside_its_loop():
+    def f(n, count):
+        table = nd.ones(n)
+        return nd.while_loop(lambda x: x[1] < count, lambda x: (x[0] + table[x[1]], x[1] + 1), (0.0, 0))
+
+    small, large = (work(lambda count, n=n: f(n, count), np.array(5), rounds=1000) for n in (1000, 10_000))
+    assert large - small <= 20_000
+
+
+def test_an_odes_outputs_cost_nothing_in_the_steps_between_them():
+    def extra(count):
+        f = lambda a: nd.integrate.solve_ivp(
+            lambda t, y: -a * y, (0, 1), [1.0], t_eval=np.linspace(0, 1, count)
+        ).y.sum()
+        return work(nd.value_and_grad(f), 1.0, rounds=100)
+
+    assert extra(20_000) - extra(10_000) <= 30 * 10_000

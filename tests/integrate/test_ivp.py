@@ -205,3 +205,10 @@ def test_a_sweep_over_a_float_compiles_once(monkeypatch):
         found.append(end(k))
         monkeypatch.setattr(executable, "Schedule", None)
     assert_allclose(found, np.exp([-0.5, -0.6, -0.7]))
+
+
+def test_an_event_may_end_an_endless_span():
+    half = lambda t, y: y[0] - 0.5
+    half.terminal = True
+    f = lambda k: solve_ivp(lambda t, y: -k * y, (0, np.inf), [1.0], "Radau", events=half, **TIGHT).t[-1]
+    assert_allclose(nd.value_and_grad(f)(1.0), [np.log(2), -np.log(2)], rtol=1e-7)

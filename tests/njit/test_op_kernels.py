@@ -60,12 +60,11 @@ def assert_backward_agrees_with_differences(op, inputs, params, forward):
     ):  # another operand depends on the first
         _, pull = nd.vjp(lambda a: op(a, *inputs[1:], **params), inputs[0])
         return assert_allclose(gradients[0], pull(tuple(cotangents) if op.multiple else cotangents[0])[0], 1e-9, 1e-12)
-    steps = [
-        1e-6 * rng.normal(size=x.shape) * (np.abs(x) < 1e300) if wanted else 0 for x, wanted in zip(inputs, needed)
-    ]
+    direction = lambda x: rng.normal(size=x.shape) + (1j * rng.normal(size=x.shape) if x.dtype.kind == "c" else 0)
+    steps = [1e-6 * direction(x) * (np.abs(x) < 1e300) if wanted else 0 for x, wanted in zip(inputs, needed)]
     ahead, behind = (results(*(np.asarray(x + sign * s, x.dtype) for x, s in zip(inputs, steps))) for sign in (1, -1))
     rise = sum(np.sum(g * (a - b)) for g, a, b in zip(cotangents, ahead, behind)) / 2
-    assert_allclose(sum(np.sum(g * s) for g, s in zip(gradients, steps) if g is not None), rise, 1e-4, 1e-12)
+    assert_allclose(sum(np.vdot(g, s).real for g, s in zip(gradients, steps) if g is not None), rise, 1e-4, 1e-12)
 
 
 @pytest.mark.parametrize("name", [name for name in OPS if name in RECORDS])

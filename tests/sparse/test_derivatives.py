@@ -9,6 +9,7 @@ from nbdiff.sparse import derivatives
 
 X, PICKS = 1.5 + np.sin(np.arange(12.0)), np.array([3, 3, 0, -1, 7])
 BAND = scipy.sparse.diags_array([1.0, 2.0], offsets=[0, 2], shape=(12, 12)).tocsr()
+LAYER = nd.nn.Conv1D(2, 1, 2, nd.random.default_rng(0), dtype=float)
 
 
 def written(x):
@@ -35,6 +36,9 @@ EXACT = {
     "sparse products": lambda x: (BAND @ x**2) @ nd.sparse.diags_array(x[1:], offsets=-1),
     "a scan": lambda x: nd.scan(lambda last, row: (row, last * row), x[:2], x.reshape(6, 2), reverse=True),
     "a loop over rows": lambda x: nd.scan(lambda _, row: (None, row[::-1] * x[0]), None, x.reshape(6, 2))[1],
+    "a filter": lambda x: np.convolve(x[3:], x[:3], "valid"),
+    "a convolution": lambda x: LAYER(x.reshape(1, 6, 2)),
+    "its gradient": nd.grad(lambda x: (LAYER(x.reshape(1, 6, 2)) ** 3).sum()),
     "an arrow": lambda x: nd.concat([x * x[0], (x * x).sum()[None]]),
     "a rule": shifted_by_its_rule,
     "a constant": lambda x: nd.ones(3),

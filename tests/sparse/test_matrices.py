@@ -52,6 +52,7 @@ USES = {
     "times a vector": lambda a: a @ DENSE[0],
     "times a batch": lambda a: a @ np.stack([DENSE.T, 1j * DENSE.T]),
     "on the right": lambda a: nd.asarray(DENSE.T) @ a + DENSE[:, 0] @ a,
+    "by name": lambda a: nd.matmul(a, DENSE[0]) + nd.dot(DENSE[1], a.T),
     "times itself": lambda a: a.T @ a,
     "times its own data": lambda a: a @ a.sum(0),
     "sums": lambda a: 2 * a - a[::-1] / 3 + -a,
