@@ -16,7 +16,7 @@ from nbdiff.core.recorder import EAGER, under
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import trace
-from nbdiff.kernels.toolkit.rule_helpers import dense, total, with_batch, zeros
+from nbdiff.kernels.toolkit.rule_helpers import conform, dense, total, with_batch, zeros
 from nbdiff.transforms.vmap import batched_graph
 
 LazyGraph = Callable[[], Graph]
@@ -136,7 +136,13 @@ class Root(_Implicit):
 
     def vjp(self, needed: Mask, g: Tensor, x: Tensor, *operands: Tensor, residual: Graph, system: System) -> Gradients:
         multipliers = linear_solve(g * _minus_one(x), x, *operands[1:], system=system.transposed())
-        return [None, *pull_back(_by_parameters(residual, x), operands[1:], needed[1:], [multipliers])[1]]
+        _, found = pull_back(_by_parameters(residual, x), operands[1:], needed[1:], [multipliers])
+        # A parameter that only a comparison reads may still move a jump, which the solver has to rule out.
+        zero = lambda spec: conform(0 * multipliers.sum(), spec)
+        return [
+            None,
+            *(zero(p.spec) if y is None and wanted else y for y, p, wanted in zip(found, operands[1:], needed[1:])),
+        ]
 
     def batch(
         self, size: int, batched: Mask, x: Tensor, *parameters: Tensor, residual: Graph, system: System

@@ -17,7 +17,7 @@ from nbdiff.integrate.problem import Operands, Problem
 from nbdiff.kernels.on_demand.checks import required
 from nbdiff.kernels.toolkit.rule_helpers import zeros
 from nbdiff.ops.elementwise import fmax, fmin
-from nbdiff.transforms.control_flow.functions import cond, while_loop
+from nbdiff.transforms.control_flow.functions import while_loop
 
 T = TypeVar("T")
 FINE, STALLED, TOO_LONG, JUMPED = range(4)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nbdiff.core.op import Gradients, ops
+from nbdiff.core.op import Gradients
 from nbdiff.core.spec import Shape, Spec, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.toolkit.opaque import opaque
@@ -22,26 +22,13 @@ def _rule(g: Tensor, out: Tensor, *inputs: Tensor, columns: int, transposed: boo
 
 
 def _rule_of_values(g: Tensor, out: Tensor, *inputs: Tensor, columns: int, transposed: bool) -> Tensor:
-    """The outer product of `g` and `x`, at the entries only. The index arrays of such a matrix are never a batch."""
-    starts, indices, _, x = inputs
-    by_row, by_column = (x, g) if transposed else (g, x)
-    left = ops.gather(by_row, entry_rows(starts, indices), axis=by_row.ndim - 2)
-    terms = left * ops.gather(by_column, indices, axis=by_column.ndim - 2)
-    return ops.sum(terms, axes=(terms.ndim - 1,), keepdims=False)
+    return sampled_product(*inputs[:3], *((inputs[3], g) if transposed else (g, inputs[3])))
 
 
 def _tangent(tangents: Gradients, out: Tensor, *inputs: Tensor, **params: object) -> Tensor | None:
     (starts, indices, values, x), (of_values, of_x) = inputs, tangents[2:]
     pairs = [(a, b) for a, b in ((of_values, x), (values, of_x)) if a is not None and b is not None]
     return total(sparse_product(starts, indices, *pair, **params) for pair in pairs)
-
-
-@opaque(lambda starts, indices: indices, None, None, cores=lambda m, k: [(m,), (k,)], register=False)
-def entry_rows(starts: np.ndarray, indices: np.ndarray, rows: np.ndarray) -> None:
-    rows.fill(0)
-    for row in range(len(starts) - 1):
-        for entry in range(max(starts[row], 0), min(starts[row + 1], len(rows))):
-            rows[entry] = row
 
 
 @opaque(_shape, None, None, _rule_of_values, _rule, cores=_cores, jvp=_tangent, holomorphic=True)
@@ -71,3 +58,37 @@ def sparse_product(
             else:
                 for k in range(width):
                     out[target, k] += value * x[source, k]
+
+
+@opaque(
+    lambda starts, indices, values, left, right: values,
+    None,
+    None,
+    None,
+    lambda g, out, starts, indices, _, left, right: sparse_product(
+        starts, indices, g, right, columns=right.shape[-2], transposed=False
+    ),
+    lambda g, out, starts, indices, _, left, right: sparse_product(
+        starts, indices, g, left, columns=right.shape[-2], transposed=True
+    ),
+    cores=lambda starts, indices, values, width, columns: [
+        (starts,),
+        (indices,),
+        (values,),
+        (starts - 1, width),
+        (columns, width),
+    ],
+    holomorphic=True,
+    register=False,
+)
+def sampled_product(
+    starts: np.ndarray, indices: np.ndarray, values: np.ndarray, left: np.ndarray, right: np.ndarray, out: np.ndarray
+) -> None:
+    """`left @ right.T` at the entries of a sparse matrix, whose `values` give only the length."""
+    out.fill(0)
+    for row in range(len(starts) - 1):
+        for entry in range(max(starts[row], 0), min(starts[row + 1], len(indices), len(out))):
+            if not 0 <= indices[entry] < len(right):
+                raise ValueError("an index of the sparse matrix is out of range")
+            for k in range(left.shape[1]):
+                out[entry] += left[row, k] * right[indices[entry], k]

@@ -23,6 +23,7 @@ from nbdiff.core.protocols import CondOp, GatherOp, KernelOp, MatmulOp, Reductio
 from nbdiff.core.recorder import EAGER, under
 from nbdiff.core.spec import FLOAT64, Shape, Spec, make_spec
 from nbdiff.core.tensor import Tensor, from_array
+from nbdiff.kernels.sparse import sampled_product
 from nbdiff.kernels.views import NumPyView, Reassigned
 from nbdiff.transforms.control_flow.regions import Call
 from nbdiff.transforms.custom.op import Custom
@@ -145,14 +146,19 @@ class _Step:
         return [_union([base, _linked(self.rows[source], sources, targets.astype(np.intp) - 1, out.size)])]
 
     def sparse_product(self) -> list[Rows]:
+        """Also its sampled twin. Each term has an entry, an element for its row, and one for its column."""
         starts, columns = self.values[0](), self.values[1]()
         if starts is None or columns is None or starts.ndim + columns.ndim > 2:
             return self.in_batches()
-        rows, (values, x), out = np.repeat(np.arange(len(starts) - 1), np.diff(starts)), self.specs[2:], self.results[0]
-        read, written = (rows, columns[: len(rows)]) if self.params["transposed"] else (columns[: len(rows)], rows)
-        targets = _numbers(out.shape)[..., written, :]
-        sources = _numbers(values.shape)[..., : len(rows), None], _numbers(x.shape)[..., read, :]
-        return [_union(_linked(rows, numbers, targets, out.size) for rows, numbers in zip(self.rows[2:], sources))]
+        rows, out = np.repeat(np.arange(len(starts) - 1), np.diff(starts)), self.results[0]
+        entries = lambda spec: _numbers(spec.shape)[..., : len(rows), None]
+        at = lambda spec, indices: _numbers(spec.shape)[..., indices[: len(rows)], :]
+        if self.op is sampled_product:
+            sources, targets = [at(self.specs[3], rows), at(self.specs[4], columns)], entries(out)
+        else:
+            read, written = (rows, columns) if self.params["transposed"] else (columns, rows)
+            sources, targets = [entries(self.specs[2]), at(self.specs[3], read)], at(out, written)
+        return [_union(_linked(x, numbers, targets, out.size) for x, numbers in zip(self.rows[-2:], sources))]
 
     def correlate(self) -> list[Rows]:
         (signal, taps), out = (x.shape for x in self.specs), self.results[0]
@@ -232,7 +238,7 @@ class _Step:
             return self.adding(0, self.specs[0].shape)
         if op is ops.correlate:
             return self.correlate()
-        if op is ops.sparse_product:
+        if op in (ops.sparse_product, sampled_product):
             return self.sparse_product()
         if isinstance(op, KernelOp):
             return self.in_batches(op.batch_shape(self.specs, self.params), op.core_ranks(self.specs, self.params))

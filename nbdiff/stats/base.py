@@ -49,8 +49,8 @@ class Distribution:
         for name in self._functions:
             setattr(self, name, partial(self._frozen, getattr(type(self), name)))
 
-    def _frozen(self, function: Function, x: TensorLike) -> Tensor:
-        return function(x, *self._args, **self._kwargs)
+    def _frozen(self, function: Function, /, *args: TensorLike, **kwargs: TensorLike) -> Tensor:
+        return function(*args, *self._args, **kwargs, **self._kwargs)
 
 
 class Univariate(Distribution):

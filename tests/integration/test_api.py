@@ -46,7 +46,7 @@ def still_serves(old, new):
     kept = set(map(name_of, old)) <= set(map(name_of, new))
     positional = [name_of(x) for x in old if not x.startswith("*")]
     in_order = positional == [x.partition("=")[0] for x in new[: len(positional)]]
-    required = {name_of(x) for x in new if "=" not in x and "..." not in x}
+    required = {name_of(x) for x in new if "=" not in x and "..." not in x} - {"self"}
     same_defaults = {x.lstrip("*") for x in old if "=" in x} <= {x.lstrip("*") for x in new}
     return kept and in_order and same_defaults and required <= set(map(name_of, old))
 

@@ -34,6 +34,7 @@ EXACT = {
     "products": lambda x: x[:6].reshape(3, 2) @ x[6:].reshape(2, 3),
     "small solves": lambda x: nd.linalg.solve(x.reshape(3, 2, 2) + 3 * np.eye(2), np.ones(2)),
     "sparse products": lambda x: (BAND @ x**2) @ nd.sparse.diags_array(x[1:], offsets=-1),
+    "their gradient": nd.grad(lambda x: ((nd.sparse.diags_array(x[1:], offsets=1) @ x) ** 2).sum()),
     "a scan": lambda x: nd.scan(lambda last, row: (row, last * row), x[:2], x.reshape(6, 2), reverse=True),
     "a loop over rows": lambda x: nd.scan(lambda _, row: (None, row[::-1] * x[0]), None, x.reshape(6, 2))[1],
     "a filter": lambda x: np.convolve(x[3:], x[:3], "valid"),

@@ -68,3 +68,7 @@ def test_dirichlet():
 def test_a_released_pickle_of_a_density_loads():
     assert pickle.loads(b"\x80\x04cnbdiff.stats.distributions\nnorm.logpdf\n.") is nd.stats.norm.logpdf
     assert pickle.loads(pickle.dumps(nd.stats.gamma.cdf)) is nd.stats.gamma.cdf
+
+
+def test_an_instance_without_parameters_takes_them_at_the_call():
+    assert nd.stats.norm().logpdf(1.0, 2.0, scale=3.0) == nd.stats.norm.logpdf(1.0, 2.0, 3.0)
