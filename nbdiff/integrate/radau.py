@@ -6,6 +6,8 @@ the system falls apart into a real one and a complex one.
 
 from __future__ import annotations
 
+from functools import reduce
+
 import numpy as np
 
 from nbdiff.core.op import ops
@@ -47,17 +49,11 @@ class Radau:
         def iterate(state: State) -> State:
             *changes, previous, _, count = state
             defects = [f[0] - combined(row, changes) / h for f, row in zip(slopes_at(changes), _TO_SLOPES)]
-            real, pair = (
-                combined(_TO_BASIS[0].real, defects),
-                [combined(x, defects) for x in (_TO_BASIS[1].real, _TO_BASIS[1].imag)],
-            )
-            real, both = solve_real(real), solve_complex(ops.pair(*pair))
+            real = solve_real(combined(_TO_BASIS[0].real, defects))
+            both = solve_complex(ops.pair(combined(_TO_BASIS[1].real, defects), combined(_TO_BASIS[1].imag, defects)))
             moves = [combined(row, (real, both.real, both.imag)) for row in _BACK]
             changes = [z + move for z, move in zip(changes, moves)]
-            size = size_of(
-                [ops.maximum(abs(moves[0]), ops.maximum(abs(moves[1]), abs(moves[2])))],
-                field.scales([y], [y + changes[2]]),
-            )
+            size = size_of([reduce(ops.maximum, map(abs, moves))], field.scales([y], [y + changes[2]]))
             rate = ops.where(count == 0, 0.9, ops.minimum(size / previous, 0.9))
             return *changes, size, size * rate / (1 - rate), count + 1
 
@@ -74,10 +70,8 @@ class Radau:
 
         def error_at(share: float) -> Tensor:
             """From the cubic's defect. The solve keeps stiff parts of that at the size of their error."""
-            actual, weight = (
-                field.slope(t + share * h, polynomial([y, *cubic], share)),
-                0.1 / abs(np.prod(share - _NODES)),
-            )
+            actual = field.slope(t + share * h, polynomial([y, *cubic], share))
+            weight = np.prod(_NODES) / abs(np.prod(share - _NODES))  # a smooth solution's defect has this shape
             derivative = _POWERS * share ** (_POWERS - 1.0)
             basis = derivative @ _TO_COEFFICIENTS @ np.linalg.inv(_TO_SLOPES)
             others = [h / _REAL * (x - combined(basis, terms)) for x, terms in zip(actual[1:], integrands)]

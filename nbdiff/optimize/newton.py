@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from nbdiff.core.errors import ConvergenceError, name_of
 from nbdiff.core.op import ops
+from nbdiff.core.spec import INT64, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.implicit.functions import as_root
 from nbdiff.implicit.krylov import Operator, State, linearised, norm, solve_any
 from nbdiff.implicit.layout import Layout, with_arrays
 from nbdiff.kernels.on_demand.checks import required
+from nbdiff.kernels.toolkit.rule_helpers import zeros
 from nbdiff.sparse.linearised import SparseJacobian, worthwhile_pattern
 from nbdiff.transforms.closures import Closure, closure, compiled
 from nbdiff.transforms.control_flow.functions import cond, while_loop
 from nbdiff.transforms.wrappers import Function, as_function
 
 _HALVINGS, _SUFFICIENT_DECREASE = 40, 1e-4  # of Armijo's line search
+_STALLS = 3  # so many steps that fail to shrink are rounding
 _PLAIN_ITERATIONS = 1000  # towards a fixed point, before Newton's method takes over
 
 
@@ -26,31 +31,45 @@ def _linear_solver(*sparse: Tensor) -> Callable[[Operator, Tensor], Tensor]:
     return (lambda A, b: SparseJacobian(*sparse).factorised(A, b)(b)) if sparse else solve_any
 
 
-def _newton(f: Operator, x0: Tensor, *sparse: Tensor, tol: float, max_steps: int) -> Tensor:
-    solve, first = _linear_solver(*sparse), f(x0)
-    scale = ops.maximum(norm(first), 1)
+class _Newton(NamedTuple):
+    x: Tensor
+    value: Tensor
+    last_step: Tensor  # its largest element
+    stalls: Tensor
+    is_done: Tensor
+    can_go_on: Tensor
+    steps: Tensor
 
-    def iterate(state: State) -> State:
-        x, fx, _, _, count = state
-        step, size = solve(linearised(f, x), -fx), norm(fx)
-        is_tiny = (abs(step) <= tol * abs(x)).all() & (step != 0).any()  # an infinite slope gives no step
-        # An unknown that is zero at the root has no digits to gain. Then we stop where rounding stops the descent.
-        is_small = (abs(step) <= tol * ops.maximum(abs(x), 1)).all() & (size <= tol * scale)
+
+def _newton(f: Operator, x0: Tensor, *sparse: Tensor, tol: float, max_steps: int) -> Tensor:
+    """Every test is relative, so the units of the unknowns and of the equations do not matter."""
+    solve, first, eps = _linear_solver(*sparse), f(x0), float(np.finfo(x0.dtype).eps)
+
+    def iterate(now: _Newton) -> _Newton:
+        x, size = now.x, norm(now.value)
+        step = solve(linearised(f, x), -now.value)
+        longest, largest = abs(step).max(), abs(x).max()
+        is_last = (abs(step) <= tol * abs(x) + 4 * eps * largest).all() & (longest > 0)  # an infinite slope gives 0
+        # An unknown that is zero at the root has no digits to gain. Near enough, we go on until steps stop shrinking.
+        is_near = (longest <= tol * ops.maximum(largest, abs(x0).max())) & (size <= tol * norm(first))
+        is_near |= (longest <= tol**1.5 * largest) & (longest > 0)
 
         def is_too_far(trial: State) -> Tensor:
             length, value = trial
             falls = norm(value) <= (1 - _SUFFICIENT_DECREASE * length) * size
-            return (length > 1) | (~(falls | is_tiny | is_small) & (length > 0.5**_HALVINGS))
+            return (length > 1) | (~(falls | is_last | is_near) & (length > 0.5**_HALVINGS))
 
-        length, value = while_loop(is_too_far, lambda t: (t[0] / 2, f(x + t[0] / 2 * step)), (size * 0 + 2, fx))
-        falls = norm(value) < size
-        is_done = is_tiny | (value == 0).all() | (is_small & (~(norm(value) < size / 2) | (count + 1 == max_steps)))
-        return ops.where(falls | is_tiny, x + length * step, x), value, is_done, falls, count + 1
+        length, value = while_loop(is_too_far, lambda t: (t[0] / 2, f(x + t[0] / 2 * step)), (size * 0 + 2, now.value))
+        is_near &= ops.isfinite(value).all()
+        stalls, steps = now.stalls + (is_near & (longest >= now.last_step)), now.steps + 1
+        is_done = is_last | (value == 0).all() | (is_near & ((stalls >= _STALLS) | (steps == max_steps)))
+        return _Newton(x + length * step, value, longest, stalls, is_done, is_near | (norm(value) < size), steps)
 
-    start = x0, first, (first == 0).all(), ops.isfinite(first).all(), 0
-    x, _, is_done, *_ = while_loop(lambda state: ~state[2] & state[3] & (state[4] < max_steps), iterate, start)
+    zero = zeros(make_spec((), INT64))
+    start = _Newton(x0, first, norm(x0) * 0 + np.inf, zero, (first == 0).all(), ops.isfinite(first).all(), zero)
+    end = while_loop(lambda now: ~now.is_done & now.can_go_on & (now.steps < max_steps), iterate, start)
     message = "Newton's method did not converge. Start nearer to the solution, or raise max_steps."
-    return required(x, is_done, message, ConvergenceError)
+    return required(end.x, end.is_done, message, ConvergenceError)
 
 
 def _iterated(f: Operator, x0: Tensor, *sparse: Tensor, tol: float, max_steps: int) -> Tensor:
@@ -60,10 +79,9 @@ def _iterated(f: Operator, x0: Tensor, *sparse: Tensor, tol: float, max_steps: i
         x, previous, _, count = state
         move = f(x)
         size = abs(move).max()
-        # The moves of a contraction form a geometric series. The square asks for what Newton's last step gives.
-        is_done = (abs(move) <= tol * tol * 64 * abs(x)).all() | (
-            abs(move) <= tol**1.5 * abs(x) * (1 - size / previous)
-        ).all()
+        # The moves of a contraction form a geometric series, whose sum is the error that is left.
+        share = ops.maximum(64 * tol * tol, tol**1.5 * (1 - size / previous))
+        is_done = (move == 0).all() | (abs(move) <= share * abs(x)).all()
         return x + move, size, is_done, count + 1
 
     goes_on = lambda state: ~state[2] & ops.isfinite(state[1]) & (state[3] < _PLAIN_ITERATIONS)

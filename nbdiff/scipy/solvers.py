@@ -101,10 +101,8 @@ def minimize(
     def solve_flat(inner: Problem, objective: Function, box: Any, *limits: Any) -> optimize.OptimizeResult:
         return _minimized(inner, objective, (), method, (None,) * 3, box, limits, tol, None, options)
 
-    objective, limits = (
-        problem.scalar((lambda x: fun(x)[0]) if jac is True else fun),
-        list(map(problem.limit, constraints)),
-    )
+    objective = problem.scalar((lambda x: fun(x)[0]) if jac is True else fun)
+    limits = list(map(problem.limit, constraints))
     found, x = Optimum(problem, objective, lambda value: value, problem.sides(bounds), limits).find(solve, solve_flat)
     return found if x is None else optimize.OptimizeResult(found, fun=objective(x))
 
@@ -159,8 +157,7 @@ def least_squares(
     found, x = Optimum(problem, residuals, cost, problem.two_sides(bounds), []).find(solve, solve_flat)
     if x is None:
         return found
-    plain = named.get("loss", "linear") == "linear" and named.get("jac_sparsity") is None
-    fields = {"fun": (values := residuals(x)), "cost": cost(values)} | (
-        {"jac": jacobian(residuals)(x)} if plain else {}
-    )
-    return optimize.OptimizeResult(found, **fields)
+    found.update(fun=(values := residuals(x)), cost=cost(values))
+    if named.get("loss", "linear") == "linear" and named.get("jac_sparsity") is None:
+        found.update(jac=jacobian(residuals)(x))
+    return found

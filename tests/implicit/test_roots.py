@@ -123,6 +123,14 @@ def test_a_large_sparse_system_is_solved_as_one():
     [
         (lambda: nd.optimize.root(nd.arctan, 20.0), 0),
         (lambda: nd.optimize.root(lambda x: nd.exp(x) - 1 + x * 0.1, 1.0), 0),
+        (lambda: nd.optimize.root(lambda x: x * x - 1e-20, 1e-11) * 1e10, 1),
+        (lambda: nd.optimize.root(lambda x: x * x - 1e-40, 1.0) * 1e20, 1),
+        (lambda: nd.optimize.root(lambda x: x * x - np.array([2, 1e-22]), [1, 1e-12]) * [1, 1e11], [2**0.5, 1]),
+        (
+            lambda: nd.optimize.root(lambda x: [nd.exp(x[0] + x[1]) - 3, 3 * x[1] + nd.exp(x[0]) - 3], [np.log(3), 0]),
+            [np.log(3), 0],
+        ),
+        (lambda: nd.optimize.root(lambda x: x**3, 1.0), 0),
         (lambda: nd.optimize.root(lambda x: nd.log(x) - 1, 50.0), np.e),
         (lambda: nd.optimize.root(lambda x: x * x - 2, np.float32(1)), np.float32(2**0.5)),
         (lambda: nd.optimize.root_scalar(lambda x: x**3, (-1, 2)), 0),
