@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from nbdiff import linalg
+from nbdiff.core.errors import warn
 from nbdiff.core.op import ops
 from nbdiff.core.spec import FLOAT64
 from nbdiff.core.tensor import Tensor
@@ -54,12 +55,24 @@ _ALIKE = {
     ("signal", "signal"): "convolve correlate fftconvolve lfilter",
     ("interpolate", "interpolate"): "CubicSpline",
     ("ndimage", "interpolate"): "map_coordinates",
+    ("sparse", "sparse"): "coo_array csr_array diags_array kron",
+    ("sparse.linalg", "sparse"): "cg factorized gmres spsolve",
 }
 for (_theirs, _ours), _names in _ALIKE.items():
     for _name in _names.split():
         replaces(f"scipy.{_theirs}", _name)(partial(_by_name, _ours, _name))
 replaces("scipy.signal", "oaconvolve")(partial(_by_name, "signal", "fftconvolve"))
 adapts("signal", "convolve2d")(lambda in1, in2, mode="full": _by_name("signal", "convolve", in1, in2, mode))
+
+
+@replaces("scipy.integrate", "solve_ivp")
+def _solve_ivp(*args: Any, **kwargs: Any) -> Any:
+    """Ours gives other times and needs a function that can be traced, so it cannot stand in."""
+    warn(
+        "from_python differentiates the steps of SciPy's solve_ivp, which are chosen for the solution alone. For "
+        "derivatives that are as accurate, call nd.integrate.solve_ivp."
+    )
+    return NotImplemented
 
 
 _PADDINGS = {"reflect": "symmetric", "mirror": "reflect", "nearest": "edge", "wrap": "wrap", "constant": "constant"}

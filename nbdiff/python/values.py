@@ -35,6 +35,8 @@ def mapped(f: Callable[[Any], Any], tree: Any) -> Any:
 def tensors_in(tree: Any, depth: int = 8) -> list[Tensor]:
     if isinstance(tree, Tensor):
         return [tree]
+    if type(tree).__module__ == "nbdiff.sparse":  # by name, so that the package need not be loaded
+        return [tree.data]
     if type(tree) is np.ndarray and tree.dtype == object:
         return tensors_in(tree.ravel().tolist(), depth - 1)
     if not depth or not isinstance(tree, list | tuple | dict):

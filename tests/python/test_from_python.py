@@ -369,3 +369,23 @@ def test_compiled_code_that_has_kept_an_ndarray_is_noticed():
 
     with pytest.raises(TypeError, match="compiled code"), pytest.warns(UserWarning, match="outlives"):
         nd.grad(nd.from_python(f))(np.ones(2))
+
+
+@pytest.mark.parametrize("solver", ["spsolve", "cg"])
+def test_scipys_sparse_solvers_become_ours(mode, solver):
+    from scipy.sparse import diags_array, linalg
+
+    def f(k):
+        matrix = diags_array([-k[1:], 3 * k, -k[1:]], offsets=[-1, 0, 1], format="csr")
+        return np.sum(linalg.spsolve(matrix, np.ones(3)) if solver == "spsolve" else linalg.cg(matrix, np.ones(3))[0])
+
+    k = np.array([1.0, 1.5, 2.0])
+    assert_allclose(mode(nd.grad(nd.from_python(f)))(k), [(f(k + d) - f(k - d)) / 2e-6 for d in 1e-6 * np.eye(3)], 1e-6)
+
+
+def test_following_scipys_ode_solver_points_to_ours():
+    from scipy.integrate import solve_ivp
+
+    f = nd.from_python(lambda y0: solve_ivp(lambda t, y: -y, (0, 1), y0).y[0, -1])
+    with pytest.warns(UserWarning, match=r"nd\.integrate"):
+        assert_allclose(nd.grad(f)(np.ones(1)), np.exp(-1), rtol=1e-2)
