@@ -31,7 +31,7 @@ def _nonlinear_op(graph: Graph) -> Any:
     return first_nonlinear(graph, (True, *[False] * (len(graph.inputs) - 1)))
 
 
-def _transposed(matvec: Closure) -> Closure:
+def transposed_map(matvec: Closure) -> Closure:
     return Closure(transposed_graph(matvec.graph), matvec.parameters)
 
 
@@ -44,7 +44,7 @@ def solve_linear(matvec: Closure, b: Tensor, solve: Solver, transpose_solve: Sol
     """The differentiable solution of a system of vectors. `transpose_solve` is given the transposed map."""
     functions: list[FlatFunction] = [matvec, lambda b: [solve(matvec, b)]]
     if transpose_solve:
-        functions.append(lambda b: [transpose_solve(_transposed(matvec), b)])
+        functions.append(lambda b: [transpose_solve(transposed_map(matvec), b)])
     traced = closures(functions, b)
     (product, first, *given), parameters = (x.graph for x in traced), traced[0].parameters
     second = lambda: given[0] if given else _default_solve(transposed_graph(product))
@@ -65,7 +65,7 @@ def as_root(x: Tensor, f: Closure, solve: Solver | None = None, transpose_solve:
     functions = [
         lambda b, x: f(x),
         lambda b, x: [solve(jacobian(x), b)],
-        lambda b, x: [(transpose_solve or solve)(_transposed(jacobian(x)), b)],
+        lambda b, x: [(transpose_solve or solve)(transposed_map(jacobian(x)), b)],
     ]
     traced = closures(functions, x, x)
     (wide, first, second), parameters = (x.graph for x in traced), traced[0].parameters
@@ -82,11 +82,11 @@ def _transposing(solve: Function, layout: Layout) -> Solver:
     """The solver of the transposed system, from one that is written for the Jacobian and may assume its form."""
 
     def transpose_solve(transposed: Closure, b: Tensor) -> Tensor:
-        given = partial(solve, layout.on_trees(_transposed(transposed)))
+        given = partial(solve, layout.on_trees(transposed_map(transposed)))
         try:
             inverse = closure(layout.on_vectors(given, ""), b)
             if not _nonlinear_op(inverse.graph):
-                return _transposed(inverse)(b)[0]
+                return transposed_map(inverse)(b)[0]
         except Exception:  # it is no array code
             pass
         x = solved(solve, transposed, b, layout)

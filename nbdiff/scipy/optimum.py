@@ -99,13 +99,13 @@ class Optimum:
 
     def _differentiable(self, x: Tensor) -> Tensor:
         objective = lambda x: self.cost(self.f(x))
-        residual, slope = grad(objective), ops.stop_gradient(grad(objective)(x))
+        residual = gradient = grad(objective)
         if self.sides:
             # A bound holds an unknown if a Newton step in that alone would cross it. This needs no scale.
-            low, high = self.sides
+            (low, high), slope = self.sides, ops.stop_gradient(gradient(x))
             curvature = abs(ops.stop_gradient(hessian(objective)(x)).diagonal())
             at_low, at_high = (slope > 2 * curvature * (x - low)) | (low == high), -slope > 2 * curvature * (high - x)
-            residual = lambda x: ops.where(at_low, x - low, ops.where(at_high, x - high, grad(objective)(x)))
+            residual = lambda x: ops.where(at_low, x - low, ops.where(at_high, x - high, gradient(x)))
         is_free = asarray(True)
         for limit in self.constraints:
             values = limit.fun(x)

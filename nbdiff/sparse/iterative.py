@@ -13,10 +13,9 @@ from nbdiff.core.errors import ConvergenceError, GradientError
 from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor, TensorLike
 from nbdiff.implicit import krylov
-from nbdiff.implicit.functions import as_root, linear_map, solve_linear
+from nbdiff.implicit.functions import as_root, linear_map, solve_linear, transposed_map
 from nbdiff.implicit.krylov import Operator
 from nbdiff.implicit.layout import Layout, with_arrays
-from nbdiff.implicit.ops import transposed_graph
 from nbdiff.kernels.on_demand.checks import required
 from nbdiff.kernels.toolkit.rule_helpers import zeros
 from nbdiff.ops.creation import asarray
@@ -77,7 +76,7 @@ def _solve(
 def _transposed(M: Closure) -> Closure:
     """A preconditioner affects only the speed, so one that cannot be transposed serves as it is."""
     try:
-        return Closure(transposed_graph(M.graph), M.parameters)
+        return transposed_map(M)
     except GradientError:
         return M
 

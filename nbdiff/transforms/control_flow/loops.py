@@ -26,14 +26,14 @@ def settled(body: Graph, carries: int, tracked: Mask) -> Mask:
     return tracked
 
 
-def needed_carries(body: Graph, wanted: Sequence[bool]) -> list[bool]:
-    """The `wanted` carries, and those that the body reads to compute them."""
+def needed_outputs(body: Graph, carries: int, wanted: Sequence[bool]) -> list[bool]:
+    """The `wanted` outputs, and the carries that the body reads to compute them."""
     kept = list(wanted)
-    for _ in wanted:
+    for _ in range(carries):  # each pass but the last finds at least one more
         read = Graph(body.inputs, compress(body.outputs, kept)).used
-        if (more := [is_kept or var in read for is_kept, var in zip(kept, body.inputs)]) == kept:
+        if (more := [is_kept or var in read for is_kept, var in zip(kept[:carries], body.inputs)]) == kept[:carries]:
             break
-        kept = more
+        kept[:carries] = more
     return kept
 
 

@@ -18,7 +18,7 @@ from nbdiff.core.spec import Spec, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import trace
 from nbdiff.kernels.toolkit.rule_helpers import move_axis, with_batch, zeros
-from nbdiff.transforms.control_flow.loops import interleaved, separated, settled, tangent_body
+from nbdiff.transforms.control_flow.loops import interleaved, needed_outputs, separated, settled, tangent_body
 from nbdiff.transforms.control_flow.regions import Region
 from nbdiff.transforms.vmap import batched_graph, example_spec
 
@@ -156,12 +156,8 @@ class Scan(Region, ScanOp):
 
     def without_unused(self, operands: Sequence[Tensor], used: Sequence[bool], params: Params) -> Gradients | None:
         body, carries, scanned = (params[name] for name in ("body", "carries", "scanned"))
-        kept = list(used)
-        for _ in range(carries + 1):  # a carry is needed if a needed output reads it
-            read = Graph(body.inputs, compress(body.outputs, kept)).used
-            if not (missing := [i for i in range(carries) if body.inputs[i] in read and not kept[i]]):
-                break
-            kept = [wanted or i in missing for i, wanted in enumerate(kept)]
+        kept = needed_outputs(body, carries, used)
+        read = Graph(body.inputs, compress(body.outputs, kept)).used
         inputs = [*kept[:carries], *(var in read for var in body.inputs[carries:])]
         if all(kept) and all(inputs):
             return None

@@ -16,7 +16,7 @@ from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import trace
 from nbdiff.kernels.toolkit.rule_helpers import total
-from nbdiff.transforms.control_flow.loops import interleaved, needed_carries, separated, settled, tangent_body
+from nbdiff.transforms.control_flow.loops import interleaved, needed_outputs, separated, settled, tangent_body
 from nbdiff.transforms.control_flow.regions import Region
 
 
@@ -37,7 +37,7 @@ def _step_and_back(test: Graph, body: Graph, tracked: Mask) -> tuple[Graph, Grap
     # The second run leaves out the carries that the gradient does not need, and so repeats no print.
     read = Graph(joint.inputs, gradients).used
     wanted = [var in read or own in test.used for var, own in zip(inputs[:carries], test.inputs)]
-    state = [new if kept else old for new, old, kept in zip(state, inputs, needed_carries(body, wanted))]
+    state = [new if kept else old for new, old, kept in zip(state, inputs, needed_outputs(body, carries, wanted))]
     return Graph(inputs, [*state, *parts]), Graph([*joint.inputs, *parts], gradients)
 
 
@@ -80,7 +80,7 @@ class While(Region, WhileOp):
 
     def without_unused(self, operands: Sequence[Tensor], used: Sequence[bool], params: Params) -> Gradients | None:
         test, body = params["test"], params["body"]
-        kept = needed_carries(body, [wanted or var in test.used for wanted, var in zip(used, test.inputs)])
+        kept = needed_outputs(body, len(used), [wanted or var in test.used for wanted, var in zip(used, test.inputs)])
         if all(kept):
             return None
         inputs = [*kept, *[True] * (len(operands) - len(kept))]
