@@ -55,6 +55,7 @@ REGISTER_BYTES = 128  # in a program with loops, a buffer this small is a local,
 STACK_BYTES = 64 << 10  # a workspace up to this size is on the stack
 RECYCLED_BYTES = 32 << 10  # from here on, the system would hand out fresh pages, so we keep freed buffers
 MAX_FREE_BUFFERS, MAX_FREE_BYTES = 256, 256 << 20  # how much of them
+HUGE_PAGE_BYTES = 4 << 20  # from here on, a buffer asks for huge pages
 
 # Chunks, for threads and caches
 
@@ -83,12 +84,18 @@ SINGLE_CHAIN_TERMS = 8  # a longer polynomial is evaluated as two halves side by
 # The matrix product
 
 TILE_ROWS = 6  # times two vectors, that fills 12 of AVX2's 16 registers
-PANEL_BYTES, MIN_PANEL_DEPTH = 16 << 10, 128  # of the right operand, which stays in the first cache
-BLOCK_BYTES = 160 << 10  # of the left operand, which stays in the second cache
+BLOCK_DEPTH = 256  # terms between two visits to the result, for which a tile's left rows stay in the first cache
+BLOCK_BYTES = 192 << 10  # of the right operand, which stays in the second cache
+BLOCK_ROWS = 48  # of a transposed left operand that are copied at once: whole tiles, and whole cache lines
+COMPACT_BYTES = 32 << 10  # up to this, a right operand in C order is read where it is
+PACKED_BYTES = 16 << 20  # up to this, a right operand that several chunks read is packed once for all
 FAR_STRIDE_BYTES = 256  # from here on, an unpacked panel would crowd a few sets of the cache
 
 # Convolution
 
+FEW_FILTERS = 4  # up to so many, channels are mixed before the window slides, as a vector of filters would be empty
+MAX_UNROLLED_TAPS, MAX_POOLED_TAPS = 49, 16  # such a window, or one that pools, is written out as a slice for each tap
+KERNEL_PARTS = 16  # at most, of the positions over which a small kernel's gradient is summed
 DIRECT_TAPS, DIRECT_ROWS = 128, 16  # with more elements or rows than these in the smaller array, the FFT is quicker
 
 # Waiting

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from nbdiff.compiler.executable import Schedule
 from nbdiff.compiler.expr import Buffer
-from nbdiff.compiler.steps import Band, Branch, History, KernelCall, Loop, Product, Repeat, Step
+from nbdiff.compiler.steps import Band, Branch, History, KernelCall, Loop, Packing, Product, Repeat, Step
 from nbdiff.core.graph import Graph, Var
 
 
@@ -86,6 +86,8 @@ def _title(step: Step) -> str:
         return f"loop {list(step.shape)} of {', '.join(dict.fromkeys(step.labels)) or 'copies'}"
     if isinstance(step, Product):
         return "matmul {} x {} over {}".format(*step.extents)
+    if isinstance(step, Packing):
+        return "pack {} x {}".format(*step.right.shape)
     if isinstance(step, KernelCall):
         return f"kernel {step.op.name}"
     assert isinstance(step, History)

@@ -12,12 +12,11 @@ from nbdiff.compiler.cpu.bands import form_bands, keep_scratch, work
 from nbdiff.compiler.cpu.code import BlockCode
 from nbdiff.compiler.cpu.describe import Description
 from nbdiff.compiler.cpu.emit import write_program
-from nbdiff.compiler.cpu.gemm import gemm_address
 from nbdiff.compiler.expr import Buffer, Expressions, Site
 from nbdiff.compiler.lower import Block
 from nbdiff.compiler.memory import Workspace
 from nbdiff.compiler.simplify import simplify
-from nbdiff.compiler.steps import Band, Product, Repeat, Step, Strided, all_steps
+from nbdiff.compiler.steps import Repeat, Step, Strided, all_steps
 from nbdiff.core.graph import Graph
 from nbdiff.core.op import Plan
 from nbdiff.core.spec import INT64, Spec, make_spec
@@ -99,7 +98,7 @@ class Program:
         steps, workspace = schedule.steps, schedule.workspace
         self.results, self._places = schedule.results, schedule.places
         description = Description(steps, schedule.buffers, workspace, specialised, len(specs) if timed else None)
-        imports = description.imports | _runtime_imports(steps, standalone)
+        imports = description.imports | _runtime_imports(standalone)
         self.library = _load(description.code, schedule.repeats, tuple(sorted(imports.items())))
         self.labels, self.workspace, self.sites = description.labels, workspace.size, list(description.sites)
         self._bind = partial(
@@ -124,13 +123,11 @@ class Program:
         return self._bind(returns=picks, variables=variables, on_failure=partial(_fail, self.sites, refusal))
 
 
-def _runtime_imports(steps: Sequence[Step], standalone: bool) -> dict[str, int]:
-    parts = [part for step in all_steps(steps) if isinstance(step, Band) for part in step.steps]
+def _runtime_imports(standalone: bool) -> dict[str, int]:
     return {
         "poll": entry.address("do_nothing" if standalone else "poll"),
         "parallel": pool.address("parallel"),
         "clock_ns": entry.address("clock_ns"),
-        **{f"gemm_{part.out.dtype}": gemm_address(part.out.dtype) for part in parts if isinstance(part, Product)},
     }
 
 

@@ -30,7 +30,17 @@ from nbdiff.compiler.steps import Loop, Step, Strided, Write, whole
 from nbdiff.core.graph import Graph, Node, Var
 from nbdiff.core.op import Op
 from nbdiff.core.parts import is_small_share, updated_operand
-from nbdiff.core.protocols import ElementwiseOp, GatherOp, KernelOp, MatmulOp, ReductionOp, RegionOp, ReshapeOp, ViewOp
+from nbdiff.core.protocols import (
+    ElementwiseOp,
+    GatherOp,
+    KernelOp,
+    MatmulOp,
+    NestedProductOp,
+    ReductionOp,
+    RegionOp,
+    ReshapeOp,
+    ViewOp,
+)
 from nbdiff.core.spec import DType, Shape, dense_strides
 from nbdiff.tuning import (
     CHEAP,
@@ -105,7 +115,9 @@ class Demand:
             self.repeated.add(var)
         if isinstance(op, ReshapeOp) and (out in self.dense or merges_axes(var.spec.shape, out.spec.shape)):
             self.dense.add(var)
-        in_memory = isinstance(op, MatmulOp | KernelOp | RegionOp)
+        if isinstance(op, NestedProductOp) and var is node.inputs[0]:
+            self.dense.add(var)
+        in_memory = isinstance(op, MatmulOp | NestedProductOp | KernelOp | RegionOp)
         if in_memory or var in self.dense or (is_view and out in self.stored and out.spec.size == var.spec.size):
             self.stored.add(var)
 

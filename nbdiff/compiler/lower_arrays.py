@@ -20,6 +20,8 @@ from nbdiff.core.protocols import (
     IotaOp,
     KernelOp,
     MatmulOp,
+    Nest,
+    NestedProductOp,
     PairOp,
     PartOp,
     ReductionOp,
@@ -202,6 +204,25 @@ def _matmul(op: MatmulOp, block: Block, node: Node, left: Source, right: Source)
         step = Product(a, b, result)
     block.steps.append(step)
     return _reshaped(block, result, out.shape)
+
+
+@lowering.register(NestedProductOp)
+def _nested_product(
+    op: NestedProductOp,
+    block: Block,
+    node: Node,
+    x: Source,
+    right: Source,
+    *,
+    rows: Nest,
+    depth: Nest,
+    strides: Shape,
+    by_column: bool,
+) -> Strided:
+    (result,), b = block.allocate_for(node.outputs), block.in_memory(right)
+    a = Strided(block.dense(x).buffer, (*result.shape[:-1], b.shape[-2]), (*strides, 0, 0))
+    block.steps.append(Product(a, b, result, (rows, depth), by_column))
+    return result
 
 
 def _numbered(block: Block, shares: int) -> Strided:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from nbdiff.compiler.expr import Access, Affine, Buffer, Expr, Load, Ramp, Site, Within, combination, walk
 from nbdiff.core.lazy import cached_property
-from nbdiff.core.protocols import KernelOp, ReductionOp
+from nbdiff.core.protocols import KernelOp, Nest, ReductionOp
 from nbdiff.core.spec import DType, Shape, dense_strides
 from nbdiff.tuning import LOOKUP_COST
 
@@ -162,11 +162,17 @@ class Loop(Step):
 
 @dataclass(eq=False)
 class Product(Step):
-    """A batch of matrix products. The three views have the same leading axes."""
+    """A batch of matrix products. The three views have the same leading axes.
+
+    `nests` and `by_column` are as for a `NestedProductOp`, and then take the place of the left view's last strides.
+    """
 
     left: Strided
     right: Strided
     out: Strided
+    nests: tuple[Nest, Nest] | None = None
+    by_column: bool = False
+    is_packed: bool = False  # whether the right buffer holds what a `Packing` wrote
     labels = ("matmul",)
 
     @property
@@ -184,6 +190,23 @@ class Product(Step):
     @property
     def extents(self) -> tuple[int, int, int]:
         return self.out.shape[-2], self.out.shape[-1], self.left.shape[-1]
+
+
+@dataclass(eq=False)
+class Packing(Step):
+    """Copies the right operand of a product into the order in which the product reads it."""
+
+    right: Strided
+    panels: Buffer
+    labels = ("pack",)
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {self.right.buffer}
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.panels]
 
 
 @dataclass(eq=False)
@@ -294,7 +317,7 @@ class Band(Step):
     `spans` gives each step's share of its leading axis per chunk. The thread pool runs the chunks.
     """
 
-    steps: list[Loop | Product]
+    steps: list[Loop | Product | Packing]
     chunks: int
     spans: list[int]
     by_columns: bool = False  # a lone product may be cut the other way

@@ -124,6 +124,19 @@ class MatmulOp(Op):
     """NumPy's `matmul`."""
 
 
+NEST_LEVELS = 3
+Nest = tuple[tuple[int, int], ...]  # up to so many loops, as extents and strides, with the innermost last
+
+
+class NestedProductOp(Op):
+    """From `(x, right)`, a batch of products whose left operands are picked from the elements of `x` in C order.
+
+    Their rows and columns are the nests `rows` and `depth`, and they are `strides` apart along the batch axes of
+    `right`. If `by_column`, column j of a result takes its left operand from j elements further on, and the columns
+    are a multiple of `LINE_ELEMENTS`. Only `simplify` makes this op, so it has no rules.
+    """
+
+
 class GatherOp(Op):
     """From `(table, *indices)`, picks `table[:, ..., :, *indices]`, where the indices start at `axis`."""
 

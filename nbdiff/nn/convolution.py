@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,17 +10,21 @@ import numpy as np
 from nbdiff.core.op import ops
 from nbdiff.core.spec import Shape, make_spec
 from nbdiff.core.tensor import Tensor, TensorLike
+from nbdiff.kernels.on_demand.convolution import convolve
+from nbdiff.kernels.on_demand.sliding import Slides, sliding_max
 from nbdiff.kernels.patches import Slide, patches
-from nbdiff.kernels.toolkit.rule_helpers import filled, move_axis, reshape
+from nbdiff.kernels.toolkit.rule_helpers import filled, reshape
 from nbdiff.nn.arguments import features, float_input, positive
-from nbdiff.nn.layers import KernelLayer, project
+from nbdiff.nn.layers import KernelLayer
 from nbdiff.nn.module import Module
 from nbdiff.ops import reductions
 from nbdiff.random import Generator
+from nbdiff.tuning import MAX_POOLED_TAPS
 
 Sizes = int | tuple[int, ...]
 Padding = str | int | tuple[Any, ...]
 _WINDOW = -3, -2  # the axes of one window among the patches
+_ONE_ROW = Slide(1, 1, 1, 1, 1, 0)
 
 
 def _per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
@@ -66,12 +71,16 @@ def _slides(shape: Shape, sizes: Shape, strides: Any, dilations: Any, padding: A
     return list(map(_slide, shape[-rank - 1 : -1], sizes, strides, dilations, paddings))
 
 
+def _as_images(f: Callable[[Tensor, Slides], Tensor], x: Tensor, slides: list[Slide]) -> Tensor:
+    """Apply a function of (n, height, width, channels), whatever the leading axes are. A sequence is one row."""
+    leading, (down, across) = x.shape[: -len(slides) - 1], [_ONE_ROW, *slides][-2:]
+    y = f(reshape(x, (math.prod(leading), down.extent, across.extent, x.shape[-1])), (down, across))
+    return reshape(y, (*leading, *y.shape[3 - len(slides) :]))
+
+
 def _windows(x: Tensor, slides: list[Slide]) -> Tensor:
-    """The patches, of shape (..., *positions, window height, window width, channels). A sequence is one row."""
-    if len(slides) == 2:
-        return patches(x, slides=tuple(slides))
-    windows = _windows(reshape(x, (*x.shape[:-2], 1, *x.shape[-2:])), [Slide(1, 1, 1, 1, 1, 0), *slides])
-    return reshape(windows, (*x.shape[:-2], *windows.shape[-4:]))
+    """The patches, of shape (..., *positions, window height, window width, channels)."""
+    return _as_images(lambda images, both: patches(images, slides=both), x, slides)
 
 
 class _Convolution(KernelLayer):
@@ -102,18 +111,11 @@ class _Convolution(KernelLayer):
 
     def call(self, x: TensorLike) -> Tensor:
         kernel, groups = self.kernel, self.groups
-        *window, channels, filters = kernel.shape
+        *window, channels, _ = kernel.shape
         x = features(self, x, channels * groups, kernel.dtype, self.rank + 1)
-        windows = _windows(x, _slides(x.shape, tuple(window), self.strides, self.dilation_rate, self.padding))
-        positions, area = windows.shape[:-3], math.prod(window)
-        count, depth = math.prod(positions), area * channels
-        if groups == 1:
-            y = project(reshape(windows, (count, depth)), reshape(kernel, (depth, filters)))
-        else:
-            grouped = move_axis(reshape(windows, (count, area, groups, channels)), 2, 0)
-            kernels = move_axis(reshape(kernel, (depth, groups, filters // groups)), 1, 0)
-            y = move_axis(reshape(grouped, (groups, count, depth)) @ kernels, 0, 1)
-        return self._finish(reshape(y, (*positions, filters)))
+        slides = _slides(x.shape, tuple(window), self.strides, self.dilation_rate, self.padding)
+        kernel = reshape(kernel, (*[1] * (2 - self.rank), *kernel.shape))
+        return self._finish(_as_images(lambda images, both: convolve(images, kernel, both, groups), x, slides))
 
 
 class Conv1D(_Convolution):
@@ -148,6 +150,9 @@ class _Pooling(Module):
             # The windows tile the input, so nothing is copied.
             tiles = reshape(x, (*leading, *(n for s in slides for n in (s.count, s.size)), channels))
             return self._reduce(tiles, (-4, -2)[-self.rank :], None)
+        return self._slide(x, slides)
+
+    def _slide(self, x: Tensor, slides: list[Slide]) -> Tensor:
         if all(not s.padding and (s.count - 1) * s.stride + s.size <= s.extent for s in slides):
             return self._reduce(_windows(x, slides), _WINDOW, None)
         present = _windows(filled(make_spec((*(s.extent for s in slides), 1), x.dtype), 1), slides)
@@ -159,6 +164,11 @@ class _Pooling(Module):
 
 
 class _MaxPooling(_Pooling):
+    def _slide(self, x: Tensor, slides: list[Slide]) -> Tensor:
+        if math.prod(s.size for s in slides) > MAX_POOLED_TAPS:
+            return super()._slide(x, slides)
+        return _as_images(lambda images, both: sliding_max(images, slides=both), x, slides)
+
     def _reduce(self, windows: Tensor, axes: Shape, present: Tensor | None) -> Tensor:
         return reductions.max(windows if present is None else ops.where(present, windows, -math.inf), axes)
 

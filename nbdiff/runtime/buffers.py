@@ -4,10 +4,11 @@ NumPy calls it with the GIL held, and only for the arrays that our entry point a
 """
 
 import ctypes
+import mmap
 
 from nbdiff.runtime import abi, native
 from nbdiff.runtime.ir import Function, Unit, Value
-from nbdiff.tuning import MAX_FREE_BUFFERS, MAX_FREE_BYTES
+from nbdiff.tuning import HUGE_PAGE_BYTES, MAX_FREE_BUFFERS, MAX_FREE_BYTES
 
 ALIGNMENT = 64
 
@@ -50,6 +51,10 @@ def _write_take(module: Unit) -> None:
     allocation = attempt.get()
     with f.when(allocation == 0):
         f.ret(allocation)
+    if hasattr(mmap, "MADV_HUGEPAGE"):  # as NumPy does: they take far fewer faults, and misses of the TLB
+        with f.when(size >= HUGE_PAGE_BYTES):
+            start = f.convert("ptrtoint", allocation, "i64") & -mmap.PAGESIZE
+            f.call("madvise", "i32", start, size, f.constant(mmap.MADV_HUGEPAGE, "i32"))
     buffer = f.at(allocation, 2 * ALIGNMENT - (f.convert("ptrtoint", allocation, "i64") & ALIGNMENT - 1), "i8")
     f.store(allocation, f.at(buffer, ALLOCATION))
     f.store(size, f.at(buffer, SIZE))

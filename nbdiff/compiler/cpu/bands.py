@@ -11,17 +11,20 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from nbdiff.compiler.cpu.gemm import panel_width
 from nbdiff.compiler.expr import Access, Affine, Buffer, Expressions, along, combination
-from nbdiff.compiler.steps import Band, KernelCall, Loop, Product, Repeat, Step, Strided, Write, storages
+from nbdiff.compiler.steps import Band, KernelCall, Loop, Packing, Product, Repeat, Step, Strided, Write, storages
 from nbdiff.tuning import (
     CHUNK_BYTES,
     CHUNK_WORK,
+    COMPACT_BYTES,
     KERNEL_WORK,
     LINE_ELEMENTS,
     MAX_CHUNKS,
     MIN_UNITS,
     NARROW_PRODUCT,
     OWN_KERNEL_WORK,
+    PACKED_BYTES,
     PARALLEL_WORK,
     PRODUCT_COLUMNS,
     PRODUCT_OVERHEAD,
@@ -54,6 +57,8 @@ def work(step: Step) -> int:
             * step.out.dtype.itemsize
             // 16
         )
+    if isinstance(step, Packing):
+        return step.panels.nbytes // 2
     if isinstance(step, KernelCall):  # a guess, since we cannot see inside
         elements = sum(math.prod(view.shape) for view in (*step.inputs, *step.outputs))
         return KERNEL_WORK * math.prod(step.batch) + elements * (KERNEL_WORK if step.op.foreign else OWN_KERNEL_WORK)
@@ -102,7 +107,8 @@ class _Sliced:
         batch = product.out.shape[:-2]
         self.count = math.prod(batch) if batch else product.out.shape[0]
         for view in product.views:
-            self._note(view.buffer, view.offset, *_leading(view, view is product.right and not batch))
+            is_shared = (view is product.right and not batch) or (view is product.left and bool(product.nests))
+            self._note(view.buffer, view.offset, *_leading(view, is_shared))
         if not batch:
             self.least, self.multiple = PRODUCT_ROWS, TILE_ROWS
 
@@ -168,8 +174,24 @@ def _by_columns(rows: _Sliced) -> bool:
     if not isinstance(step, Product) or len(step.out.shape) > 2:
         return False
     m, n, k = step.extents
-    is_large = n >= m and n * k * step.out.dtype.itemsize > CHUNK_BYTES // 2
-    return n >= 2 * PRODUCT_COLUMNS and (m < 2 * PRODUCT_ROWS or is_large)
+    return n >= 2 * PRODUCT_COLUMNS and (m < 2 * PRODUCT_ROWS or (n >= m and _right_bytes(step) > PACKED_BYTES))
+
+
+def _right_bytes(product: Product) -> int:
+    return math.prod(product.right.shape[-2:]) * product.right.dtype.itemsize
+
+
+def _packed(product: Product, before: list[Step]) -> Product:
+    """Pack the right operand ahead of the product, unless it is so compact that it serves as it is."""
+    right, width = product.right, panel_width(product.right.dtype)
+    (k, n), (row, column) = right.shape[-2:], right.strides[-2:]
+    is_compact = column == 1 and (row <= width or _right_bytes(product) <= COMPACT_BYTES) and not n % LINE_ELEMENTS
+    if len(right.shape) > 2 or is_compact or product.by_column or _right_bytes(product) > PACKED_BYTES:
+        return product
+    packing = Packing(right, Buffer(right.dtype, _ceiling(n, width) * width * k))
+    span = width * _ceiling(n, width * max(1, min(work(packing) // CHUNK_WORK, MAX_CHUNKS)))
+    before.append(Band([packing], _ceiling(n, span), [span]))
+    return replace(product, right=Strided(packing.panels, (k, n), (1, k)), is_packed=True)
 
 
 def form_bands(block: Sequence[Step], specialised: bool, exprs: Expressions) -> list[Step]:
@@ -206,6 +228,8 @@ def _bands(run: _Run, specialised: bool, exprs: Expressions) -> list[Step]:
             statements = [_staged(step, w, band.chunks, specialised, exprs, before, after) for w in step.statements]
             step, axes = replace(step, statements=statements), step.axes
             step.axes = axes  # the spans were cut along these
+        elif band.chunks > 2:
+            step = _packed(step, before)
         band.steps.append(step)
         band.spans.append(size * rows.count // run.units if rows.count > 1 else 0)
     if band.chunks > 1:

@@ -74,6 +74,19 @@ class ProductCode(NamedTuple):
     axes: tuple[Axis, ...]  # the whole batch, rows, columns
     depth: Number
     views: tuple[Address, ...]  # left, right, out
+    nests: tuple[Number, ...]  # as the routine takes them
+    by_column: bool
+    is_packed: Number
+
+
+class PackingCode(NamedTuple):
+    dtype: DType
+    columns: Axis
+    depth: Number
+    right: Address
+
+
+PartCode = LoopCode | ProductCode | PackingCode
 
 
 class Location(NamedTuple):
@@ -86,7 +99,7 @@ class Location(NamedTuple):
 
 class BandCode(NamedTuple):
     chunks: Number
-    parts: tuple[tuple[LoopCode | ProductCode, tuple[Location, ...]], ...]
+    parts: tuple[tuple[PartCode, tuple[Location, ...]], ...]
     fallible: bool
 
 

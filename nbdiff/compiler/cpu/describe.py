@@ -21,6 +21,8 @@ from nbdiff.compiler.cpu.code import (
     LoopCode,
     Number,
     Output,
+    PackingCode,
+    PartCode,
     ProductCode,
     RepeatCode,
     RowCode,
@@ -29,6 +31,7 @@ from nbdiff.compiler.cpu.code import (
     TimedCode,
 )
 from nbdiff.compiler.cpu.front_end import scalar_code
+from nbdiff.compiler.cpu.gemm import routine_name, routines
 from nbdiff.compiler.cpu.widen import ScalarCode
 from nbdiff.compiler.expr import (
     Access,
@@ -52,6 +55,7 @@ from nbdiff.compiler.steps import (
     History,
     KernelCall,
     Loop,
+    Packing,
     Product,
     Repeat,
     Step,
@@ -59,6 +63,7 @@ from nbdiff.compiler.steps import (
     Write,
     all_steps,
 )
+from nbdiff.core.protocols import NEST_LEVELS
 from nbdiff.core.spec import DType, real_dtype
 from nbdiff.runtime.abi import Dispatcher
 from nbdiff.tuning import GENERIC_RANK, ITERATION_WORK, MANY_ROWS, SHORT_ROW, WORK_PER_LOOK
@@ -132,8 +137,10 @@ class Description:
             span = span if band.chunks > 1 else 0
             if isinstance(step, Loop):
                 describer = _LoopDescriber(self, step)
-                code: LoopCode | ProductCode = describer.describe(span)
+                code: PartCode = describer.describe(span)
                 buffers = list(describer.pointers)
+            elif isinstance(step, Packing):
+                code, buffers = self._packing(step, span), [step.right.buffer, step.panels]
             else:
                 code, buffers = self._product(step, span, band.by_columns), [view.buffer for view in step.views]
             parts.append((code, tuple(map(self._location, buffers))))
@@ -151,7 +158,17 @@ class Description:
         cut = 0 if batch else 2 if by_columns else 1
         axes = tuple(self._axis(extent, span * (i == cut)) for i, extent in enumerate((math.prod(batch), m, n)))
         views = tuple(self._view(view, pointer, padding) for pointer, view in enumerate(product.views))
-        return ProductCode(product.out.dtype, self._all((1,) * padding + batch), axes, self._number(k), views)
+        nests = product.nests or [[pair] for pair in zip((m, k), product.left.strides[-2:])]
+        words = [word for nest in nests for level in (*[(1, 0)] * (NEST_LEVELS - len(nest)), *nest) for word in level]
+        dtype, by_column, is_packed = product.out.dtype, product.by_column, self._number(int(product.is_packed))
+        self.imports[routine_name("gemm", dtype, by_column)] = routines(dtype, by_column)["gemm"]
+        extents = self._all((1,) * padding + batch), axes, self._number(k)
+        return ProductCode(dtype, *extents, views, self._all(words), by_column, is_packed)
+
+    def _packing(self, packing: Packing, span: int) -> PackingCode:
+        (k, n), dtype = packing.right.shape, packing.right.dtype
+        self.imports[routine_name("pack", dtype)] = routines(dtype, False)["pack"]
+        return PackingCode(dtype, self._axis(n, span), self._number(k), self._view(packing.right, 0))
 
     def _kernel(self, call: KernelCall) -> KernelCode:
         symbol, rank = f"array_kernel{len(self.imports)}", len(call.batch)

@@ -17,12 +17,15 @@ from nbdiff.compiler.cpu.code import (
     Location,
     LoopCode,
     Number,
+    PackingCode,
+    PartCode,
     ProductCode,
     RepeatCode,
     StepCode,
     TimedCode,
 )
 from nbdiff.compiler.cpu.emit_loop import Frame, LoopWriter
+from nbdiff.compiler.cpu.gemm import routine_name
 from nbdiff.runtime import abi
 from nbdiff.runtime.entry import INTERRUPTED, OUT_OF_MEMORY
 from nbdiff.runtime.ir import Int, Unit, Value, element_type
@@ -46,16 +49,26 @@ def _batch_offsets(frame: Frame, flat: Int, batch: Sequence[Number], addresses: 
 def _write_product(frame: Frame, code: ProductCode, pointers: Sequence[Value]) -> None:
     f, element = frame.f, element_type(code.dtype)
     batches, (top, bottom), (left, right) = map(frame.bounds, code.axes)
-    (a_row, a_column), (b_row, b_column), (c_row, _) = (map(frame.number, view.strides[-2:]) for view in code.views)
-    corners = top * a_row, left * b_column, top * c_row + left
+    (b_row, b_column), (c_row, _) = (map(frame.number, view.strides[-2:]) for view in code.views[1:])
+    corners, nests = (left * int(code.by_column), left * b_column, top * c_row + left), map(frame.number, code.nests)
+    extents, rows = (bottom - top, right - left, frame.number(code.depth)), (f.record(list(nests)), top)
+    is_packed = f.coerce(frame.number(code.is_packed) != 0, "i1")
     with f.count(*batches) as flat:
         offsets = _batch_offsets(frame, flat, code.batch, code.views)
         a, b, c = (
             f.at(pointers[x.pointer], offset + corner, element)
             for x, offset, corner in zip(code.views, offsets, corners)
         )
-        extents = bottom - top, right - left, frame.number(code.depth)
-        f.call(f"gemm_{code.dtype}", "void", *extents, a, a_row, a_column, b, b_row, b_column, c, c_row)
+        routine = routine_name("gemm", code.dtype, code.by_column)
+        f.call(routine, "void", *extents, a, *rows, b, b_row, b_column, is_packed, c, c_row)
+
+
+def _write_packing(frame: Frame, code: PackingCode, pointers: Sequence[Value]) -> None:
+    f, element, (left, right) = frame.f, element_type(code.dtype), frame.bounds(code.columns)
+    (b_row, b_column), depth = map(frame.number, code.right.strides), frame.number(code.depth)
+    b = f.at(pointers[0], frame.number(code.right.offset) + left * b_column, element)
+    panels = f.at(pointers[1], left * depth, element)
+    f.call(routine_name("pack", code.dtype), "void", panels, b, b_row, b_column, depth, right - left)
 
 
 def _write_kernel_calls(frame: Frame, code: KernelCode, pointers: Sequence[Value]) -> None:
@@ -77,7 +90,7 @@ class _ProgramWriter:
         self.f = f = self.module.define("program", "void", "ptr", "ptr", "ptr", "ptr", public=True)
         self.table, shape_table, self.workspace, status = f.arguments
         self.frame = Frame(f, shape_table, status, 0)
-        self.functions: dict[LoopCode | ProductCode, str] = {}
+        self.functions: dict[PartCode, str] = {}
         self.pointers: dict[Location, Value] = {}
         self.stacks: dict[int, Value] = {}
         self.polled = f.cell(self._now() if has_iterations else 0)
@@ -122,7 +135,7 @@ class _ProgramWriter:
         for code in codes:
             writers[type(code)](code)
 
-    def _run_part(self, frame: Frame, code: LoopCode | ProductCode, pointers: Sequence[Value]) -> None:
+    def _run_part(self, frame: Frame, code: PartCode, pointers: Sequence[Value]) -> None:
         if code not in self.functions:
             name = self.functions[code] = f"part{len(self.functions)}"
             parameters = "ptr", "ptr", "i64", *["ptr noalias" if isinstance(code, LoopCode) else "ptr"] * len(pointers)
@@ -130,6 +143,8 @@ class _ProgramWriter:
             shape_table, status, chunk, *own = g.arguments
             if isinstance(code, LoopCode):
                 LoopWriter(Frame(g, shape_table, status, chunk), code, own).write()
+            elif isinstance(code, PackingCode):
+                _write_packing(Frame(g, shape_table, status, chunk), code, own)
             else:
                 _write_product(Frame(g, shape_table, status, chunk), code, own)
         frame.f.call(self.functions[code], "void", frame.shape_table, frame.status, frame.chunk, *pointers)

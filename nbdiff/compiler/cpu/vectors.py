@@ -71,6 +71,20 @@ def copy_ragged(
             f.store(value.get(), place)
 
 
+def prefetch(f: Function, pointer: Value) -> None:
+    """Fetch a line into the cache. Any address will do, as nothing is read from it."""
+    f.call("llvm.prefetch.p0", "void", pointer, *(f.constant(hint, "i32") for hint in (0, 3, 1)))
+
+
+def transposed(f: Function, rows: list[Value]) -> list[Value]:
+    """The columns of a square of vectors."""
+    size, half = len(rows), len(rows) // 2
+    for _ in range(size.bit_length() - 1):
+        orders = [[start + i // 2 + size * (i % 2) for i in range(size)] for start in (0, half)]
+        rows = [f.shuffle(rows[i], rows[i + half], order) for i in range(half) for order in orders]
+    return rows
+
+
 def load_vector(f: Function, pointer: Value, stride: Int, element: str, lanes: Lanes, guard: Value | None) -> Value:
     width = lanes.width
     if pointer.lanes:

@@ -1,0 +1,97 @@
+"""Sliding windows as slices of a padded image, one for each element of the window, and the maximum over them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+from nbdiff.core.op import Gradients, Mask, Op, ops
+from nbdiff.core.spec import Spec, make_spec
+from nbdiff.core.tensor import Tensor
+from nbdiff.kernels.arithmetic import chain
+from nbdiff.kernels.patches import Slide
+from nbdiff.kernels.toolkit.rule_helpers import cast, filled, reshape, total, zeros
+
+Slides = tuple[Slide, Slide]
+
+
+def _reach(slide: Slide) -> int:
+    """From the first element of the first window to the last of the last."""
+    return (slide.count - 1) * slide.stride + (slide.size - 1) * slide.dilation + 1
+
+
+def padded(image: Tensor, slides: Slides, channels: int, fill: float = 0) -> Tensor:
+    """Images of so many channels whose first element starts the first window. Negative padding cuts them."""
+    if channels == image.shape[3] and all(not s.padding and _reach(s) <= s.extent for s in slides):
+        return image
+    kept = [range(max(0, -s.padding), min(s.extent, _reach(s) - s.padding)) for s in slides]
+    frame = filled(make_spec((len(image), *map(_reach, slides), channels), image.dtype), fill)
+    if not all(kept):
+        return frame
+    places = [range(part.start + s.padding, part.stop + s.padding) for part, s in zip(kept, slides)]
+    every, own = range(len(image)), range(image.shape[3])
+    return ops.window_set(frame, ops.window(image, index=(every, *kept, own)), index=(every, *places, own))
+
+
+def taps(slides: Slides) -> Iterator[tuple[range, ...]]:
+    """For each element of the window, the rows and columns of the padded image that it visits."""
+    firsts = (range(0, s.size * s.dilation, s.dilation) for s in slides)
+    visits = ([range(i, i + (s.count - 1) * s.stride + 1, s.stride) for i in some] for some, s in zip(firsts, slides))
+    return itertools.product(*visits)
+
+
+def _tapped(x: Tensor, slides: Slides, fill: float) -> list[Tensor]:
+    x = padded(x, slides, x.shape[3], fill)
+    return [ops.window(x, index=(range(len(x)), *tap, range(x.shape[3]))) for tap in taps(slides)]
+
+
+def _shares(x: Tensor, out: Tensor, slides: Slides) -> tuple[list[Tensor], Tensor]:
+    """For each tap, 1 where it holds the maximum. And how many do."""
+    hits = [cast(tap == out, x.dtype) for tap in _tapped(x, slides, -math.inf)]
+    return hits, functools.reduce(ops.add, hits)
+
+
+class SlidingMax(Op):
+    """Of (n, height, width, channels). Ties share the gradient equally."""
+
+    cannot_fail = True
+
+    def infer(self, x: Spec, *, slides: Slides) -> Spec:
+        return make_spec((x.shape[0], *(s.count for s in slides), x.shape[3]), x.dtype)
+
+    def vjp(self, needed: Mask, g: Tensor, out: Tensor, x: Tensor, *, slides: Slides) -> Gradients:
+        share, found = g / _shares(x, out, slides)[1], zeros(x.spec)
+        every, channels = range(len(x)), range(x.shape[3])
+        for tap in taps(slides):
+            # The windows in which this tap is inside the image, and where it then is.
+            inside = [
+                [i for i, at in enumerate(visited) if 0 <= at - s.padding < s.extent] for visited, s in zip(tap, slides)
+            ]
+            if all(inside):
+                windows = every, *(range(some[0], some[-1] + 1) for some in inside), channels
+                visits = zip(tap, inside, slides)
+                pixels = (
+                    every,
+                    *(range(v[i[0]] - s.padding, v[i[-1]] - s.padding + 1, s.stride) for v, i, s in visits),
+                    channels,
+                )
+                hits = cast(ops.window(x, index=pixels) == ops.window(out, index=windows), x.dtype)
+                found = ops.window_add(found, chain(ops.window(share, index=windows), hits), index=pixels)
+        return [found]
+
+    def jvp(self, tangents: Gradients, out: Tensor, x: Tensor, *, slides: Slides) -> Tensor | None:
+        (tangent,), (hits, count) = tangents, _shares(x, out, slides)
+        assert tangent is not None
+        return total(chain(part / count, hit) for part, hit in zip(_tapped(tangent, slides, 0), hits))
+
+    def batch(self, size: int, batched: Mask, x: Tensor, *, slides: Slides) -> Tensor:
+        out = self(reshape(x, (size * x.shape[1], *x.shape[2:])), slides=slides)
+        return reshape(out, (*x.shape[:2], *out.shape[1:]))
+
+    def simplify(self, specialised: bool, x: Tensor, *, slides: Slides) -> Tensor:
+        return functools.reduce(ops.maximum, _tapped(x, slides, -math.inf))
+
+
+sliding_max = SlidingMax("sliding_max", register=False)
