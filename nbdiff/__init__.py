@@ -6,7 +6,7 @@ import typing as _typing
 from nbdiff import _moved, linalg, special
 from nbdiff import kernels as _kernels  # noqa: F401 (fills the registry)
 from nbdiff.autodiff.slices import IndexedSlices
-from nbdiff.compiler import executable as _executable
+from nbdiff.compiler import eager as _eager
 from nbdiff.core import hooks as _hooks
 from nbdiff.core.errors import (
     ConvergenceError,
@@ -107,7 +107,7 @@ __all__ = [
 
 globals().update(_namespace.public)
 __all__ += _namespace.public
-_hooks.stack, _hooks.compile_plan = _namespace.public["stack"], _executable.compile_plan
+_hooks.stack, _hooks.compile_plan = _namespace.public["stack"], _eager.compile_plan
 _hooks.from_numba = lambda f: _loaded("njit.op").from_numba(f)
 _hooks.numba_forward = lambda op: _loaded("njit.op_kernels.dispatchers").forward_kernel(op)
 _hooks.numba_backward = lambda *arguments: _loaded("njit.op_kernels.dispatchers").backward_kernel(*arguments)

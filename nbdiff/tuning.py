@@ -51,11 +51,17 @@ LIGHT_TERM_COST, MAX_LIGHT_TERMS = 4, 16  # a reduction of terms this cheap, whi
 MAX_LOOP_COST, MAX_LOOP_BUFFERS = 260, 28  # beyond these, spills and compile time outweigh the gain from merging loops
 TINY_LOOP = 256  # elements; such loops run early, so that they do not stand between the steps of a band
 REUSED_SIZE = 8192  # elements; from here on, a temporary takes over the memory of one that dies as it is made
+LARGEST_FIRST = 256  # so many of the largest temporaries get their places by size
 REGISTER_BYTES = 128  # in a program with loops, a buffer this small is a local, which can stay in registers
 STACK_BYTES = 64 << 10  # a workspace up to this size is on the stack
 RECYCLED_BYTES = 32 << 10  # from here on, the system would hand out fresh pages, so we keep freed buffers
 MAX_FREE_BUFFERS, MAX_FREE_BYTES = 256, 256 << 20  # how much of them
 HUGE_PAGE_BYTES = 4 << 20  # from here on, a buffer asks for huge pages
+
+# Transposed operands
+
+TRANSPOSED_SIZE = 1 << 12  # elements; from here on, one is turned in squares first, and not read an element at a time
+SQUARE_SIDE, STRIP_ROWS = 16, 64  # the most elements along such a square, and the rows that are turned together
 
 # Chunks, for threads and caches
 
@@ -73,6 +79,15 @@ VECTOR_SPAN = 64  # a chunk of a flat loop is a multiple of this, and so a whole
 LINE_ELEMENTS = 16  # so many float32 fill a cache line, which two threads should not both write
 REDUCED_ROWS = 16  # per chunk, so that partial results stay small beside the input
 
+# Compiling
+
+STORED_NODES = 24  # from here on, finding a program by its graph is quicker than the passes
+SEPARATE_PARTS = 8  # with so many distinct loops, each is compiled and cached by itself
+MAX_COMPILING_THREADS = 8  # more would wait for the interpreter, which writes the IR
+QUICK_GLUE_WORK = 200_000  # with so much work for each step, the code that calls the steps need not be optimised
+LOOSE_NODES = 200  # a function this large leaves extents to run time, once it has met a second shape
+FEATURE_MULTIPLE, MAX_FEATURES = 32, 4096  # but not an innermost one of this kind, which is unlikely to change
+
 # Vector loops
 
 FEW_IN_FLIGHT, MANY_IN_FLIGHT = 2, 4  # vectors per iteration
@@ -88,7 +103,9 @@ BLOCK_DEPTH = 256  # terms between two visits to the result, for which a tile's 
 BLOCK_BYTES = 192 << 10  # of the right operand, which stays in the second cache
 BLOCK_ROWS = 48  # of a transposed left operand that are copied at once: whole tiles, and whole cache lines
 COMPACT_BYTES = 32 << 10  # up to this, a right operand in C order is read where it is
-PACKED_BYTES = 16 << 20  # up to this, a right operand that several chunks read is packed once for all
+# A right operand that several chunks read is packed once for all, if it is within this size and so many results.
+PACKED_BYTES, PACKED_SHARE = 16 << 20, 4
+DEFERRED_PRODUCT = 1024  # elements; a scan that sums products this large leaves them to one product afterwards
 FAR_STRIDE_BYTES = 256  # from here on, an unpacked panel would crowd a few sets of the cache
 
 # Convolution
@@ -98,8 +115,15 @@ MAX_UNROLLED_TAPS, MAX_POOLED_TAPS = 49, 16  # such a window, or one that pools,
 KERNEL_PARTS = 16  # at most, of the positions over which a small kernel's gradient is summed
 DIRECT_TAPS, DIRECT_ROWS = 128, 16  # with more elements or rows than these in the smaller array, the FFT is quicker
 
+# Layers
+
+MAX_SCORES, QUERY_BLOCK = 512 * 512, 128  # with more scores for each head, attention takes so many queries at a time
+CAUSAL_GROUPS = 4  # of such blocks, each of which skips the keys after its last query
+COMPILED_STEPS = 16  # an eager recurrent layer runs so many steps in one compiled call, which serves every length
+
 # Waiting
 
+PATIENCE_SECONDS = 5  # after which a terminal is told what is being compiled
 YIELD_EVERY = 32  # spins of an idle worker. A pause takes 3 to 140 cycles, so the system call is what keeps time.
 SPINS = 400 * YIELD_EVERY  # about 0.3 ms: bridges the gap between two steps, and soon gives the core back
 POLL_NANOSECONDS = 100_000_000  # between two looks for Ctrl-C in a compiled loop

@@ -8,7 +8,19 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from nbdiff.compiler.executable import Schedule
 from nbdiff.compiler.expr import Buffer
-from nbdiff.compiler.steps import Band, Branch, History, KernelCall, Loop, Packing, Product, Repeat, Step
+from nbdiff.compiler.steps import (
+    Band,
+    Branch,
+    History,
+    KernelCall,
+    Loop,
+    Packing,
+    Product,
+    Repeat,
+    Shared,
+    Step,
+    Transposition,
+)
 from nbdiff.core.graph import Graph, Var
 
 
@@ -88,10 +100,31 @@ def _title(step: Step) -> str:
         return "matmul {} x {} over {}".format(*step.extents)
     if isinstance(step, Packing):
         return "pack {} x {}".format(*step.right.shape)
+    if isinstance(step, Transposition):
+        return f"transpose {list(step.out.shape)}"
     if isinstance(step, KernelCall):
         return f"kernel {step.op.name}"
     assert isinstance(step, History)
     return "pop" if step.flag else "push"
+
+
+def summary(step: Band | KernelCall) -> tuple[str, str]:
+    """For a profile: the ops in a step, and the shapes that they run over."""
+    if isinstance(step, KernelCall):
+        shapes = [str(list(view.shape)) for view in step.inputs]
+    else:
+        shapes = list(dict.fromkeys(map(_shape, step.steps)))
+    return "+".join(dict.fromkeys(step.labels)), " ".join(shapes)
+
+
+def _shape(step: Shared) -> str:
+    if isinstance(step, Product):
+        return f"{list(step.left.shape)}@{list(step.right.shape)}"
+    return str(
+        list(
+            step.shape if isinstance(step, Loop) else step.right.shape if isinstance(step, Packing) else step.out.shape
+        )
+    )
 
 
 def dump(schedule: Schedule) -> str:

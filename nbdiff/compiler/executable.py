@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -11,19 +12,20 @@ from nbdiff.compiler import lower_arrays, lower_indexing, lower_regions  # noqa:
 from nbdiff.compiler.cpu.bands import form_bands, keep_scratch, work
 from nbdiff.compiler.cpu.code import BlockCode
 from nbdiff.compiler.cpu.describe import Description
-from nbdiff.compiler.cpu.emit import write_program
+from nbdiff.compiler.cpu.emit import program_objects
 from nbdiff.compiler.expr import Buffer, Expressions, Site
 from nbdiff.compiler.lower import Block
 from nbdiff.compiler.memory import Workspace
 from nbdiff.compiler.simplify import simplify
-from nbdiff.compiler.steps import Repeat, Step, Strided, all_steps
+from nbdiff.compiler.steps import Band, KernelCall, Repeat, Strided, all_steps
+from nbdiff.compiler.stored import Image, through_cache
 from nbdiff.core.graph import Graph
-from nbdiff.core.op import Plan
+from nbdiff.core.lazy import cached_property
 from nbdiff.core.spec import INT64, Spec, make_spec
-from nbdiff.core.tensor import Tensor, escaped
-from nbdiff.core.tracer import trace
+from nbdiff.core.tensor import escaped
 from nbdiff.runtime import entry, guard_bytes, native, pool
-from nbdiff.tuning import GIL_WORK
+from nbdiff.runtime.waiting import compiling
+from nbdiff.tuning import GIL_WORK, QUICK_GLUE_WORK, STORED_NODES
 
 GUARDED = bool(os.environ.get("NBDIFF_GUARD_BYTES"))
 _SPARSE = 0  # the size of a buffer whose elements are not adjacent
@@ -54,7 +56,6 @@ class Schedule:
         if timed:
             buffers.append(Buffer(INT64, _SPARSE))
         self.buffers = buffers  # the arguments, and then the results
-        self.results: list[Spec] = []
         self.places, outputs = list(range(updates)), list(graph.outputs[:updates])  # of each output among the buffers
         destinations = buffers[:updates]
         for var in graph.outputs[updates:]:
@@ -62,7 +63,6 @@ class Schedule:
                 self.places.append(graph.inputs.index(var))
                 continue
             self.places.append(len(buffers))
-            self.results.append(var.spec.dense)
             buffers.append(Buffer(var.spec.dtype, var.spec.size, not var.spec.shape))
             outputs.append(var)
             destinations.append(buffers[-1])
@@ -78,8 +78,8 @@ class Schedule:
 class Program:
     """A `Schedule` as native code.
 
-    With `timed`, an extra argument of `2 * len(labels)` int64 counts each step's calls and nanoseconds. If
-    `standalone`, it never calls into Python.
+    With `timed`, an extra argument of `2 * len(timed_steps)` int64 counts each step's calls and nanoseconds. If
+    `standalone`, it never calls into Python. If `loose`, its loops serve other extents too.
     """
 
     def __init__(
@@ -92,24 +92,51 @@ class Program:
         returns_inputs: bool = False,
         timed: bool = False,
         standalone: bool = False,
+        loose: bool = False,
     ) -> None:
         native.require_numba()
-        schedule = Schedule(graph, specs, updates, specialised, returns_inputs, timed)
-        steps, workspace = schedule.steps, schedule.workspace
-        self.results, self._places = schedule.results, schedule.places
-        description = Description(steps, schedule.buffers, workspace, specialised, len(specs) if timed else None)
-        imports = description.imports | _runtime_imports(standalone)
-        self.library = _load(description.code, schedule.repeats, tuple(sorted(imports.items())))
-        self.labels, self.workspace, self.sites = description.labels, workspace.size, list(description.sites)
-        self._bind = partial(
-            partial(guard_bytes.bind, temporaries=workspace.extents()) if GUARDED else entry.bind,
-            self.library,
-            shape_table=description.shape_table,
-            arguments=[*specs, *[make_spec((2 * len(self.labels),), INT64)] * timed],
-            results=self.results,
-            workspace=workspace.size,
-            releases_gil=sum(map(work, steps)) > GIL_WORK,
-        )
+        self._schedule = partial(Schedule, graph, specs, updates, specialised, returns_inputs, timed)
+        self._options = specialised, len(specs) if timed else None, loose
+        self._arguments, self._entry = list(specs), entry.bind
+        self.timed_steps: Sequence[Band | KernelCall] = ()
+        if specialised and not (timed or GUARDED) and len(graph.nodes) >= STORED_NODES:
+            with compiling("a function"):
+                self.image = through_cache(graph, specs, (updates, returns_inputs, loose), self._build)
+        else:
+            self.image = self._build()
+        self.library = _linked(self.image, standalone)
+        self.results = [graph.outputs[i].spec.dense for i, place in enumerate(self.image.places) if place >= len(specs)]
+
+    def _describe(self) -> tuple[Schedule, Description]:
+        schedule = self._schedule()
+        return schedule, Description(schedule.steps, schedule.buffers, schedule.workspace, *self._options)
+
+    def _build(self) -> Image:
+        schedule, description = self._describe()
+        self.schedule, self.code = schedule, description.code
+        self.sites, self.timed_steps = list(description.sites), description.timed
+        if self._options[1] is not None:
+            self._arguments.append(make_spec((2 * len(self.timed_steps),), INT64))
+        if GUARDED:
+            self._entry = partial(guard_bytes.bind, temporaries=schedule.workspace.extents())
+        total = sum(map(work, schedule.steps))
+        objects = _objects(self.code, schedule.repeats, total >= QUICK_GLUE_WORK * len(schedule.steps))
+        numbers = description.shape_table, schedule.places, schedule.workspace.size, total
+        return Image(objects, description.imports, *numbers)
+
+    @cached_property
+    def sites(self) -> Sequence[Site]:
+        """The cache does not hold them, so a program from there runs the passes when it first fails."""
+        return list(self._describe()[1].sites)
+
+    def resized(
+        self, specs: Sequence[Spec], results: Sequence[Spec], shape_table: Sequence[int], workspace: int, work: int
+    ) -> Program:
+        """A generic program, for other extents."""
+        twin = copy.copy(self)
+        twin._arguments, twin.results = list(specs), list(results)
+        twin.image = self.image._replace(shape_table=shape_table, workspace=workspace, work=work)
+        return twin
 
     def function(
         self, returns: Sequence[int | None] | int, variables: int = 0, refusal: Callable[[], Exception] = escaped
@@ -118,24 +145,40 @@ class Program:
 
         It returns one output, or a tuple of them with None for gaps. Its first arguments are `variables` to update.
         """
-        places = self._places
-        picks = places[returns] if isinstance(returns, int) else [None if i is None else places[i] for i in returns]
-        return self._bind(returns=picks, variables=variables, on_failure=partial(_fail, self.sites, refusal))
+        image, places = self.image, self.image.places
+        sites = (lambda known=self.sites: known) if "sites" in vars(self) else lambda: self.sites  # spares the graph
+        return self._entry(
+            self.library,
+            shape_table=image.shape_table,
+            arguments=self._arguments,
+            results=self.results,
+            workspace=image.workspace,
+            releases_gil=image.work > GIL_WORK,
+            returns=places[returns]
+            if isinstance(returns, int)
+            else [None if i is None else places[i] for i in returns],
+            variables=variables,
+            on_failure=partial(_fail, sites, refusal),
+        )
 
 
-def _runtime_imports(standalone: bool) -> dict[str, int]:
-    return {
+@lru_cache(512)
+def _objects(code: BlockCode, has_iterations: bool, is_heavy: bool) -> tuple[bytes, ...]:
+    return tuple(program_objects(code, has_iterations, is_heavy))
+
+
+def _linked(image: Image, standalone: bool) -> native.Library:
+    runtime = {
         "poll": entry.address("do_nothing" if standalone else "poll"),
         "parallel": pool.address("parallel"),
         "clock_ns": entry.address("clock_ns"),
     }
+    return _link(image.objects, (*image.imports.items(), *runtime.items()))
 
 
 @lru_cache(512)
-def _load(code: BlockCode, has_iterations: bool, imports: tuple[tuple[str, int], ...]) -> native.Library:
-    return native.library(
-        (code, has_iterations), lambda: write_program(code, has_iterations), ["program"], dict(imports)
-    )
+def _link(objects: tuple[bytes, ...], imports: tuple[tuple[str, int], ...]) -> native.Library:
+    return native.link(objects, ["program"], dict(imports))
 
 
 def failure(sites: Sequence[Site], status: int, detail: int | None) -> Exception:
@@ -149,14 +192,5 @@ def failure(sites: Sequence[Site], status: int, detail: int | None) -> Exception
     return error
 
 
-def _fail(sites: Sequence[Site], refusal: Callable[[], Exception], status: int, detail: int) -> NoReturn:
-    raise refusal() if status == entry.BAD_ARGUMENT else failure(sites, status, detail)
-
-
-def compile_plan(plan: Plan) -> Callable[..., Any]:
-    """The eager kernel of one op."""
-    op = plan.op
-    graph = trace(lambda *operands: plan.unpack(op(*operands, **plan.params)), plan.specs)
-    program = Program(graph, plan.specs, updates=int(plan.in_place), specialised=op.specialised)
-    run = program.function(range(len(plan.results)) if op.multiple else 0)
-    return (lambda *operands: Tensor(run(*operands).payload, plan.results[0])) if plan.in_place else run
+def _fail(sites: Callable[[], Sequence[Site]], refusal: Callable[[], Exception], status: int, detail: int) -> NoReturn:
+    raise refusal() if status == entry.BAD_ARGUMENT else failure(sites(), status, detail)

@@ -49,7 +49,10 @@ class Affine(NamedTuple):
         return cls(position.offset, () if position.axis is None else ((position.axis, position.step),))
 
     def stride(self, axis: int) -> int:
-        return next((stride for own, stride in self.strides if own == axis), 0)
+        for own, stride in self.strides:
+            if own == axis:
+                return stride
+        return 0
 
     def depends_on(self, other: Affine) -> bool:
         return any(self.stride(axis) for axis, _ in other.strides)
@@ -268,15 +271,17 @@ def walk(roots: Iterable[Expr], replaced: dict[Expr, Expr] | None = None) -> Ite
     """Each expression once, after its arguments."""
     replaced = replaced or {}
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
+    stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(roots))]
     while stack:
-        expr, ready = stack.pop()
-        if ready:
-            yield expr
-            continue
-        while expr in replaced:
-            expr = replaced[expr]
-        if expr not in seen:
-            seen.add(expr)
-            stack.append((expr, True))
-            stack += [(arg, False) for arg in reversed(expr.args)]
+        for expr in stack[-1][1]:
+            while expr in replaced:
+                expr = replaced[expr]
+            if expr not in seen:
+                seen.add(expr)
+                if expr.args:
+                    stack.append((expr, iter(expr.args)))
+                    break
+                yield expr
+        else:
+            if (done := stack.pop()[0]) is not None:
+                yield done

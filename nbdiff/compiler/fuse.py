@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from nbdiff.compiler.expr import Buffer, Expr
 from nbdiff.compiler.steps import Loop, Step
@@ -22,6 +22,10 @@ class _Group:
         self.exprs = set(step.exprs) if isinstance(step, Loop) else set()
         self.reads = step.needs
         self.merged_into: _Group | None = None
+
+    @property
+    def steps(self) -> Iterable[Step]:
+        return self.members.values()
 
     @property
     def root(self) -> _Group:
@@ -60,8 +64,8 @@ def _roots(groups: Iterable[_Group]) -> list[_Group]:
     return list(dict.fromkeys(group.root for group in groups))
 
 
-def fuse(steps: Sequence[Step], results: set[Buffer], late: set[Buffer]) -> list[Step]:
-    """Steps that write a `late` buffer run as late as they can, so that they may overwrite what others read."""
+def fuse(steps: Sequence[Step], results: set[Buffer], late: Mapping[Buffer, Buffer]) -> list[Step]:
+    """`late` has the results that are to overwrite an input, each with that input."""
     steps = _live(steps, results)
     groups = [_Group(step, position) for position, step in enumerate(steps)]
     writers: dict[Buffer, list[int]] = defaultdict(list)
@@ -117,7 +121,13 @@ def _merge_siblings(groups: list[_Group]) -> None:
                 first_reader[key] = group
 
 
-def _ordered(groups: list[_Group], consumers: list[list[tuple[int, bool]]], late: set[Buffer]) -> list[_Group]:
+def _ordered(
+    groups: list[_Group], consumers: list[list[tuple[int, bool]]], late: Mapping[Buffer, Buffer]
+) -> list[_Group]:
+    """Mostly in program order. A step that overwrites an input waits until that has been read and nothing can fail.
+
+    It then runs at once, so a weight's update follows the product that gives its gradient, and can share its band.
+    """
     users: dict[_Group, set[_Group]] = {group: set() for group in _roots(groups)}
     waiting = dict.fromkeys(users, 0)
     for group, uses in zip(groups, consumers):
@@ -125,11 +135,13 @@ def _ordered(groups: list[_Group], consumers: list[list[tuple[int, bool]]], late
             users[group.root].add(user)
             waiting[user] += 1
 
+    overwritten = {group: {late[x] for step in group.steps for x in step.writes if x in late} for group in users}
+    fallible = {group for group in users if any(step.fallible for step in group.steps)}
+
     def priority(group: _Group) -> tuple[int, int]:
-        steps = group.members.values()
-        tiny = all(isinstance(step, Loop) and step.size <= TINY_LOOP and not step.starts_from for step in steps)
-        is_late = any(buffer in late for step in steps for buffer in step.writes)
-        return 2 if is_late else 0 if tiny else 1, max(group.members)  # tiny steps go early, out of the way of bands
+        # Tiny steps and checks of indices go early, out of the way of bands and updates.
+        is_early = all(_is_slight(step, group in fallible and bool(late)) for step in group.steps)
+        return 2 if overwritten[group] else 0 if is_early else 1, max(group.members)
 
     readers: dict[Buffer, set[_Group]] = defaultdict(set)  # those that have not run yet
     for group in users:
@@ -138,20 +150,35 @@ def _ordered(groups: list[_Group], consumers: list[list[tuple[int, bool]]], late
 
     def awaited(group: _Group) -> Buffer | None:
         """An array that it updates and another group has yet to read. Going first would force a copy."""
-        bases = (base for step in group.members.values() for base in step.starts_from.values())
+        bases = (base for step in group.steps for base in step.starts_from.values())
         return next((base for base in bases if len(readers[base]) > 1), None)
 
-    ready = [priority(group) for group, count in waiting.items() if not count]
-    heapq.heapify(ready)
-    order: list[_Group] = []
+    ready: list[tuple[int, int]] = []
+    order: dict[_Group, None] = {}
     held: dict[_Group, Buffer] = {}
+    overwriters: dict[Buffer, set[_Group]] = defaultdict(set)
+    for group, inputs in overwritten.items():
+        for buffer in inputs:
+            overwriters[buffer].add(group)
+
+    def hasten(candidates: Iterable[_Group]) -> None:
+        for group in candidates:
+            is_ready = overwritten[group] and not (waiting[group] or fallible or group in order)
+            if is_ready and all(readers[buffer] <= {group} for buffer in overwritten[group]):
+                heapq.heappush(ready, (-1, max(group.members)))
+
+    for group in (group for group, count in waiting.items() if not count):
+        heapq.heappush(ready, priority(group))
     while ready or held:
         if not ready:
             del held[group := min(held, key=priority)]
-        elif base := awaited(group := groups[heapq.heappop(ready)[1]].root):
+        elif (group := groups[heapq.heappop(ready)[1]].root) in order:
+            continue
+        elif base := awaited(group):
             held[group] = base
             continue
-        order.append(group)
+        order[group] = None
+        held.pop(group, None)
         for buffer in group.reads:
             readers[buffer].discard(group)
         for user in users[group]:
@@ -160,7 +187,17 @@ def _ordered(groups: list[_Group], consumers: list[list[tuple[int, bool]]], late
         for other in *released, *(user for user in users[group] if not waiting[user]):
             held.pop(other, None)
             heapq.heappush(ready, priority(other))
-    return order
+        if group in fallible:
+            fallible.remove(group)
+            hasten(() if fallible else users)
+        hasten([*users[group], *(other for buffer in group.reads for other in overwriters.get(buffer, ()))])
+    return list(order)
+
+
+def _is_slight(step: Step, is_check: bool) -> bool:
+    if not isinstance(step, Loop) or step.starts_from:
+        return False
+    return step.size <= TINY_LOOP or (is_check and all(buffer.dtype.kind in "iu" for buffer in step.writes))
 
 
 def _as_steps(groups: list[_Group], results: set[Buffer]) -> list[Step]:
@@ -169,6 +206,7 @@ def _as_steps(groups: list[_Group], results: set[Buffer]) -> list[Step]:
         members = [group.members[position] for position in sorted(group.members)]
         step = members[0] if len(members) == 1 else _as_loop(members, wanted)  # type: ignore[arg-type]
         wanted |= step.needs
+        step.source = members[-1].source
         steps.append(step)
     return steps[::-1]
 

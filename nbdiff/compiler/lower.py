@@ -7,7 +7,8 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial, singledispatch
+from functools import cache, partial, singledispatch
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,7 +27,7 @@ from nbdiff.compiler.expr import (
 )
 from nbdiff.compiler.fuse import fuse
 from nbdiff.compiler.place import place
-from nbdiff.compiler.steps import Loop, Step, Strided, Write, whole
+from nbdiff.compiler.steps import Loop, Step, Strided, Transposition, Write, whole
 from nbdiff.core.graph import Graph, Node, Var
 from nbdiff.core.op import Op
 from nbdiff.core.parts import is_small_share, updated_operand
@@ -50,7 +51,9 @@ from nbdiff.tuning import (
     MAX_INLINED_INPUTS,
     RECOMPUTED,
     REUSE,
+    SQUARE_SIDE,
     TINY_AXIS,
+    TRANSPOSED_SIZE,
 )
 
 
@@ -67,13 +70,17 @@ class Lazy:
         label: str = "",
     ) -> None:
         self.shape, self.dtype, self.element = shape, dtype, element
-        inner = [part for part in dict.fromkeys(parts) if isinstance(part, Lazy)]
-        self.cost: int = cost + sum(part.cost for part in inner)
-        self.depth: int = 1 + max((part.depth for part in inner), default=0)
-        self.irregular: bool = any(part.irregular for part in inner)  # can fail or looks up, so it cannot be guarded
-        self.inputs: set[Strided] = {view for part in parts for view in part.inputs}
-        labels = [*(x for part in inner for x in part.labels), label]
-        self.labels: list[str] = list(dict.fromkeys(filter(None, labels)))
+        self.cost, self.depth = cost, 1
+        self.irregular = False  # whether it can fail or looks up, so that it cannot be guarded
+        self.inputs: set[Strided] = set()
+        labels: list[str] = []
+        for part in dict.fromkeys(parts):
+            self.inputs |= part.inputs
+            if isinstance(part, Lazy):
+                self.cost, self.depth = self.cost + part.cost, max(self.depth, part.depth + 1)
+                self.irregular |= part.irregular
+                labels += part.labels
+        self.labels: list[str] = list(dict.fromkeys([*labels, label] if label else labels))
         self.known: dict[tuple[Index, Conditions], Expr] = {}
 
 
@@ -97,29 +104,50 @@ class Demand:
         self.uses: Counter[Var] = Counter(graph.outputs)
         self.dense = set(graph.outputs)  # wanted in memory, in C order
         self.stored = set(graph.outputs)  # wanted in memory
+        self.turned: set[Var] = set()  # wanted with its last two axes swapped, rather than as it is
         self.repeated: set[Var] = set()  # broadcast, so each element is read many times
         self.updated: set[Var] = set()  # the base of an update, which goes in place only if no reader lingers
         for node in reversed(graph.nodes):
             positions = (updated_operand(node, result) for result in range(len(node.outputs)))
             self.updated.update(node.inputs[position] for position in positions if position is not None)
-            for var in set(node.inputs):
-                self._note(node, var)
+            self._note(node)
 
-    def _note(self, node: Node, var: Var) -> None:
-        op, out = node.op, node.outputs[0] if node.outputs else var
-        is_view = isinstance(op, ViewOp | ReshapeOp)
-        self.uses[var] += self.uses[out] if is_view else 1
-        if (is_view or isinstance(op, ElementwiseOp | GatherOp)) and out.spec.size > var.spec.size:
-            self.repeated.add(var)
-        elif is_view and out in self.repeated:
-            self.repeated.add(var)
-        if isinstance(op, ReshapeOp) and (out in self.dense or merges_axes(var.spec.shape, out.spec.shape)):
+    def _note(self, node: Node) -> None:
+        op, traits = node.op, _traits(type(node.op))
+        for var in set(node.inputs):
+            out = node.outputs[0] if node.outputs else var
+            self.uses[var] += self.uses[out] if traits.is_view else 1
+            if (traits.repeats and out.spec.size > var.spec.size) or (traits.is_view and out in self.repeated):
+                self.repeated.add(var)
+            self.turned.discard(var)
+            if traits.is_view:
+                self._note_view(node, var, out)
+            elif traits.needs_memory:
+                self.stored.add(var)
+                if isinstance(op, NestedProductOp) and var is node.inputs[0]:
+                    self.dense.add(var)
+
+    def _note_view(self, node: Node, var: Var, out: Var) -> None:
+        if isinstance(node.op, ReshapeOp) and (out in self.dense or merges_axes(var.spec.shape, out.spec.shape)):
             self.dense.add(var)
-        if isinstance(op, NestedProductOp) and var is node.inputs[0]:
-            self.dense.add(var)
-        in_memory = isinstance(op, MatmulOp | NestedProductOp | KernelOp | RegionOp)
-        if in_memory or var in self.dense or (is_view and out in self.stored and out.spec.size == var.spec.size):
+        if var in self.dense or (out in self.stored and out.spec.size == var.spec.size):
             self.stored.add(var)
+        swapped = *range(var.spec.ndim - 2), var.spec.ndim - 1, var.spec.ndim - 2
+        if node.params.get("axes") == swapped and self.uses[var] == self.uses[out]:
+            self.turned.add(var)
+
+
+class _Traits(NamedTuple):
+    is_view: bool
+    repeats: bool  # whether it may read an element many times
+    needs_memory: bool  # for its operands
+
+
+@cache
+def _traits(family: type[Op]) -> _Traits:
+    is_view = issubclass(family, ViewOp | ReshapeOp)
+    repeats = is_view or issubclass(family, ElementwiseOp | GatherOp)
+    return _Traits(is_view, repeats, issubclass(family, MatmulOp | NestedProductOp | KernelOp | RegionOp))
 
 
 def merges_axes(shape: Shape, new_shape: Shape) -> bool:
@@ -139,6 +167,7 @@ class Block:
         self.steps: list[Step] = []
         self.sources: dict[Var, Source] = {}
         self.checks_first = False  # whether indices are checked ahead of their use, so that a write need not wait
+        self._constants: dict[tuple[DType, bytes], Lazy] = {}
         self.memo: dict[Hashable, Strided] = {}
 
     def lower(self, inputs: Sequence[Source], destinations: Sequence[Buffer], protected: bool = False) -> list[Step]:
@@ -161,12 +190,13 @@ class Block:
                     view = self.store(view, in_order=True)
                 results[view.buffer] = destination
         given = {source.buffer for source in inputs if isinstance(source, Strided)}
-        late = {buffer for buffer, destination in results.items() if destination in given}
+        late = {buffer: destination for buffer, destination in results.items() if destination in given}
         for step in reversed(self.steps if self.checks_first else ()):  # as are the writes that lead to those
-            late.update(base for buffer, base in step.starts_from.items() if buffer in late)
+            late.update({base: late[buffer] for buffer, base in step.starts_from.items() if buffer in late})
         return place(fuse(self.steps, set(results), late), results, given, protected, self.exprs)
 
     def _lower_node(self, node: Node) -> None:
+        first = len(self.steps)
         if all(var.spec.size == 0 for var in node.outputs):
             made: Sequence[Source] = self.allocate_for(node.outputs)
         else:
@@ -178,6 +208,8 @@ class Block:
             elif isinstance(node.op, ViewOp) and (base := node.inputs[0]) in self.demand.updated:
                 source = self.store(source) if is_small_share(var.spec.nbytes, base.spec.nbytes) else source
             self.sources.setdefault(var, source)
+        for step in self.steps[first:]:
+            step.source = node.source
 
     def _deserves_memory(self, node: Node, var: Var, lazy: Lazy) -> bool:
         demand, size = self.demand, var.spec.size
@@ -202,7 +234,10 @@ class Block:
     def source(self, var: Var) -> Source:
         if var not in self.sources:
             assert var.constant is not None, "a graph reads a value that is not among its inputs"
-            self.sources[var] = self.filled((), var.constant, var.spec.dtype)
+            key = var.spec.dtype, var.constant.tobytes()
+            if key not in self._constants:
+                self._constants[key] = self.filled((), var.constant, var.spec.dtype)
+            self.sources[var] = self._constants[key]
         return self.sources[var]
 
     def filled(self, shape: Shape, number: float | np.ndarray, dtype: DType) -> Lazy:
@@ -212,7 +247,8 @@ class Block:
     def element(self, source: Source, index: Index, guard: Conditions = ()) -> Expr:
         """The element at an index, which may have more axes than the source: they are broadcast."""
         own = index[len(index) - len(source.shape) :]
-        own = tuple(Affine() if extent == 1 else position for position, extent in zip(own, source.shape))
+        if 1 in source.shape:
+            own = tuple(Affine() if extent == 1 else position for position, extent in zip(own, source.shape))
         if isinstance(source, Strided):
             return self.exprs.load(access(source, own), guard)
         if (own, guard) not in source.known:
@@ -247,7 +283,12 @@ class Block:
         target = self.allocate(source.shape, source.dtype)
         if not in_order:
             target = target._replace(strides=strides_in_order(source.shape, order))
-        self.write(target, source, order)
+        if isinstance(source, Strided) and (pair := _crossing_axes(source, target.strides)):
+            order = [*(axis for axis in range(len(source.shape)) if axis not in pair), *pair]
+            turned = tuple(source.shape[axis] for axis in order), index_in_order(len(order), order)
+            self.steps.append(Transposition(source.mapped(*turned), target.mapped(*turned)))
+        else:
+            self.write(target, source, order)
         return target
 
     def write(
@@ -269,8 +310,11 @@ class Block:
         return loop
 
     def _repacked(self, value: Expr, shape: Shape) -> Expr:
-        """The expression, with small operands that the loop would gather over and over copied into its order."""
-        if not self.specialised or len(shape) < 2 or 0 in shape:
+        """The expression, with operands that the loop would gather copied into its order first.
+
+        That pays for small ones, which it would gather over and over, and for large ones that can be transposed.
+        """
+        if len(shape) < 2 or 0 in shape:
             return value
         changed: dict[Expr, Expr] = {}
         for expr in walk([value]):
@@ -278,11 +322,11 @@ class Block:
                 buffer, (offset, moves), _ = expr.access
                 extents, strides = tuple(shape[axis] for axis, _ in moves), tuple(stride for _, stride in moves)
                 view = Strided(buffer, extents, strides, offset)
-                if REUSE * math.prod(view.shape) <= math.prod(shape):
+                is_small = self.specialised and REUSE * math.prod(view.shape) <= math.prod(shape)
+                if is_small or _crossing_axes(view, dense_strides(extents)):
                     packed = self._once("packed", view, partial(self.store, view, in_order=True))
-                    changed[expr] = expr.part_of(
-                        self.exprs.load(access(packed, tuple(along(axis) for axis, _ in moves)))
-                    )
+                    index = tuple(along(axis) for axis, _ in moves)
+                    changed[expr] = expr.part_of(self.exprs.load(access(packed, index)))
             elif not isinstance(expr, Load) and not changed.keys().isdisjoint(expr.args):
                 args = [changed.get(x, x) for x in expr.args]
                 changed[expr] = self.exprs.intern(expr.with_args(args))
@@ -306,6 +350,15 @@ class Block:
         if self.specialised and shape[inner] <= TINY_AXIS and shape[outer] >= LONG_AXIS and not merge:
             order[-2:] = inner, outer  # a vector along so short an axis would be mostly empty
         return order
+
+
+def _crossing_axes(view: Strided, strides: Shape) -> tuple[int, int] | None:
+    """The contiguous axes of a view and of its copy, if they differ, and copying in squares pays."""
+    if 1 not in view.strides or 1 not in strides or view.dtype.itemsize not in (4, 8):
+        return None
+    down, across = view.strides.index(1), strides.index(1)
+    is_long = min(view.shape[down], view.shape[across], abs(view.strides[across])) >= SQUARE_SIDE
+    return (down, across) if is_long and distinct_elements(view) >= TRANSPOSED_SIZE else None
 
 
 def access(view: Strided, index: Index) -> Access:

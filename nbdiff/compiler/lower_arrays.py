@@ -193,7 +193,19 @@ def _matmul(op: MatmulOp, block: Block, node: Node, left: Source, right: Source)
     if k == 0:
         return block.filled(out.shape, 0, out.dtype)
     a, b = _broadcast(block.in_memory(left), (*batch, m, k)), _broadcast(block.in_memory(right), (*batch, k, n))
-    result = block.allocate((*batch, m, n), out.dtype)
+    if node.outputs[0] in block.demand.turned and out.shape == (*batch, m, n):
+        return _swapped(_product(block, _swapped(b), _swapped(a)))
+    return _reshaped(block, _product(block, a, b), out.shape)
+
+
+def _swapped(view: Strided) -> Strided:
+    (*batch, m, n), (*steps, down, across) = view.shape, view.strides
+    return view._replace(shape=(*batch, n, m), strides=(*steps, across, down))
+
+
+def _product(block: Block, a: Strided, b: Strided) -> Strided:
+    (*batch, m, k), n = a.shape, b.shape[-1]
+    result = block.allocate((*batch, m, n), a.dtype)
     rows = (math.prod(batch) * m, k)
     if not any(b.strides[:-2]) and (strides := reshaped_strides(a.shape, a.strides, rows)):  # one tall product
         flat = whole(result.buffer, (rows[0], n))
@@ -203,7 +215,7 @@ def _matmul(op: MatmulOp, block: Block, node: Node, left: Source, right: Source)
     else:
         step = Product(a, b, result)
     block.steps.append(step)
-    return _reshaped(block, result, out.shape)
+    return result
 
 
 @lowering.register(NestedProductOp)
@@ -221,7 +233,9 @@ def _nested_product(
 ) -> Strided:
     (result,), b = block.allocate_for(node.outputs), block.in_memory(right)
     a = Strided(block.dense(x).buffer, (*result.shape[:-1], b.shape[-2]), (*strides, 0, 0))
-    block.steps.append(Product(a, b, result, (rows, depth), by_column))
+    first = -2 if math.prod(result.shape[:-2]) == 1 else 0  # a lone product can be cut along its rows
+    views = (x._replace(shape=x.shape[first:], strides=x.strides[first:]) for x in (a, b, result))
+    block.steps.append(Product(*views, nests=(rows, depth), by_column=by_column))
     return result
 
 

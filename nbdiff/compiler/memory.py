@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import bisect
-from collections import defaultdict
+import heapq
+import itertools
 from collections.abc import Sequence
 
 from nbdiff.compiler.expr import Buffer
 from nbdiff.compiler.steps import Band, Step, storages
 from nbdiff.runtime.guard_bytes import GUARD_BYTES
-from nbdiff.tuning import REGISTER_BYTES
+from nbdiff.tuning import LARGEST_FIRST, REGISTER_BYTES
 
 ALIGNMENT = 64
+Span = tuple[int, int]  # of bytes, or of time
 
 
 class Workspace:
@@ -20,44 +22,55 @@ class Workspace:
 
         If `guarded`, no memory is shared, and there is a gap before each buffer.
         """
-        self._gap = GUARD_BYTES * guarded
+        self._gap, self._registers = GUARD_BYTES * guarded, registers
         self.offsets: dict[Buffer, int] = {}
         self.size = 0
-        self._registers, self._placed = registers, set(given)
-        self._taken: list[tuple[int, int]] = []
-        self._plan(block)
+        self._lives: dict[Buffer, Span] = {}
+        self._clock = itertools.count()
+        self._note_lives(block, set(given))
+        # The largest go first, which leaves the fewest gaps. That takes quadratic time, so the rest go as they come.
+        largest = [] if guarded else sorted(self._lives, key=lambda x: (-x.nbytes, x.number))[:LARGEST_FIRST]
+        self._place_by_size(largest)
+        self._place_by_birth(self.size)
 
     def extents(self) -> list[tuple[int, int]]:
         return [(offset, buffer.nbytes) for buffer, offset in self.offsets.items()]
 
-    def _plan(self, block: Sequence[Step]) -> None:
-        born: dict[int, list[Buffer]] = defaultdict(list)
-        last_use: dict[Buffer, int] = {}
-        for position, step in enumerate(block):
-            scratch = step.scratch if isinstance(step, Band) else {}
-            for buffer in sorted(storages(step) - self._placed - scratch.keys(), key=lambda buffer: buffer.number):
-                if not (self._registers and buffer.nbytes <= REGISTER_BYTES):
-                    if buffer not in last_use:
-                        born[position].append(buffer)
-                    last_use[buffer] = position
-        self._placed.update(last_use)
-        dying: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        for position, step in enumerate(block):
-            for buffer in born[position]:
-                dying[last_use[buffer]].append(self._take(buffer))
-            self._placed.update(row.buffer for row in step.rows)
+    def _note_lives(self, block: Sequence[Step], placed: set[Buffer]) -> None:
+        used = [storages(step) - placed - set(step.scratch if isinstance(step, Band) else ()) for step in block]
+        placed = placed.union(*used) if any(step.blocks for step in block) else placed
+        for step, buffers in zip(block, used):
+            start = next(self._clock)
             for inner in step.blocks:
-                self._plan(inner)
-            for interval in () if self._gap else dying.pop(position, ()):
-                del self._taken[bisect.bisect_left(self._taken, interval)]
+                self._note_lives(inner, placed | {row.buffer for row in step.rows})
+            end = next(self._clock)
+            for buffer in buffers:
+                if not (self._registers and buffer.nbytes <= REGISTER_BYTES):
+                    self._lives[buffer] = self._lives.get(buffer, (start,))[0], end
 
-    def _take(self, buffer: Buffer) -> tuple[int, int]:
+    def _place_by_size(self, buffers: Sequence[Buffer]) -> None:
+        placed: list[tuple[Span, Span]] = []
+        for buffer in buffers:
+            born, dead = life = self._lives[buffer]
+            taken = [span for span, (first, last) in placed if first <= dead and born <= last]
+            bisect.insort(placed, (self._take(buffer, taken, 0), life))
+
+    def _place_by_birth(self, start: int) -> None:
+        taken: list[Span] = []
+        deaths: list[tuple[int, Span]] = []
+        for buffer in sorted(self._lives.keys() - self.offsets.keys(), key=lambda x: (self._lives[x][0], x.number)):
+            born, dead = self._lives[buffer]
+            while deaths and deaths[0][0] < born and not self._gap:
+                del taken[bisect.bisect_left(taken, heapq.heappop(deaths)[1])]
+            bisect.insort(taken, span := self._take(buffer, taken, start))
+            heapq.heappush(deaths, (dead, span))
+
+    def _take(self, buffer: Buffer, taken: Sequence[Span], start: int) -> Span:
         """The first gap that fits."""
-        size, start = max(1, -(-buffer.nbytes // ALIGNMENT)) * ALIGNMENT + self._gap, 0
-        for low, high in self._taken:
+        size = max(1, -(-buffer.nbytes // ALIGNMENT)) * ALIGNMENT + self._gap
+        for low, high in taken:
             if start + size <= low:
                 break
-            start = high
+            start = max(start, high)
         self.offsets[buffer], self.size = start + self._gap, max(self.size, start + size)
-        bisect.insort(self._taken, (start, start + size))
         return start, start + size

@@ -29,7 +29,7 @@ class _Simplifier(Tracer):
             result = op.simplify(self.specialised, *operands, **plan.params)
             if result is None:
                 params = {name: _inner(value) for name, value in plan.params.items()}
-                result = super().apply(op.plan(operands, params), operands)
+                result = super().apply(op.plan(operands, params) if params else plan, operands)
             self.built[key] = result
         return self.built[key]
 

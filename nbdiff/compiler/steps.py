@@ -71,6 +71,7 @@ class Write(NamedTuple):
 
 class Step:
     fallible = False
+    source: str | None = None  # the user's line
     rows: Sequence[MovingRow] = ()  # buffers that exist only inside it
 
     @cached_property
@@ -172,12 +173,12 @@ class Product(Step):
     out: Strided
     nests: tuple[Nest, Nest] | None = None
     by_column: bool = False
-    is_packed: bool = False  # whether the right buffer holds what a `Packing` wrote
+    panels: Buffer | None = None  # unless it is empty, the right operand as a `Packing` wrote it
     labels = ("matmul",)
 
     @property
     def reads(self) -> set[Buffer]:
-        return {self.left.buffer, self.right.buffer}
+        return {self.left.buffer, self.right.buffer, self.panels or self.right.buffer}
 
     @property
     def writes(self) -> list[Buffer]:
@@ -207,6 +208,23 @@ class Packing(Step):
     @property
     def writes(self) -> list[Buffer]:
         return [self.panels]
+
+
+@dataclass(eq=False)
+class Transposition(Step):
+    """Copies a batch of matrices whose columns are contiguous into ones whose rows are."""
+
+    view: Strided
+    out: Strided
+    labels = ("transpose",)
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {self.view.buffer}
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.out.buffer]
 
 
 @dataclass(eq=False)
@@ -310,6 +328,9 @@ class Repeat(Region):
         return [self.test, self.body]
 
 
+Shared = Loop | Product | Packing | Transposition  # the steps that can be cut into chunks
+
+
 @dataclass(eq=False)
 class Band(Step):
     """Loops and products that run chunk by chunk: each chunk goes through all of them while it is in cache.
@@ -317,7 +338,7 @@ class Band(Step):
     `spans` gives each step's share of its leading axis per chunk. The thread pool runs the chunks.
     """
 
-    steps: list[Loop | Product | Packing]
+    steps: list[Shared]
     chunks: int
     spans: list[int]
     by_columns: bool = False  # a lone product may be cut the other way

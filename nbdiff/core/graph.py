@@ -43,7 +43,7 @@ class Var:
 
 
 class Node:
-    """One application of an op. `source` is the user's line, if the op can fail."""
+    """One application of an op. `source` is the user's line, in a graph of their function."""
 
     __slots__ = ("inputs", "op", "order", "outputs", "params", "source")
 

@@ -82,6 +82,7 @@ class Op:
     def __init__(self, name: str, register: bool = True) -> None:
         self.name = self.__name__ = name
         self.plans: Plans = {}
+        self.is_unique = register  # its name tells it from every other op, in every process
         if register:
             if name in _registry:
                 raise ValueError(f"an op named {name!r} is already registered")

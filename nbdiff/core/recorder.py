@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 from nbdiff.core.errors import TapeError
 from nbdiff.core.interrupts import Exit
@@ -23,6 +23,14 @@ Observer = Callable[[], object]  # reads something that a `jit` trace depends on
 STALE = object()  # from an observer, it means that the trace must not be used again
 
 
+class Timing(NamedTuple):
+    kernel: str
+    calls: int
+    seconds: float
+    shapes: str
+    line: str
+
+
 class CompiledFunction(Protocol):
     """The trace of a `jit` function, as a recorder can run it."""
 
@@ -31,8 +39,8 @@ class CompiledFunction(Protocol):
     def call(self, live: Sequence[Tensor]) -> object:
         """As native code."""
 
-    def call_timed(self, live: Sequence[Tensor]) -> tuple[object, list[tuple[str, int, float]]]:
-        """The same, and also the label, calls and seconds of each step."""
+    def call_timed(self, live: Sequence[Tensor]) -> tuple[object, list[Timing]]:
+        """The same, and also what each step took."""
 
     def record(self, live: Sequence[Tensor]) -> object:
         """As one op, which the open recorders see."""

@@ -128,7 +128,7 @@ class Tracer(Recorder):
         self.size += 1
         if self.size > MAX_NODES:
             raise TracingError(f"a trace holds at most {MAX_NODES:,} ops. Write long loops with nd.scan.")
-        source = self.source or (user_line() if self.of_user and not plan.op.cannot_fail else None)
+        source = self.source or (user_line() if self.of_user else None)
         node = Node(plan.op, plan.params, [self.var(x) for x in operands], source)
         node.outputs = [Var(spec, self, node) for spec in plan.results]
         if plan.op.must_run:

@@ -41,6 +41,7 @@ from nbdiff.njit.reader.sites import unsupported
 from nbdiff.njit.reader.typed import Callee, Typed, type_function
 from nbdiff.runtime import abi, native
 from nbdiff.runtime.abi import Dispatcher, NumbaError, as_dtype
+from nbdiff.runtime.waiting import compiling
 
 ARGUMENTS, RESULTS = "arguments", "results"
 Kind = tuple[DType, int]  # and a rank
@@ -128,7 +129,8 @@ class Kernels:
             return content
 
         try:
-            return native.cached((fingerprint.key, what), build_to_keep) if fingerprint.key else build_to_keep()
+            with compiling(f"{self.name} and its derivatives"):
+                return native.cached((fingerprint.key, what), build_to_keep) if fingerprint.key else build_to_keep()
         except _NotCacheable as result:
             return result.args[0]
 

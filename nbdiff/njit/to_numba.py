@@ -122,10 +122,10 @@ def _invoker(program: Program, constants: Sequence[np.ndarray]) -> Any:
         remaining = {True: iter(arrays), False: iter(cells)}
         table = [*given, *(context.add_dynamic_addr(builder, x.ctypes.data, "constant") for x in constants)]
         table += [next(remaining[bool(spec.shape)]) for spec in program.results]
-        if program.workspace > STACK_BYTES:
+        if program.image.workspace > STACK_BYTES:
             workspace = pointer(signature.args[2], values[2])
         else:
-            workspace = cgutils.alloca_once(builder, cgutils.int8_t, size=max(8, program.workspace))
+            workspace = cgutils.alloca_once(builder, cgutils.int8_t, size=max(8, program.image.workspace))
             workspace.align = 64
         statuses = OUT_OF_MEMORY, *range(1, len(program.sites) + 1)
         errors = {status: failure(program.sites, status, None) for status in statuses}
@@ -157,7 +157,7 @@ def _shim(program: Program, invoke: Any, readers: Sequence[Any], structure: Any,
     arrays = {y: spec for y, spec in zip(outputs, program.results) if spec.shape}
     scalars = [y for y in outputs if y not in arrays]
     targets = _as_tuples(structure, numbered("given", len(readers)), "arguments").replace("None", "_")
-    workspace = f"np.empty({program.workspace}, np.uint8)" if program.workspace > STACK_BYTES else "None"
+    workspace = f"np.empty({program.image.workspace}, np.uint8)" if program.image.workspace > STACK_BYTES else "None"
     lines = [f"{targets} = {tuple_of(parameters)}"] if parameters else []  # so Numba checks the lengths of tuples
     lines += [f"x{i} = read{i}(given{i})" for i in range(len(readers))]
     lines += [f"{y} = np.empty({spec.shape}, {scalar_type(spec.dtype)})" for y, spec in arrays.items()]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from nbdiff.core.op import ops
+from nbdiff.core.recorder import current
 from nbdiff.core.spec import make_spec
 from nbdiff.core.tensor import Tensor, TensorLike
 from nbdiff.kernels.toolkit.rule_helpers import broadcast, move_axis, zeros
@@ -16,12 +18,43 @@ from nbdiff.nn.layers import project
 from nbdiff.nn.module import Module
 from nbdiff.random import Generator
 from nbdiff.transforms.control_flow.functions import scan
+from nbdiff.transforms.jit import jit
+from nbdiff.tuning import COMPILED_STEPS
 
 State = tuple[Tensor, Tensor]
+Step = Callable[[State, Tensor, Tensor], tuple[State, Tensor]]
 
 
 def _open_forget_gate(rng: Generator, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     return np.repeat([0.0, 1.0, 0.0, 0.0], shape[0] // 4)
+
+
+def _lstm_step(state: State, drive: Tensor, recurrent: Tensor) -> tuple[State, Tensor]:
+    gates, units = drive + project(state[0], recurrent), len(recurrent)
+    admit, forget, candidate, emit = (gates[..., i * units : (i + 1) * units] for i in range(4))
+    cell = ops.sigmoid(forget) * state[1] + ops.sigmoid(admit) * ops.tanh(candidate)
+    hidden = ops.sigmoid(emit) * ops.tanh(cell)
+    return (hidden, cell), hidden
+
+
+def recurrent_steps(step: Step, state: State, drives: Tensor, weights: Tensor) -> tuple[State, Tensor]:
+    return scan(lambda state, drive: step(state, drive, weights), state, drives)
+
+
+_compiled_steps = jit(recurrent_steps)
+
+
+def unroll(step: Step, state: State, drives: Tensor, weights: Tensor) -> tuple[State, Tensor]:
+    """A scan of `step`. Eager code runs it in compiled stretches of one length, and the rest step by step."""
+    whole = len(drives) - len(drives) % COMPILED_STEPS
+    if current().tracer or not whole:
+        return recurrent_steps(step, state, drives, weights)
+    stretches = []
+    for start in range(0, len(drives), COMPILED_STEPS):
+        run = _compiled_steps if start < whole else recurrent_steps
+        state, outputs = run(step, state, drives[start : start + COMPILED_STEPS], weights)
+        stretches.append(outputs)
+    return state, ops.concatenate(*stretches, axis=0)
 
 
 class LSTM(Module):
@@ -60,14 +93,9 @@ class LSTM(Module):
             raise TypeError("an LSTM's initial_state is the pair (hidden, cell)")
         hidden, cell = (broadcast(features(self, part, units, x.dtype), blank.shape) for part in initial_state)
 
-        def step(state: State, drive: Tensor) -> tuple[State, Tensor | None]:
-            gates = drive + project(state[0], recurrent)
-            admit, forget, candidate, emit = (gates[..., i * units : (i + 1) * units] for i in range(4))
-            cell = ops.sigmoid(forget) * state[1] + ops.sigmoid(admit) * ops.tanh(candidate)
-            hidden = ops.sigmoid(emit) * ops.tanh(cell)
-            return (hidden, cell), hidden if self.return_sequences else None
-
         # The inputs of all time steps go through one large product, outside the loop.
-        (hidden, cell), outputs = scan(step, (hidden, cell), project(move_axis(x, -2, 0), kernel) + self.bias)
+        (hidden, cell), outputs = unroll(
+            _lstm_step, (hidden, cell), project(move_axis(x, -2, 0), kernel) + self.bias, recurrent
+        )
         y = move_axis(outputs, 0, -2) if self.return_sequences else ops.alias(hidden)
         return (y, hidden, cell) if self.return_state else y

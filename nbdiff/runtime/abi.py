@@ -64,6 +64,7 @@ try:
     from optree.registry import _NODETYPE_REGISTRY as OPTREE_REGISTRY
 
     llvm_lock = llvm.ffi.lib._lock._lock
+    _emit_unlocked = llvm.ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
 except (ImportError, AttributeError) as error:
     raise incompatible(str(error)) from error
 
@@ -199,6 +200,18 @@ def reraise(context: BaseContext, builder: ir.IRBuilder, address: ir.Value) -> N
     raised = builder.inttoptr(address, callconv.excinfo_ptr_t)
     status = context.call_conv._get_return_status(builder, callconv.RETCODE_USEREXC, raised)
     context.call_conv.return_status_propagate(builder, status)
+
+
+def object_code(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> bytes:
+    """`machine.emit_object` without llvmlite's lock. LLVM needs none if no other thread has the machine or the context."""
+    lib = llvm.ffi.lib
+    with llvm.ffi.OutputString() as error:
+        if not (buffer := _emit_unlocked(machine, module, 1, error)):
+            raise RuntimeError(str(error))
+    try:
+        return ctypes.string_at(lib.LLVMPY_GetBufferStart(buffer), lib.LLVMPY_GetBufferSize(buffer))
+    finally:
+        lib.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 # Numba's compiler

@@ -42,12 +42,20 @@ def entries() -> dict[Path, os.stat_result]:
 
 
 def fetch(key: str, build: Callable[[], bytes]) -> bytes:
-    """The entry for `key`. One that is missing, damaged or not ours is built and stored."""
+    """The entry for `key`, which is built and stored if there is none."""
+    return keep(key, build()) if (content := find(key)) is None else content
+
+
+def find(key: str) -> bytes | None:
+    """An entry that is damaged, or not ours, counts as missing."""
     with suppress(*_UNUSABLE), (folder() / (key + SUFFIX)).open("rb") as file:
         stored = file.read() if _is_ours(os.fstat(file.fileno())) else b""
         if stored[:_DIGEST_BYTES] == _checksum(key, stored[_DIGEST_BYTES:]):
             return stored[_DIGEST_BYTES:]
-    content = build()
+    return None
+
+
+def keep(key: str, content: bytes) -> bytes:
     try:
         _store(folder() / (key + SUFFIX), _checksum(key, content) + content)
     except _UNUSABLE as error:

@@ -3,11 +3,13 @@
 import ctypes
 import itertools
 import sys
+import threading
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -17,11 +19,14 @@ import numpy as np
 from nbdiff.core.forks import hold_across_fork
 from nbdiff.runtime import abi
 from nbdiff.runtime.abi import get_host_cpu_features, global_compiler_lock
-from nbdiff.runtime.cache import digest, fetch, source_digest
+from nbdiff.runtime.cache import digest, fetch, find, keep, source_digest
+from nbdiff.runtime.waiting import compiling
+from nbdiff.tuning import MAX_COMPILING_THREADS
 
 _FLAGS = "OPT", "BOUNDSCHECK", "DEBUGINFO_DEFAULT", "DEBUG_NRT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "USING_SVML"
 # Read now, as the files may change while this process runs.
-_SOURCES = source_digest("tuning.py", "runtime/**/*.py", "compiler/**/*.py", "kernels/**/*.py")
+_FOLDERS = "core", "runtime", "compiler", "kernels", "autodiff", "transforms/control_flow"
+_SOURCES = source_digest("tuning.py", *(f"{folder}/**/*.py" for folder in _FOLDERS))
 LIBRARIES_PER_LINKER = 128
 _library_numbers = itertools.count()
 hold_across_fork(abi.llvm_lock)
@@ -79,13 +84,17 @@ def environment() -> str:
     return digest(target(), versions, [repr(getattr(numba.config, flag, None)) for flag in _FLAGS], _SOURCES)
 
 
-@cache
-def _machine() -> llvm.TargetMachine:
+def _new_machine(quick: bool = False) -> llvm.TargetMachine:
+    """A `quick` one takes a tenth of the time, and writes slow code."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.Target.from_triple(target().triple).create_target_machine(
-        target().cpu, target().features, opt=2, reloc="pic", codemodel="small", jit=True
+        target().cpu, target().features, opt=0 if quick else 2, reloc="pic", codemodel="small", jit=True
     )
+
+
+_machine = cache(_new_machine)
+_idle_machines: dict[bool, list[llvm.TargetMachine]] = {False: [], True: []}  # each serves one thread at a time
 
 
 @lru_cache(1)
@@ -123,16 +132,67 @@ def object_code(module: llvm.ModuleRef) -> bytes:
     return _machine().emit_object(module)
 
 
-def assemble(text: str) -> bytes:
-    """Compile IR that is already vectorised, and so needs only tidying."""
-    with parsed(text) as module:
-        run_passes(module, ["sroa", "instruction_combine", "simplify_cfg"])
-        return object_code(module)
+class Source(NamedTuple):
+    """A module that `key` describes in full. `write` supplies its IR, which is vectorised already."""
+
+    key: object
+    write: Callable[[], object]
+    quick: bool = False
 
 
-def link(code: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> Library:
+def assemble(source: Source) -> bytes:
+    with parsed(str(source.write())) as module:
+        if not source.quick:
+            run_passes(module, ["sroa", "instruction_combine", "simplify_cfg"])
+        with abi.llvm_lock:
+            idle = _idle_machines[source.quick]
+            machine = idle.pop() if idle else _new_machine(source.quick)
+        code = abi.object_code(machine, module)
+        idle.append(machine)
+        return code
+
+
+def objects(sources: Sequence[Source]) -> list[bytes]:
+    """The object code of each. Those that the cache lacks are compiled side by side."""
+    keys = [digest(environment(), source.key, source.quick) for source in sources]
+    found = dict(zip(keys, map(find, keys)))
+    if missing := [(key, source) for key, source in zip(keys, sources) if found[key] is None]:
+        with global_compiler_lock, compiling("an op"):
+            found |= {key: keep(key, code) for key, code in _side_by_side(missing).items()}
+    return [code for key in keys if (code := found[key]) is not None]
+
+
+def _side_by_side(jobs: list[tuple[str, Source]]) -> dict[str, bytes]:
+    """The caller works too, and its Ctrl-C ends the others' work. An executor would refuse once Python is exiting."""
+    done: dict[str, bytes] = {}
+    waiting = iter(jobs)
+
+    def work() -> None:
+        for key, source in waiting:
+            done[key] = assemble(source)
+
+    def help_out() -> None:
+        with suppress(Exception):  # the caller meets it again below
+            work()
+
+    count = min(len(jobs), numba.config.NUMBA_NUM_THREADS, MAX_COMPILING_THREADS)
+    helpers = [threading.Thread(target=help_out, daemon=True) for _ in range(1, count)]
+    try:
+        for helper in helpers:
+            helper.start()
+        work()
+    finally:
+        deque(waiting, 0)
+        for helper in filter(threading.Thread.is_alive, helpers):
+            helper.join()
+    return {key: done.get(key) or assemble(source) for key, source in jobs}
+
+
+def link(code: Sequence[bytes], exports: Sequence[str], imports: Mapping[str, int]) -> Library:
     abi.verify()
-    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    builder = llvm.JITLibraryBuilder().add_current_process()
+    for piece in code:
+        builder.add_object_img(piece)
     for name, address in imports.items():
         builder.import_symbol(name, address)
     for name in exports:
@@ -144,15 +204,15 @@ def link(code: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> Lib
 
 def cached(key: object, build: Callable[[], bytes]) -> bytes:
     def build_alone() -> bytes:
-        with global_compiler_lock:
+        with global_compiler_lock, compiling("an op"):
             return build()
 
     return fetch(digest(environment(), key), build_alone)
 
 
 def library(key: object, write: Callable[[], object], exports: Sequence[str], imports: Mapping[str, int]) -> Library:
-    """Load the library that `key` describes in full. `write` supplies its IR unless it is cached."""
-    return link(cached(key, lambda: assemble(str(write()))), exports, imports)
+    """Load one module, as a `Source` describes it."""
+    return link(objects([Source(key, write)]), exports, imports)
 
 
 def once(load: Callable[..., T]) -> Callable[..., T]:

@@ -90,7 +90,7 @@ def _write_parallel(module: Unit) -> None:
     f = module.define("parallel", "void", "ptr", "ptr", "i64", public=True)
     task, context, chunks = f.arguments
     threads = f.load(_state(f, LIMIT))
-    alone = f.cell((threads == 1) | (chunks == 1))
+    alone = f.cell((threads == 1) | (chunks <= 1))
     with f.when(~alone.get()):
         alone.set(_modify(f, "xchg", _state(f, BUSY), 1) == 1)
     with f.when(alone.get()):

@@ -118,7 +118,7 @@ def test_unloaded_code_leaves_no_native_memory():
     script = """
         import resource
         from nbdiff.runtime import native
-        code = native.assemble("define void @f() { ret void }")
+        code = [native.assemble(native.Source(None, lambda: "define void @f() { ret void }"))]
         for count in 300, 3000:
             for _ in range(count):
                 native.link(code, ["f"], {})

@@ -153,9 +153,9 @@ def test_ctrl_c_while_compiling_leaves_the_library_usable(tmp_path):
     script = """
         import gc
         from nbdiff.runtime import native
-        finish = native.object_code
+        finish = native.run_passes
 
-        def interrupted(module):
+        def interrupted(module, names):
             raise KeyboardInterrupt
 
         def attempt():
@@ -165,10 +165,10 @@ def test_ctrl_c_while_compiling_leaves_the_library_usable(tmp_path):
                 cycle = error
                 print("stopped")
 
-        native.object_code = interrupted
+        native.run_passes = interrupted
         attempt()
         gc.collect()
-        native.object_code = finish
+        native.run_passes = finish
         print(nd.square(3.0).item())
     """
     assert run_script(script, NBDIFF_CACHE_DIR=tmp_path) == "stopped\n9.0\n"

@@ -12,25 +12,37 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nbdiff.compiler.cpu.gemm import panel_width
+from nbdiff.compiler.cpu.packing import Packer, has_room_to_pack, is_compact
 from nbdiff.compiler.expr import Access, Affine, Buffer, Expressions, along, combination
-from nbdiff.compiler.steps import Band, KernelCall, Loop, Packing, Product, Repeat, Step, Strided, Write, storages
+from nbdiff.compiler.steps import (
+    Band,
+    KernelCall,
+    Loop,
+    Packing,
+    Product,
+    Repeat,
+    Step,
+    Strided,
+    Transposition,
+    Write,
+    storages,
+)
 from nbdiff.tuning import (
     CHUNK_BYTES,
     CHUNK_WORK,
-    COMPACT_BYTES,
     KERNEL_WORK,
     LINE_ELEMENTS,
     MAX_CHUNKS,
     MIN_UNITS,
     NARROW_PRODUCT,
     OWN_KERNEL_WORK,
-    PACKED_BYTES,
     PARALLEL_WORK,
     PRODUCT_COLUMNS,
     PRODUCT_OVERHEAD,
     PRODUCT_ROWS,
     REDUCED_ROWS,
     SCRATCH_BYTES,
+    STRIP_ROWS,
     TILE_ROWS,
     VECTOR_SPAN,
 )
@@ -57,8 +69,8 @@ def work(step: Step) -> int:
             * step.out.dtype.itemsize
             // 16
         )
-    if isinstance(step, Packing):
-        return step.panels.nbytes // 2
+    if isinstance(step, Packing | Transposition):
+        return step.writes[0].nbytes // 2
     if isinstance(step, KernelCall):  # a guess, since we cannot see inside
         elements = sum(math.prod(view.shape) for view in (*step.inputs, *step.outputs))
         return KERNEL_WORK * math.prod(step.batch) + elements * (KERNEL_WORK if step.op.foreign else OWN_KERNEL_WORK)
@@ -155,17 +167,27 @@ class _Run:
         if total < PARALLEL_WORK:
             return self.units
         streamed = sum(buffer.nbytes for buffer, local in self.local.items() if local) if len(self.members) > 1 else 0
-        chunks = max(min(total // CHUNK_WORK, MAX_CHUNKS), streamed // CHUNK_BYTES)
         least, multiple = 1, 1
         for rows in self.members:
             per_unit = rows.count // self.units
             least = max(least, _ceiling(rows.least, per_unit))
             if rows.multiple == VECTOR_SPAN or len(self.members) == 1:
                 multiple = math.lcm(multiple, rows.multiple // math.gcd(rows.multiple, per_unit))
-        chunks = max(2, min(chunks, self.units // least))
-        chunks = _power_of_two_below(chunks)  # shares are even for the usual numbers of threads
-        size = _ceiling(self.units, chunks)
-        return size if multiple > size else _ceiling(size, multiple) * multiple
+        return _span(self.units, total, streamed, least, multiple)
+
+
+def _span(units: int, total: int, streamed: int, least: int, multiple: int) -> int:
+    chunks = max(min(total // CHUNK_WORK, MAX_CHUNKS), streamed // CHUNK_BYTES)
+    chunks = _power_of_two_below(
+        max(2, min(chunks, units // least))
+    )  # shares are even for the usual numbers of threads
+    size = _ceiling(units, chunks)
+    return size if multiple > size else _ceiling(size, multiple) * multiple
+
+
+def loop_span(loop: Loop, rows: int, total: int) -> int:
+    """The rows in each chunk of a lone loop without reductions, if it had so many and so much work."""
+    return _span(rows, total, 0, 1, VECTOR_SPAN if len(loop.axes) == 1 else 1)
 
 
 def _by_columns(rows: _Sliced) -> bool:
@@ -173,68 +195,83 @@ def _by_columns(rows: _Sliced) -> bool:
     step = rows.step
     if not isinstance(step, Product) or len(step.out.shape) > 2:
         return False
-    m, n, k = step.extents
-    return n >= 2 * PRODUCT_COLUMNS and (m < 2 * PRODUCT_ROWS or (n >= m and _right_bytes(step) > PACKED_BYTES))
+    m, n, _ = step.extents
+    is_costly = not is_compact(step.right) and not has_room_to_pack(step) and 4 * n >= min(m, 16 * PRODUCT_COLUMNS)
+    return n >= 2 * PRODUCT_COLUMNS and (m < 2 * PRODUCT_ROWS or is_costly)
 
 
-def _right_bytes(product: Product) -> int:
-    return math.prod(product.right.shape[-2:]) * product.right.dtype.itemsize
+def strips(step: Transposition) -> int:
+    return math.prod(step.out.shape[:-2]) * _ceiling(step.out.shape[-2], STRIP_ROWS)
 
 
-def _packed(product: Product, before: list[Step]) -> Product:
-    """Pack the right operand ahead of the product, unless it is so compact that it serves as it is."""
-    right, width = product.right, panel_width(product.right.dtype)
-    (k, n), (row, column) = right.shape[-2:], right.strides[-2:]
-    is_compact = column == 1 and (row <= width or _right_bytes(product) <= COMPACT_BYTES) and not n % LINE_ELEMENTS
-    if len(right.shape) > 2 or is_compact or product.by_column or _right_bytes(product) > PACKED_BYTES:
-        return product
-    packing = Packing(right, Buffer(right.dtype, _ceiling(n, width) * width * k))
-    span = width * _ceiling(n, width * max(1, min(work(packing) // CHUNK_WORK, MAX_CHUNKS)))
-    before.append(Band([packing], _ceiling(n, span), [span]))
-    return replace(product, right=Strided(packing.panels, (k, n), (1, k)), is_packed=True)
+def _in_shares(copy: Packing | Transposition) -> Band:
+    extent, multiple = (
+        (copy.right.shape[1], panel_width(copy.right.dtype)) if isinstance(copy, Packing) else (strips(copy), 1)
+    )
+    span = multiple * _ceiling(extent, multiple * max(1, min(work(copy) // CHUNK_WORK, MAX_CHUNKS)))
+    band = Band([copy], span and _ceiling(extent, span), [span])
+    band.source = copy.source
+    return band
 
 
 def form_bands(block: Sequence[Step], specialised: bool, exprs: Expressions) -> list[Step]:
+    return _banded(block, Packer(specialised), exprs)
+
+
+def _banded(block: Sequence[Step], packer: Packer, exprs: Expressions) -> list[Step]:
     parts: list[Step | _Run] = []
     for step in block:
         for inner in step.blocks:
-            inner[:] = form_bands(inner, True, exprs)
+            inside = Packer(True, step if isinstance(step, Repeat) else None)
+            inner[:] = _banded(inner, inside, exprs)
+            parts += map(_in_shares, inside.ahead_of_loop)
         if isinstance(step, KernelCall) and step.chunks == 1 and work(step) >= PARALLEL_WORK:
             step.chunks = max(1, min(math.prod(step.batch), work(step) // CHUNK_WORK, MAX_CHUNKS))
         if not isinstance(step, Loop | Product):
-            parts.append(step)
+            parts.append(_in_shares(step) if isinstance(step, Transposition) else step)
             continue
         rows = _Sliced(step)
-        if not (specialised and parts and isinstance(parts[-1], _Run) and parts[-1].add(rows)):
+        if not (packer.specialised and parts and isinstance(parts[-1], _Run) and parts[-1].add(rows)):
             parts.append(_Run(rows))
-    return [step for part in parts for step in (_bands(part, specialised, exprs) if isinstance(part, _Run) else [part])]
+    steps: list[Step] = []
+    for part in parts:
+        steps += _bands(part, packer, exprs) if isinstance(part, _Run) else [part]
+    return steps
 
 
-def _bands(run: _Run, specialised: bool, exprs: Expressions) -> list[Step]:
-    """A run's band, between the loops that start and finish its reductions."""
-    first = run.members[0]
-    if isinstance(first.step, Product) and _by_columns(first) and first.work >= PARALLEL_WORK:
-        columns = first.step.out.shape[1]
-        chunks = _power_of_two_below(min(first.work // CHUNK_WORK, columns // PRODUCT_COLUMNS, MAX_CHUNKS))
-        span = _ceiling(columns, chunks * LINE_ELEMENTS) * LINE_ELEMENTS
-        return [Band([first.step], _ceiling(columns, span), [span], by_columns=True)]
-    size = run.units_per_chunk()
-    band = Band([], _ceiling(run.units, size), [])
+def _bands(run: _Run, packer: Packer, exprs: Expressions) -> list[Step]:
+    """A run's band, between the steps that pack its operands and that start and finish its reductions."""
+    first, specialised = run.members[0], packer.specialised
     before: list[Step] = []
     after: list[Loop] = []
-    for rows in run.members:
-        step = rows.step
-        if isinstance(step, Loop):
-            statements = [_staged(step, w, band.chunks, specialised, exprs, before, after) for w in step.statements]
-            step, axes = replace(step, statements=statements), step.axes
-            step.axes = axes  # the spans were cut along these
-        elif band.chunks > 2:
-            step = _packed(step, before)
-        band.steps.append(step)
-        band.spans.append(size * rows.count // run.units if rows.count > 1 else 0)
-    if band.chunks > 1:
-        band.scratch = {x: x.size // run.units * size for x, local in run.local.items() if local and x in run.written}
-    return [*form_bands(before, specialised, exprs), band, *map(_alone, after)]
+    if isinstance(first.step, Product) and _by_columns(first) and first.work >= PARALLEL_WORK:
+        product, columns = packer.packed(first.step, shared=False), first.step.out.shape[1]
+        chunks = _power_of_two_below(min(first.work // CHUNK_WORK, columns // PRODUCT_COLUMNS, MAX_CHUNKS))
+        multiple = panel_width(product.out.dtype) if product.panels and product.panels.size else LINE_ELEMENTS
+        span = _ceiling(columns, chunks * multiple) * multiple
+        band = Band([product], _ceiling(columns, span), [span], by_columns=True)
+    else:
+        size = run.units_per_chunk()
+        band = Band([], _ceiling(run.units, size), [])
+        for rows in run.members:
+            step = rows.step
+            if isinstance(step, Loop):
+                statements = [_staged(step, w, band.chunks, specialised, exprs, before, after) for w in step.statements]
+                step, axes = replace(step, statements=statements), step.axes
+                step.axes = axes  # the spans were cut along these
+            else:
+                step = packer.packed(step, shared=band.chunks > 2)
+            band.steps.append(step)
+            band.spans.append(size * rows.count // run.units if rows.count > 1 else 0)
+        if band.chunks > 1:
+            band.scratch = {
+                x: x.size // run.units * size for x, local in run.local.items() if local and x in run.written
+            }
+    bands = [*map(_in_shares, packer.take()), *_banded(before, packer, exprs), band, *map(_alone, after)]
+    source = max(run.members, key=lambda rows: rows.work).step.source
+    for each in bands:
+        each.source = source
+    return bands
 
 
 def _alone(loop: Loop) -> Band:

@@ -19,6 +19,10 @@ class Slot(NamedTuple):
 Number = int | Slot
 
 
+def parsed(text: str, dtype: DType) -> float:
+    return float(text) if dtype.kind == "f" else text == "True" if dtype.kind == "b" else int(text)
+
+
 class Address(NamedTuple):
     pointer: int
     offset: Number
@@ -28,7 +32,10 @@ class Address(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    """An `Expr` of the class named `opcode`, with earlier instructions for arguments. It sets the fields it needs."""
+    """An `Expr` of the class named `opcode`, with earlier instructions for arguments. It sets the fields it needs.
+
+    "Given" is a constant whose bits are in the slot `extent`.
+    """
 
     opcode: str
     dtype: DType
@@ -38,6 +45,10 @@ class Instruction(NamedTuple):
     extent: Number = 0
     site: int = 0
     kernel: ScalarCode | None = None
+
+    @property
+    def value(self) -> float:
+        return parsed(self.constant, self.dtype)
 
 
 class Output(NamedTuple):
@@ -76,7 +87,7 @@ class ProductCode(NamedTuple):
     views: tuple[Address, ...]  # left, right, out
     nests: tuple[Number, ...]  # as the routine takes them
     by_column: bool
-    is_packed: Number
+    is_packed: Number  # whether a fourth buffer holds the right operand in panels
 
 
 class PackingCode(NamedTuple):
@@ -86,7 +97,14 @@ class PackingCode(NamedTuple):
     right: Address
 
 
-PartCode = LoopCode | ProductCode | PackingCode
+class TranspositionCode(NamedTuple):
+    itemsize: int
+    shape: tuple[Number, ...]
+    strips: Axis  # of rows, counted through the whole batch
+    views: tuple[Address, ...]  # the source and the target
+
+
+PartCode = LoopCode | ProductCode | PackingCode | TranspositionCode
 
 
 class Location(NamedTuple):
@@ -97,9 +115,15 @@ class Location(NamedTuple):
     nbytes: int = 0
 
 
+class Part(NamedTuple):
+    code: PartCode
+    locations: tuple[Location, ...]
+    first_slot: int = 0  # from which its own slots count
+
+
 class BandCode(NamedTuple):
     chunks: Number
-    parts: tuple[tuple[PartCode, tuple[Location, ...]], ...]
+    parts: tuple[Part, ...]
     fallible: bool
 
 

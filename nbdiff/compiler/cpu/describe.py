@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from nbdiff.compiler.cpu.bands import work
+from nbdiff.compiler.cpu.bands import strips, work
 from nbdiff.compiler.cpu.code import (
     Address,
     Axis,
@@ -22,6 +22,7 @@ from nbdiff.compiler.cpu.code import (
     Number,
     Output,
     PackingCode,
+    Part,
     PartCode,
     ProductCode,
     RepeatCode,
@@ -29,9 +30,11 @@ from nbdiff.compiler.cpu.code import (
     Slot,
     StepCode,
     TimedCode,
+    TranspositionCode,
 )
 from nbdiff.compiler.cpu.front_end import scalar_code
-from nbdiff.compiler.cpu.gemm import routine_name, routines
+from nbdiff.compiler.cpu.gemm import routine_address, routine_name
+from nbdiff.compiler.cpu.loosen import loosened
 from nbdiff.compiler.cpu.widen import ScalarCode
 from nbdiff.compiler.expr import (
     Access,
@@ -60,6 +63,7 @@ from nbdiff.compiler.steps import (
     Repeat,
     Step,
     Strided,
+    Transposition,
     Write,
     all_steps,
 )
@@ -77,11 +81,13 @@ class Description:
         workspace: Workspace,
         specialised: bool,
         counters: int | None,
+        loose: bool = False,
     ) -> None:
+        self._loose = loose
         self.shape_table: list[int] = []
         self.sites: dict[Site, int] = {}
         self.imports: dict[str, int] = {}
-        self.labels: list[str] = []  # of the timed steps
+        self.timed: list[Band | KernelCall] = []
         self._specialised, self._workspace = specialised, workspace
         self._locations = {buffer: Location("argument", position) for position, buffer in enumerate(arguments)}
         self._counters = None if counters is None else Location("argument", counters)
@@ -113,6 +119,9 @@ class Description:
         self.imports.update(code.imports)
         return code
 
+    def _import(self, routine: str) -> None:
+        self.imports[routine] = routine_address(routine)
+
     def _block(self, steps: Sequence[Step]) -> BlockCode:
         describers: dict[type, Callable[..., StepCode]] = {
             Band: self._band,
@@ -126,8 +135,8 @@ class Description:
     def _timed(self, step: Step, code: StepCode) -> StepCode:
         if self._counters is None or not isinstance(step, Band | KernelCall):
             return code
-        self.labels.append("+".join(dict.fromkeys(step.labels)))
-        return TimedCode(code, self._counters, len(self.labels) - 1)
+        self.timed.append(step)
+        return TimedCode(code, self._counters, len(self.timed) - 1)
 
     def _band(self, band: Band) -> BandCode:
         for buffer, size in band.scratch.items():
@@ -139,11 +148,18 @@ class Description:
                 describer = _LoopDescriber(self, step)
                 code: PartCode = describer.describe(span)
                 buffers = list(describer.pointers)
+            elif isinstance(step, Transposition):
+                code, buffers = self._transposition(step, span), [step.view.buffer, step.out.buffer]
             elif isinstance(step, Packing):
                 code, buffers = self._packing(step, span), [step.right.buffer, step.panels]
             else:
                 code, buffers = self._product(step, span, band.by_columns), [view.buffer for view in step.views]
-            parts.append((code, tuple(map(self._location, buffers))))
+                buffers.append(step.panels or step.right.buffer)
+            first_slot = len(self.shape_table) * self._loose
+            if self._loose:
+                code, numbers = loosened(code)
+                self.shape_table += numbers
+            parts.append(Part(code, tuple(map(self._location, buffers)), first_slot))
         return BandCode(self._number(band.chunks), tuple(parts), band.fallible)
 
     def _axis(self, extent: int, span: int) -> Axis:
@@ -160,15 +176,22 @@ class Description:
         views = tuple(self._view(view, pointer, padding) for pointer, view in enumerate(product.views))
         nests = product.nests or [[pair] for pair in zip((m, k), product.left.strides[-2:])]
         words = [word for nest in nests for level in (*[(1, 0)] * (NEST_LEVELS - len(nest)), *nest) for word in level]
-        dtype, by_column, is_packed = product.out.dtype, product.by_column, self._number(int(product.is_packed))
-        self.imports[routine_name("gemm", dtype, by_column)] = routines(dtype, by_column)["gemm"]
+        dtype, by_column = product.out.dtype, product.by_column
+        is_packed = self._number(int(bool(product.panels and product.panels.size)))
+        self._import(routine_name("gemm", dtype, by_column))
         extents = self._all((1,) * padding + batch), axes, self._number(k)
         return ProductCode(dtype, *extents, views, self._all(words), by_column, is_packed)
 
     def _packing(self, packing: Packing, span: int) -> PackingCode:
         (k, n), dtype = packing.right.shape, packing.right.dtype
-        self.imports[routine_name("pack", dtype)] = routines(dtype, False)["pack"]
+        self._import(routine_name("pack", dtype))
         return PackingCode(dtype, self._axis(n, span), self._number(k), self._view(packing.right, 0))
+
+    def _transposition(self, step: Transposition, span: int) -> TranspositionCode:
+        views = self._view(step.view, 0), self._view(step.out, 1)
+        return TranspositionCode(
+            step.out.dtype.itemsize, self._all(step.out.shape), self._axis(strips(step), span), views
+        )
 
     def _kernel(self, call: KernelCall) -> KernelCode:
         symbol, rank = f"array_kernel{len(self.imports)}", len(call.batch)
@@ -209,7 +232,7 @@ class Description:
         return HistoryCode(stack, buffers, self._location(history.flag) if history.flag else None)
 
 
-def _has_short_rows(loop: Loop) -> bool:
+def has_short_rows(loop: Loop) -> bool:
     if loop.vector_axis != -1 or len(loop.axes) < 2:
         return False
     axis, extent = loop.axes[-1]
@@ -223,7 +246,7 @@ class _LoopDescriber:
         generic = not program._specialised
         padded = generic and loop.vector_axis == -1 and not all(x.buffer.is_scalar for x in loop.accesses)
         self.padding = max(0, GENERIC_RANK - len(loop.axes)) if padded else 0
-        self.short_rows = generic and _has_short_rows(loop)
+        self.short_rows = generic and has_short_rows(loop)
         self.pointers: dict[Buffer, int] = {}
         self.positions: dict[Expr, int] = {}
 

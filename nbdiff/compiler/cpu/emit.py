@@ -1,14 +1,16 @@
-"""Writes a described program as one LLVM module. Each distinct loop is a function, so compile time stays linear."""
+"""Writes a described program as LLVM modules.
+
+Each distinct loop is a function, so compile time stays linear. In a long program it is also a module, which is compiled
+beside the others and cached by itself. The *glue* that calls them is another.
+"""
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache, partial
 
 from nbdiff.compiler.cpu.code import (
-    Address,
     BandCode,
     BlockCode,
     BranchCode,
@@ -19,78 +21,58 @@ from nbdiff.compiler.cpu.code import (
     Number,
     PackingCode,
     PartCode,
-    ProductCode,
     RepeatCode,
     StepCode,
     TimedCode,
+    TranspositionCode,
 )
+from nbdiff.compiler.cpu.emit_batches import write_kernel_calls, write_packing, write_product, write_transposition
 from nbdiff.compiler.cpu.emit_loop import Frame, LoopWriter
-from nbdiff.compiler.cpu.gemm import routine_name
-from nbdiff.runtime import abi
+from nbdiff.runtime import native
+from nbdiff.runtime.cache import digest
 from nbdiff.runtime.entry import INTERRUPTED, OUT_OF_MEMORY
-from nbdiff.runtime.ir import Int, Unit, Value, element_type
-from nbdiff.tuning import INLINE_SIZE, POLL_NANOSECONDS
+from nbdiff.runtime.ir import Int, Unit, Value
+from nbdiff.runtime.native import Source
+from nbdiff.tuning import INLINE_SIZE, POLL_NANOSECONDS, SEPARATE_PARTS
 
 
-def _size(frame: Frame, code: LoopCode) -> Int:
-    return functools.reduce(operator.mul, [frame.number(axis.extent) for axis in code.axes], 1)
+def _write_part(module: Unit, name: str, code: PartCode, buffers: int, public: bool) -> Unit:
+    parameters = "ptr", "ptr", "i64", *["ptr noalias" if isinstance(code, LoopCode) else "ptr"] * buffers
+    f = module.define(name, "void", *parameters, attributes="noinline", public=public)
+    frame, pointers = Frame(f, *f.arguments[:3]), f.arguments[3:]
+    if isinstance(code, LoopCode):
+        LoopWriter(frame, code, pointers).write()
+    elif isinstance(code, PackingCode):
+        write_packing(frame, code, pointers)
+    elif isinstance(code, TranspositionCode):
+        write_transposition(frame, code, pointers)
+    else:
+        write_product(frame, code, pointers)
+    return module
 
 
-def _batch_offsets(frame: Frame, flat: Int, batch: Sequence[Number], addresses: Sequence[Address]) -> list[Int]:
-    """Where each array's part is, for a position in the flattened batch."""
-    offsets = [frame.number(address.offset) for address in addresses]
-    for axis in reversed(range(len(batch))):
-        extent = frame.number(batch[axis])
-        position, flat = (flat % extent, flat // extent) if axis else (flat, 0)
-        offsets = [offset + position * frame.number(x.strides[axis]) for offset, x in zip(offsets, addresses)]
-    return offsets
+def _part_alone(name: str, code: PartCode, buffers: int) -> Unit:
+    return _write_part(Unit(), name, code, buffers, True)
 
 
-def _write_product(frame: Frame, code: ProductCode, pointers: Sequence[Value]) -> None:
-    f, element = frame.f, element_type(code.dtype)
-    batches, (top, bottom), (left, right) = map(frame.bounds, code.axes)
-    (b_row, b_column), (c_row, _) = (map(frame.number, view.strides[-2:]) for view in code.views[1:])
-    corners, nests = (left * int(code.by_column), left * b_column, top * c_row + left), map(frame.number, code.nests)
-    extents, rows = (bottom - top, right - left, frame.number(code.depth)), (f.record(list(nests)), top)
-    is_packed = f.coerce(frame.number(code.is_packed) != 0, "i1")
-    with f.count(*batches) as flat:
-        offsets = _batch_offsets(frame, flat, code.batch, code.views)
-        a, b, c = (
-            f.at(pointers[x.pointer], offset + corner, element)
-            for x, offset, corner in zip(code.views, offsets, corners)
-        )
-        routine = routine_name("gemm", code.dtype, code.by_column)
-        f.call(routine, "void", *extents, a, *rows, b, b_row, b_column, is_packed, c, c_row)
+@lru_cache(512)
+def _name(code: PartCode) -> str:
+    return f"part_{digest(code)}"
 
 
-def _write_packing(frame: Frame, code: PackingCode, pointers: Sequence[Value]) -> None:
-    f, element, (left, right) = frame.f, element_type(code.dtype), frame.bounds(code.columns)
-    (b_row, b_column), depth = map(frame.number, code.right.strides), frame.number(code.depth)
-    b = f.at(pointers[0], frame.number(code.right.offset) + left * b_column, element)
-    panels = f.at(pointers[1], left * depth, element)
-    f.call(routine_name("pack", code.dtype), "void", panels, b, b_row, b_column, depth, right - left)
+def _is_inline(code: PartCode) -> bool:
+    extents = [axis.extent for axis in code.axes] if isinstance(code, LoopCode) else [INLINE_SIZE + 1]
+    return math.prod(x if isinstance(x, int) else INLINE_SIZE + 1 for x in extents) <= INLINE_SIZE
 
 
-def _write_kernel_calls(frame: Frame, code: KernelCode, pointers: Sequence[Value]) -> None:
-    f, number = frame.f, frame.number
-    count, chunks = math.prod(map(number, code.batch)), number(code.chunks)
-    with f.count(count * frame.chunk // chunks, count * (frame.chunk + 1) // chunks) as flat:
-        arguments, offsets = [], _batch_offsets(frame, flat, code.batch, [array.address for array in code.arrays])
-        for pointer, offset, array in zip(pointers, offsets, code.arrays):
-            data = f.at(pointer, offset * array.itemsize, "i8")
-            arguments += abi.array_arguments(f, data, list(map(number, array.core_shape)), array.itemsize)
-        outcome = abi.call_numba(f, code.symbol, *arguments, *map(number, code.integers))
-        with f.when(outcome.has_raised, rarely=True):
-            frame.fail(code.site, f.load(outcome.exception))
-
-
-class _ProgramWriter:
+class _GlueWriter:
     def __init__(self, code: BlockCode, has_iterations: bool) -> None:
         self.module, self.has_iterations = Unit(), has_iterations
         self.f = f = self.module.define("program", "void", "ptr", "ptr", "ptr", "ptr", public=True)
         self.table, shape_table, self.workspace, status = f.arguments
         self.frame = Frame(f, shape_table, status, 0)
-        self.functions: dict[PartCode, str] = {}
+        self.parts: dict[str, tuple[PartCode, int]] = {}  # each with its number of buffers
+        self.tasks: dict[Hashable, str] = {}
         self.pointers: dict[Location, Value] = {}
         self.stacks: dict[int, Value] = {}
         self.polled = f.cell(self._now() if has_iterations else 0)
@@ -136,62 +118,56 @@ class _ProgramWriter:
             writers[type(code)](code)
 
     def _run_part(self, frame: Frame, code: PartCode, pointers: Sequence[Value]) -> None:
-        if code not in self.functions:
-            name = self.functions[code] = f"part{len(self.functions)}"
-            parameters = "ptr", "ptr", "i64", *["ptr noalias" if isinstance(code, LoopCode) else "ptr"] * len(pointers)
-            g = self.module.define(name, "void", *parameters, attributes="noinline")
-            shape_table, status, chunk, *own = g.arguments
-            if isinstance(code, LoopCode):
-                LoopWriter(Frame(g, shape_table, status, chunk), code, own).write()
-            elif isinstance(code, PackingCode):
-                _write_packing(Frame(g, shape_table, status, chunk), code, own)
-            else:
-                _write_product(Frame(g, shape_table, status, chunk), code, own)
-        frame.f.call(self.functions[code], "void", frame.shape_table, frame.status, frame.chunk, *pointers)
+        self.parts[name := _name(code)] = code, len(pointers)
+        frame.f.call(name, "void", frame.shape_table, frame.status, frame.chunk, *pointers)
 
     def _band(self, band: BandCode) -> None:
         f = self.f
         if band.chunks == 1:
-            for code, locations in band.parts:
-                pointers = [self._pointer(location) for location in locations]
-                if self.has_iterations and isinstance(code, LoopCode) and _size(self.frame, code) <= INLINE_SIZE:
-                    LoopWriter(self.frame, code, pointers).write()
+            for code, locations, first_slot in band.parts:
+                frame, pointers = self.frame.from_slot(first_slot), list(map(self._pointer, locations))
+                if self.has_iterations and isinstance(code, LoopCode) and _is_inline(code):
+                    LoopWriter(frame, code, pointers).write()
                 else:
-                    self._run_part(self.frame, code, pointers)
+                    self._run_part(frame, code, pointers)
         else:
-            shared = list(
-                dict.fromkeys(
-                    location for _, locations in band.parts for location in locations if location.kind != "scratch"
-                )
-            )
-            frame, given = self._in_parallel(band.chunks, [self._pointer(location) for location in shared])
-            self._write_task(frame, band, dict(zip(shared, given)))
+            self._share_band(band)
         if band.fallible:
             self._stop_if(f.load(self.frame.status) != 0)
 
-    def _in_parallel(self, chunks: Number, pointers: Sequence[Value]) -> tuple[Frame, list[Value]]:
-        """Hand a new task to the pool. Returns the frame in which to write it, and the pointers as it sees them."""
-        f, task = self.f, self.module.define(f"task{len(self.module.functions)}", "void", "ptr", "i64")
-        context = f.record([self.frame.shape_table, self.frame.status, *pointers])
-        f.call("parallel", "void", f.symbol(task.name), context, self.frame.number(chunks))
-        shape_table, status, *given = (task.field(task.arguments[0], i, "ptr") for i in range(len(pointers) + 2))
+    def _share_band(self, band: BandCode) -> None:
+        """Bands that differ only in where their buffers are, as a model's layers do, have one task."""
+        places = list(dict.fromkeys(location for part in band.parts for location in part.locations))
+        shared, first = [x for x in places if x.kind != "scratch"], band.parts[0].first_slot
+        sizes = [x.nbytes if x.kind == "scratch" else None for x in places]
+        key = *sizes, *((_name(x.code), x.first_slot - first, *map(places.index, x.locations)) for x in band.parts)
+        if key not in self.tasks:
+            frame, given = self._new_task(len(shared))
+            f, pointers, self.tasks[key] = frame.f, dict(zip(shared, given)), frame.f.name
+            for x in (x for x in places if x.kind == "scratch"):  # shifted, so that this chunk's share lands on it
+                pointers[x] = f.at(f.allocate(f"[{x.nbytes} x i8]"), frame.chunk * -x.nbytes, "i8")
+            for code, locations, first_slot in band.parts:
+                self._run_part(frame.from_slot(first_slot - first), code, [pointers[x] for x in locations])
+        self._in_parallel(self.tasks[key], self.frame.from_slot(first), band.chunks, list(map(self._pointer, shared)))
+
+    def _new_task(self, buffers: int) -> tuple[Frame, list[Value]]:
+        """The frame in which to write a task for the pool, and the pointers as it sees them."""
+        task = self.module.define(f"task{len(self.module.functions)}", "void", "ptr", "i64")
+        shape_table, status, *given = (task.field(task.arguments[0], i, "ptr") for i in range(buffers + 2))
         return Frame(task, shape_table, status, task.arguments[1]), given
 
-    def _write_task(self, frame: Frame, band: BandCode, pointers: dict[Location, Value]) -> None:
-        f, chunk = frame.f, frame.chunk
-        for code, locations in band.parts:
-            for location in locations:
-                if location not in pointers:  # shifted, so that this chunk's share of the buffer lands on the scratch
-                    pointers[location] = f.at(f.allocate(f"[{location.nbytes} x i8]"), chunk * -location.nbytes, "i8")
-            self._run_part(frame, code, [pointers[location] for location in locations])
+    def _in_parallel(self, task: str, frame: Frame, chunks: Number, pointers: Sequence[Value]) -> None:
+        context = self.f.record([frame.shape_table, frame.status, *pointers])
+        self.f.call("parallel", "void", self.f.symbol(task), context, self.frame.number(chunks))
 
     def _kernel(self, code: KernelCode) -> None:
         pointers = [self._pointer(array.location) for array in code.arrays]
         if code.chunks == 1:
-            _write_kernel_calls(self.frame, code, pointers)
+            write_kernel_calls(self.frame, code, pointers)
         else:
-            frame, pointers = self._in_parallel(code.chunks, pointers)
-            _write_kernel_calls(frame, code, pointers)
+            frame, given = self._new_task(len(pointers))
+            write_kernel_calls(frame, code, given)
+            self._in_parallel(frame.f.name, self.frame, code.chunks, pointers)
         self._stop_if(self.f.load(self.frame.status) != 0)
 
     def _branch(self, code: BranchCode) -> None:
@@ -267,5 +243,17 @@ class _ProgramWriter:
             f.store(f.load(counter) + amount, counter)
 
 
-def write_program(code: BlockCode, has_iterations: bool) -> Unit:
-    return _ProgramWriter(code, has_iterations).module
+def program_objects(code: BlockCode, has_iterations: bool, is_heavy: bool) -> list[bytes]:
+    """The object code of `program`. If its steps are heavy, the glue is hardly worth optimising."""
+    glue = _GlueWriter(code, has_iterations)
+    key = str(glue.module)  # which names the parts by their digests
+    if len(glue.parts) >= SEPARATE_PARTS:
+        parts = [Source(name, partial(_part_alone, name, *x)) for name, x in glue.parts.items()]
+        return native.objects([Source(key, lambda: key, is_heavy and not has_iterations), *parts])
+
+    def whole() -> Unit:
+        for name, part in glue.parts.items():
+            _write_part(glue.module, name, *part, False)
+        return glue.module
+
+    return native.objects([Source(key, whole)])

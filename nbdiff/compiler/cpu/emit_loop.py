@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nbdiff.compiler.cpu.code import Address, Axis, Instruction, LoopCode, Number, Output, Slot
+from nbdiff.compiler.cpu.code import Address, Axis, Instruction, LoopCode, Number, Output, Slot, parsed
 from nbdiff.compiler.cpu.vectors import Lanes, cast, load_part, load_vector, store_pairs, store_vector
 from nbdiff.core.spec import DType
 from nbdiff.runtime import native
@@ -29,6 +29,9 @@ class Frame(NamedTuple):
     def number(self, number: Number) -> Int:
         return self.f.field(self.shape_table, number.position) if isinstance(number, Slot) else number
 
+    def from_slot(self, first: int) -> Frame:
+        return self._replace(shape_table=self.f.at(self.shape_table, first))
+
     def bounds(self, axis: Axis) -> tuple[Int, Int]:
         extent, step, span = map(self.number, axis)
         start = self.chunk * step
@@ -38,10 +41,6 @@ class Frame(NamedTuple):
     def fail(self, site: Int, detail: Int = 0) -> None:
         self.f.store(detail, self.f.at(self.status, 1))
         self.f.store(site, self.status)
-
-
-def _parse(text: str, dtype: DType) -> float:
-    return float(text) if dtype.kind == "f" else text == "True" if dtype.kind == "b" else int(text)
 
 
 class LoopWriter:
@@ -189,7 +188,9 @@ class LoopWriter:
         f, args = self.f, [self.values[arg] for arg in x.args]
         match x.opcode:
             case "Constant":
-                return f.constant(_parse(x.constant, x.dtype), element_type(x.dtype))
+                return f.constant(x.value, element_type(x.dtype))
+            case "Given" if isinstance(x.extent, Slot):
+                return f.field(self.frame.shape_table, x.extent.position, element_type(x.dtype))
             case "Load":
                 guard = args[-1] if len(args) > len(x.address.lookups) else None
                 return self._load(x.address, x.dtype, lanes, guard)
@@ -254,7 +255,7 @@ class LoopWriter:
 
     def _identity(self, output: Output, width: int) -> Value:
         dtype = self.code.instructions[output.value].dtype
-        return self.f.constant(_parse(output.identity, dtype), element_type(dtype), width)
+        return self.f.constant(parsed(output.identity, dtype), element_type(dtype), width)
 
     def _padded(self, output: Output, value: Value, width: int) -> Value:
         if value.lanes == width:

@@ -45,11 +45,21 @@ def pack(module: llvm.ModuleRef) -> bytes:
     return json.dumps(missing).encode() + b"\n" + native.object_code(module)
 
 
+_loaded: dict[int, tuple[bytes, str]] = {}
+
+
+@native.once
 def load(packed: bytes, name: str) -> int:
     missing, code = packed.split(b"\n", 1)
-    library = native.link(code, [name], {symbol: _resolve(symbol) for symbol in json.loads(missing)})
+    library = native.link([code], [name], {symbol: _resolve(symbol) for symbol in json.loads(missing)})
     native.keep_forever(library)
+    _loaded[library[name]] = packed, name
     return library[name]
+
+
+def code_at(address: int) -> tuple[bytes, str] | None:
+    """What `load` was given, if the address came from there."""
+    return _loaded.get(address)
 
 
 def _resolve(symbol: str) -> int:

@@ -9,6 +9,8 @@ a matrix in memory: the overlapping windows of a convolution will do. The idea i
 
 from __future__ import annotations
 
+import numpy as np
+
 from nbdiff.compiler.cpu.vectors import copy_ragged, prefetch, transposed
 from nbdiff.core.protocols import NEST_LEVELS
 from nbdiff.core.spec import DType
@@ -228,13 +230,7 @@ def _even_step(extent: Value, most: Int, multiple: int) -> Value:
 
 
 def routine_name(name: str, dtype: DType, by_column: bool = False) -> str:
-    """What a program imports one of the `routines` as."""
-    return f"{name}_{dtype}{'_by_column' * by_column}"
-
-
-@native.once
-def routines(dtype: DType, by_column: bool) -> native.Library:
-    """Two routines, whose strides count elements and whose extents are at least 1.
+    """What a program imports one of two routines as. Their strides count elements, and their extents are at least 1.
 
     `gemm(m, n, k, a, nests, top, b, b_row, b_column, is_packed, c, c_row)` sets `c` to the rows of `a @ b` from `top`
     on. `nests` has the extents and strides of a's rows and then of its columns. If `by_column`, whole vectors must
@@ -242,4 +238,14 @@ def routines(dtype: DType, by_column: bool) -> native.Library:
 
     `pack(panels, b, b_row, b_column, k, n)` makes a `b` that `is_packed`.
     """
+    return f"{name}.{dtype.char}.{by_column:d}"
+
+
+def routine_address(name: str) -> int:
+    routine, dtype, by_column = name.split(".")
+    return _library(np.dtype(dtype), by_column == "1")[routine]
+
+
+@native.once
+def _library(dtype: DType, by_column: bool) -> native.Library:
     return native.library(("gemm", dtype, by_column), lambda: _Gemm(dtype, by_column).module, ["gemm", "pack"], {})

@@ -183,6 +183,7 @@ class Convolution(Op):
 
     def __init__(self, name: str, role: int) -> None:
         super().__init__(name, register=False)
+        self.is_unique = True
         self.role, self.operand_roles = role, [other for other in (IMAGE, KERNEL, RESULT) if other != role]
 
     def infer(self, a: Spec, b: Spec, *, slides: Slides, groups: int) -> Spec:

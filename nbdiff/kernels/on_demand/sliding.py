@@ -95,3 +95,4 @@ class SlidingMax(Op):
 
 
 sliding_max = SlidingMax("sliding_max", register=False)
+sliding_max.is_unique = True

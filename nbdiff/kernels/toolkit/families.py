@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import compress
 from typing import Any, TypedDict, Unpack
 
@@ -104,6 +104,7 @@ class Elementwise(ElementwiseOp):
     ) -> None:
         super().__init__(name or kernel.__name__, register)
         self.kernel, self.on_pairs = kernel, on_pairs
+        self._promotions: dict[Hashable, DTypes] = {}
         if on_pairs:
             self.takes_complex, self.is_holomorphic = True, holomorphic
         self.ufunc = promotion if isinstance(promotion, np.ufunc) and promotion.__name__ == self.name else None
@@ -127,6 +128,10 @@ class Elementwise(ElementwiseOp):
         return admitted
 
     def dtypes(self, *specs: Spec, **params: object) -> DTypes:
+        key = *[(x.dtype, x.weak) for x in specs], *params.items()
+        return self._promotions.get(key) or self._promotions.setdefault(key, self._promote(specs, params))
+
+    def _promote(self, specs: Sequence[Spec], params: Params) -> DTypes:
         if len(specs) != len(self.rules):
             raise TypeError(f"{self.name}() takes {len(self.rules)} arrays but {len(specs)} were given")
         if params and self.ufunc:
@@ -172,13 +177,13 @@ class Elementwise(ElementwiseOp):
         return self(*(aligned(x, is_batched, ndim) for x, is_batched in zip(inputs, batched)), **params)
 
     def simplify(self, specialised: bool, *inputs: Tensor, **params: object) -> Tensor | None:
-        spec = self.infer(*(x.spec for x in inputs), **params)
+        spec = self.plan(inputs, params).results[0]
         narrow = [source.operands[0] if (source := producer(x, ops.broadcast_to)) else x for x in inputs]
-        if any(x is not y for x, y in zip(inputs, narrow)):  # compute first, broadcast afterwards
+        if any(map(operator.is_not, inputs, narrow)):  # compute first, broadcast afterwards
             return conform(self(*narrow, **params), spec)
         if self.rewrite and (simpler := self.rewrite(*inputs, **params)) is not None:
             return conform(simpler, spec) if isinstance(simpler, Tensor) else filled(spec, simpler)
-        values, (dtypes, _) = [constant_of(x) for x in inputs], self.dtypes(*(x.spec for x in inputs), **params)
+        values, (dtypes, _) = list(map(constant_of, inputs)), self.dtypes(*[x.spec for x in inputs], **params)
         if self.ufunc and self.cost < HEAVY and not self.check and None not in values:
             with np.errstate(all="ignore"):
                 return filled(spec, self.ufunc(*(np.array(x).astype(t) for x, t in zip(values, dtypes))))

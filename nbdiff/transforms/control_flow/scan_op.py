@@ -20,6 +20,7 @@ from nbdiff.core.tracer import trace
 from nbdiff.kernels.toolkit.rule_helpers import move_axis, with_batch, zeros
 from nbdiff.transforms.control_flow.loops import interleaved, needed_outputs, separated, settled, tangent_body
 from nbdiff.transforms.control_flow.regions import Region
+from nbdiff.transforms.control_flow.summed_products import with_products_after
 from nbdiff.transforms.vmap import batched_graph, example_spec
 
 T = TypeVar("T")
@@ -153,6 +154,9 @@ class Scan(Region, ScanOp):
             **params | {"body": batched_graph(params["body"], size, (*[True] * carries, *batched[carries:]))},
         )
         return *results[:carries], *(move_axis(x, 1, 0) for x in results[carries:])
+
+    def simplify(self, specialised: bool, *operands: Tensor, **params: Any) -> list[Tensor] | None:
+        return with_products_after(operands, params)
 
     def without_unused(self, operands: Sequence[Tensor], used: Sequence[bool], params: Params) -> Gradients | None:
         body, carries, scanned = (params[name] for name in ("body", "carries", "scanned"))

@@ -12,17 +12,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import optree
 
+from nbdiff.compiler.dump import summary
 from nbdiff.compiler.executable import Program, Refused
 from nbdiff.core.errors import OtherBranch, RetraceWarning, TracingError, name_of, warn
 from nbdiff.core.forks import Locking
 from nbdiff.core.graph import Graph
 from nbdiff.core.lazy import cached_property
 from nbdiff.core.op import ops
-from nbdiff.core.recorder import EAGER, current, under
-from nbdiff.core.spec import array_spec
+from nbdiff.core.recorder import EAGER, Timing, current, under
+from nbdiff.core.spec import Shape, array_spec
 from nbdiff.core.tensor import WEAK_FLOAT, Tensor, is_concrete, operand
 from nbdiff.core.updating import updating
 from nbdiff.core.variable import Variable
+from nbdiff.runtime.waiting import compiling
 from nbdiff.transforms.control_flow.regions import call
 from nbdiff.transforms.jit.guards import Guards
 from nbdiff.transforms.jit.signature import Signature, flatten, is_live
@@ -30,6 +32,7 @@ from nbdiff.transforms.jit.stand_ins import NeedsOriginal
 from nbdiff.transforms.staging import Staged, given
 from nbdiff.transforms.update import run_updating
 from nbdiff.transforms.wrappers import Wrapper, as_function
+from nbdiff.tuning import LOOSE_NODES
 
 MAX_TRACES, WARN_AFTER = 64, 32
 
@@ -40,11 +43,13 @@ def _is_result(leaf: object) -> bool:
 
 class Compiled(NamedTuple):
     run: Callable[..., Any]
-    labels: list[str]  # of the steps that it times, if it does
+    steps: list[tuple[str, str, str]]  # the ops, shapes and line of each step that it times
 
 
 class Trace(Locking):
     """A function as a graph for one kind of arguments, and the program compiled from that."""
+
+    shapes_vary = False  # whether the function has met other shapes too
 
     def __init__(self, f: Callable[..., Any], signature: Signature, created_are_local: bool) -> None:
         def run(*live: Tensor) -> list[Tensor]:
@@ -76,9 +81,12 @@ class Trace(Locking):
 
     def _compile(self, timed: bool) -> Compiled:
         updates, is_single = len(self.written), self.is_direct and self.structure.is_leaf()
-        program = Program(self.graph, self.graph.input_specs, updates=updates, timed=timed)
+        loose = self.shapes_vary and len(self.graph.nodes) >= LOOSE_NODES
+        with compiling(self.name):
+            program = Program(self.graph, self.graph.input_specs, updates=updates, timed=timed, loose=loose)
         returns = updates if is_single else range(updates, len(self.graph.outputs))
-        return Compiled(program.function(returns, updates, Refused), program.labels)
+        steps = [(*summary(step), step.source or "") for step in program.timed_steps]
+        return Compiled(program.function(returns, updates, Refused), steps)
 
     @cached_property
     def run(self) -> Callable[..., Any]:
@@ -108,11 +116,13 @@ class Trace(Locking):
                 outs = run_updating(run, (), (*live, *self.hidden))
         return outs if self.is_direct else self._result(outs)
 
-    def call_timed(self, live: Sequence[Tensor]) -> tuple[object, list[tuple[str, int, float]]]:
-        run, labels = self.timed
-        counters = np.zeros((len(labels), 2), np.int64)
+    def call_timed(self, live: Sequence[Tensor]) -> tuple[object, list[Timing]]:
+        run, steps = self.timed
+        counters = np.zeros((len(steps), 2), np.int64)
         result = self.call(live, lambda *given: run(*given, counters))
-        return result, [(label, calls, ns / 1e9) for label, (calls, ns) in zip(labels, counters.tolist())]
+        return result, [
+            Timing(ops, calls, ns / 1e9, *place) for (ops, *place), (calls, ns) in zip(steps, counters.tolist())
+        ]
 
     def record(self, live: Sequence[Tensor]) -> Any:
         """Run as one op, which tapes and accumulators can differentiate."""
@@ -145,6 +155,7 @@ class Jitted(Wrapper, Locking):
         self._f = f
         self._traces: dict[tuple[object, ...], list[Trace]] = {}
         self._count = 0
+        self._first_shapes: list[Shape] = []
         self._needs_originals = False  # see `stand_ins`
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -202,12 +213,17 @@ class Jitted(Wrapper, Locking):
 
     def _trace(self, signature: Signature) -> Trace | None:
         try:
-            return Trace(self._f, signature, created_are_local=False)
+            with compiling(name_of(self._f)):
+                trace = Trace(self._f, signature, created_are_local=False)
         except NeedsOriginal:
             if self._needs_originals:
                 raise TracingError("a pandas argument of a jit function was used after its trace ended") from None
             self._needs_originals = True
             return None
+        shapes = [spec.shape for spec in signature.specs]
+        self._first_shapes = self._first_shapes or shapes
+        trace.shapes_vary = shapes != self._first_shapes
+        return trace
 
     def _first_call(self, trace: Trace, signature: Signature) -> Any:
         """Run a trace that made Variables. Tracing again shows which of them every call makes anew."""
