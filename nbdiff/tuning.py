@@ -39,8 +39,8 @@ GIL_WORK = 20_000  # a shorter program is over before another thread could use t
 SHALLOW_PRODUCT = 4  # with so few terms per element, a matrix product is a plain loop, which fuses with its neighbours
 MAX_INLINED_COST, MAX_INLINED_DEPTH, MAX_INLINED_INPUTS = 120, 40, 12  # beyond any of these, a value is stored
 REUSE = 8  # an operand whose elements are each read so often counts as small
-# A value with several uses is computed at each if it is within either pair: its cost, and elements read per result.
-RECOMPUTED = (CHEAP, 1.5), (8, 1 / REUSE)
+# A value with several uses is computed at each if it is within any pair: its cost, and elements read per result.
+RECOMPUTED = (CHEAP, 1.5), (4, 1.125), (8, 1 / REUSE)
 SMALL_PART = 0.5  # a window up to this share of its array is handled apart, and a larger one in a pass over the whole
 TINY_AXIS = 4  # a vector along an axis this short would be mostly empty, so it is unrolled or moved outwards
 LONG_AXIS = 16  # the least extent of the axis that takes its place
@@ -56,6 +56,7 @@ REGISTER_BYTES = 128  # in a program with loops, a buffer this small is a local,
 STACK_BYTES = 64 << 10  # a workspace up to this size is on the stack
 RECYCLED_BYTES = 32 << 10  # from here on, the system would hand out fresh pages, so we keep freed buffers
 MAX_FREE_BUFFERS, MAX_FREE_BYTES = 256, 256 << 20  # how much of them
+MAX_SPARE_BYTES = 1 << 30  # of the one workspace that is kept besides
 HUGE_PAGE_BYTES = 4 << 20  # from here on, a buffer asks for huge pages
 
 # Transposed operands

@@ -137,6 +137,8 @@ def _ordered(
 
     overwritten = {group: {late[x] for step in group.steps for x in step.writes if x in late} for group in users}
     fallible = {group for group in users if any(step.fallible for step in group.steps)}
+    for group in _before(fallible, users):  # these cannot wait, so their results are copied afterwards
+        overwritten[group] = set()
 
     def priority(group: _Group) -> tuple[int, int]:
         # Tiny steps and checks of indices go early, out of the way of bands and updates.
@@ -192,6 +194,21 @@ def _ordered(
             hasten(() if fallible else users)
         hasten([*users[group], *(other for buffer in group.reads for other in overwriters.get(buffer, ()))])
     return list(order)
+
+
+def _before(targets: set[_Group], users: Mapping[_Group, set[_Group]]) -> set[_Group]:
+    """The groups that some target waits for."""
+    producers: dict[_Group, list[_Group]] = defaultdict(list)
+    for group, some in users.items():
+        for user in some:
+            producers[user].append(group)
+    found: set[_Group] = set()
+    frontier = list(targets)
+    while frontier:
+        new = set(producers[frontier.pop()]) - found
+        found |= new
+        frontier += new
+    return found
 
 
 def _is_slight(step: Step, is_check: bool) -> bool:

@@ -41,6 +41,7 @@ from nbdiff.core.protocols import (
     RegionOp,
     ReshapeOp,
     ViewOp,
+    WindowUpdateOp,
 )
 from nbdiff.core.spec import DType, Shape, dense_strides
 from nbdiff.tuning import (
@@ -208,8 +209,22 @@ class Block:
             elif isinstance(node.op, ViewOp) and (base := node.inputs[0]) in self.demand.updated:
                 source = self.store(source) if is_small_share(var.spec.nbytes, base.spec.nbytes) else source
             self.sources.setdefault(var, source)
+        if isinstance(node.op, WindowUpdateOp):
+            self._read_from_frame(node.op, node)
         for step in self.steps[first:]:
             step.source = node.source
+
+    def _read_from_frame(self, op: WindowUpdateOp, node: Node) -> None:
+        """Once an array has been padded, later loops read it from inside the padding, so it is not kept twice."""
+        (base, values), (out,), demand = node.inputs, node.outputs, self.demand
+        frame, inside = self.sources[out], self.sources.get(values)
+        is_padding = op.overwrites and not self.source(base).inputs and 2 * values.spec.size > out.spec.size
+        if is_padding and isinstance(frame, Strided) and isinstance(inside, Strided) and inside.dtype == frame.dtype:
+            is_whole = inside.shape == op.part_shape(base.spec, values.spec, **node.params)
+            is_private = values.node is not None and values not in demand.stored and values not in self.graph.inputs
+            if is_whole and is_private and out not in demand.updated and out not in self.graph.outputs:
+                positions = list(map(Affine.of, op.positions(frame.shape, **node.params)))
+                self.sources[values] = frame.mapped(inside.shape, positions)
 
     def _deserves_memory(self, node: Node, var: Var, lazy: Lazy) -> bool:
         demand, size = self.demand, var.spec.size

@@ -8,12 +8,13 @@ import mmap
 
 from nbdiff.runtime import abi, native
 from nbdiff.runtime.ir import Function, Unit, Value
-from nbdiff.tuning import HUGE_PAGE_BYTES, MAX_FREE_BUFFERS, MAX_FREE_BYTES
+from nbdiff.tuning import HUGE_PAGE_BYTES, MAX_FREE_BUFFERS, MAX_FREE_BYTES, MAX_SPARE_BYTES
 
 ALIGNMENT = 64
 
 # The free list is a stack of free buffers. Two words before each buffer hold its allocation and its size.
-DRAIN, COUNT, BYTES, BUFFERS = range(4)
+# One large workspace waits apart, for any program that it is large enough for.
+DRAIN, SPARE, COUNT, BYTES, BUFFERS = range(5)
 ALLOCATION, SIZE = -1, -2
 
 
@@ -32,6 +33,30 @@ def _release(f: Function, buffer: Value) -> None:
     f.call("free", "void", f.field(buffer, ALLOCATION, "ptr"))
 
 
+def _release_spare(f: Function) -> None:
+    with f.when((spare := f.field(f.symbol("free_list"), SPARE, "ptr")) != 0):
+        _release(f, spare)
+        f.store(0, f.at(f.symbol("free_list"), SPARE))
+
+
+def _write_workspaces(module: Unit) -> None:
+    f = module.define("take_workspace", "ptr", "ptr", "i64", public=True)
+    spare, size = f.field(f.symbol("free_list"), SPARE, "ptr"), f.arguments[1]
+    with f.when((spare != 0) & (size >= HUGE_PAGE_BYTES)):
+        with f.when(f.field(spare, SIZE) >= size):
+            f.store(0, f.at(f.symbol("free_list"), SPARE))
+            f.ret(spare)
+        _release_spare(f)
+    f.ret(f.call("take", "ptr", *f.arguments))
+
+    f = module.define("give_back_workspace", "void", "ptr", "ptr", "i64", public=True)
+    place, size = f.at(f.symbol("free_list"), SPARE), f.field(f.arguments[1], SIZE)
+    with f.when((f.load(place) == 0) & (size >= HUGE_PAGE_BYTES) & (size <= MAX_SPARE_BYTES)):
+        f.store(f.arguments[1], place)
+        f.ret()
+    f.call("give_back", "void", *f.arguments)
+
+
 def _write_take(module: Unit) -> None:
     f = module.define("take", "ptr", "ptr", "i64", public=True)
     free_list, size = f.symbol("free_list"), f.arguments[1]
@@ -45,8 +70,10 @@ def _write_take(module: Unit) -> None:
         attempt.set(f.call("malloc", "ptr", size + 2 * ALIGNMENT))
         continue_if((attempt.get() == 0) & (f.field(free_list, COUNT) > 0))
         _release(f, f.call("remove", "ptr", 0))
-    with f.when((attempt.get() == 0) & (f.field(free_list, DRAIN) != 0)):
-        f.call(f.field(free_list, DRAIN, "ptr"), "void")
+    with f.when(attempt.get() == 0):
+        _release_spare(f)
+        with f.when(f.field(free_list, DRAIN) != 0):
+            f.call(f.field(free_list, DRAIN, "ptr"), "void")
         attempt.set(f.call("malloc", "ptr", size + 2 * ALIGNMENT))
     allocation = attempt.get()
     with f.when(allocation == 0):
@@ -95,13 +122,15 @@ def _write() -> Unit:
     _write_take(module)
     _write_take_zeroed(module)
     _write_give_back(module)
+    _write_workspaces(module)
     module.define("refuse", "ptr", public=True).ret(0)
     return module
 
 
 @native.once
 def _library() -> native.Library:
-    return native.library("buffers", _write, ["take", "take_zeroed", "give_back", "refuse", "free_list"], {})
+    exports = "take take_zeroed take_workspace give_back give_back_workspace refuse free_list".split()
+    return native.library("buffers", _write, exports, {})
 
 
 def when_memory_is_short(drain: int) -> None:
@@ -110,17 +139,17 @@ def when_memory_is_short(drain: int) -> None:
 
 
 @native.once
-def handler() -> object:
+def handler(of_workspaces: bool) -> object:
     """The capsule that `PyDataMem_SetHandler` takes."""
-    library = _library()
+    library, suffix = _library(), "_workspace" * of_workspaces
     record = abi.MemoryHandler(
         b"nbdiff",
         abi.HANDLER_VERSION,
         None,
-        library["take"],
+        library["take" + suffix],
         library["take_zeroed"],
         library["refuse"],
-        library["give_back"],
+        library["give_back" + suffix],
     )
     native.keep_forever(record)
     new_capsule = abi.python_api("PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)

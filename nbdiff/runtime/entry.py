@@ -38,10 +38,10 @@ def _shared(f: Function, reference: Value) -> Value:
 
 
 def _write_new_array(module: Unit) -> None:
-    f = module.define("new_array", "ptr", "ptr")
+    f = module.define("new_array", "ptr", "ptr", "ptr")
     result, null, previous = f.arguments[0], f.constant(0, "ptr"), f.cell(0, "ptr")
     with f.when(f.field(result, NBYTES) >= RECYCLED_BYTES):
-        previous.set(f.call("set_handler", "ptr", _object(f, "recycler")))
+        previous.set(f.call("set_handler", "ptr", f.arguments[1]))
     dtype, ndim = _shared(f, f.field(result, DTYPE, "ptr")), f.convert("trunc", f.field(result, NDIM), "i32")
     layout = f.field(result, SHAPE, "ptr"), null, null, f.constant(0, "i32"), null
     array = f.call("new_from_descr", "ptr", _object(f, "ndarray"), dtype, ndim, *layout)
@@ -53,7 +53,7 @@ def _write_new_array(module: Unit) -> None:
 
 def _write_new_tensor(module: Unit) -> None:
     f = module.define("new_tensor", "ptr", "ptr")
-    array = f.call("new_array", "ptr", f.arguments[0])
+    array = f.call("new_array", "ptr", f.arguments[0], _object(f, "recycler"))
     with f.when(array == 0, rarely=True):
         f.ret(0)
     tensor = f.call("PyType_GenericAlloc", "ptr", _object(f, "Tensor"), 0)
@@ -123,7 +123,7 @@ def _write_enter(module: Unit) -> None:
     size = f.field(record, WORKSPACE)
     workspace = f.cell(f.allocate("i8", f.select(size > STACK_BYTES, 0, size)))
     with f.when(size > STACK_BYTES):
-        array = f.call("new_array", "ptr", f.at(results, outputs * RESULT_WORDS))
+        array = f.call("new_array", "ptr", f.at(results, outputs * RESULT_WORDS), _object(f, "workspace_recycler"))
         hold(array)
         workspace.set(f.field(array, abi.ARRAY_DATA, "ptr"))
 
@@ -200,7 +200,7 @@ def _runtime() -> _Runtime:
         "none": None,
         "serials": serials,
     }
-    objects |= {"recycler": buffers.handler(), "data_name": "payload"}
+    objects |= {"recycler": buffers.handler(False), "workspace_recycler": buffers.handler(True), "data_name": "payload"}
     native.keep_forever(objects)
     imports = {name: id(thing) for name, thing in objects.items()}
     imports |= {name: abi.numpy_api(name) for name in ("new_from_descr", "set_handler")}

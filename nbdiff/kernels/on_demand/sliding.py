@@ -32,7 +32,9 @@ def padded(image: Tensor, slides: Slides, channels: int, fill: float = 0) -> Ten
         return frame
     places = [range(part.start + s.padding, part.stop + s.padding) for part, s in zip(kept, slides)]
     every, own = range(len(image)), range(image.shape[3])
-    return ops.window_set(frame, ops.window(image, index=(every, *kept, own)), index=(every, *places, own))
+    if list(map(len, kept)) != [s.extent for s in slides]:
+        image = ops.window(image, index=(every, *kept, own))
+    return ops.window_set(frame, image, index=(every, *places, own))
 
 
 def taps(slides: Slides) -> Iterator[tuple[range, ...]]:
@@ -42,14 +44,14 @@ def taps(slides: Slides) -> Iterator[tuple[range, ...]]:
     return itertools.product(*visits)
 
 
-def _tapped(x: Tensor, slides: Slides, fill: float) -> list[Tensor]:
-    x = padded(x, slides, x.shape[3], fill)
-    return [ops.window(x, index=(range(len(x)), *tap, range(x.shape[3]))) for tap in taps(slides)]
+def _tapped(frame: Tensor, slides: Slides) -> list[Tensor]:
+    return [ops.window(frame, index=(range(len(frame)), *tap, range(frame.shape[3]))) for tap in taps(slides)]
 
 
 def _shares(x: Tensor, out: Tensor, slides: Slides) -> tuple[list[Tensor], Tensor]:
     """For each tap, 1 where it holds the maximum. And how many do."""
-    hits = [cast(tap == out, x.dtype) for tap in _tapped(x, slides, -math.inf)]
+    frame = ops.barrier(padded(x, slides, x.shape[3], -math.inf), token=None)  # or the forward pass would save its taps
+    hits = [cast(tap == out, x.dtype) for tap in _tapped(frame, slides)]
     return hits, functools.reduce(ops.add, hits)
 
 
@@ -84,14 +86,14 @@ class SlidingMax(Op):
     def jvp(self, tangents: Gradients, out: Tensor, x: Tensor, *, slides: Slides) -> Tensor | None:
         (tangent,), (hits, count) = tangents, _shares(x, out, slides)
         assert tangent is not None
-        return total(chain(part / count, hit) for part, hit in zip(_tapped(tangent, slides, 0), hits))
+        return total(chain(part / count, hit) for part, hit in zip(_tapped(padded(tangent, slides, x.shape[3]), slides), hits))
 
     def batch(self, size: int, batched: Mask, x: Tensor, *, slides: Slides) -> Tensor:
         out = self(reshape(x, (size * x.shape[1], *x.shape[2:])), slides=slides)
         return reshape(out, (*x.shape[:2], *out.shape[1:]))
 
     def simplify(self, specialised: bool, x: Tensor, *, slides: Slides) -> Tensor:
-        return functools.reduce(ops.maximum, _tapped(x, slides, -math.inf))
+        return functools.reduce(ops.maximum, _tapped(padded(x, slides, x.shape[3], -math.inf), slides))
 
 
 sliding_max = SlidingMax("sliding_max", register=False)
