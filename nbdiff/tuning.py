@@ -30,6 +30,7 @@ IN_PLACE_BYTES = 128 << 10  # from here on, adding to a cotangent in place saves
 SHARED_COPY_BYTES = 64 << 10  # from here on, looking for an earlier copy of an operand costs little beside making one
 LARGE_WINDOW = 1 << 16  # elements; from here on, a threaded copy of a slice repays the time that its plan takes
 LARGE_MATRIX = 1 << 16  # elements; from here on, a matrix times a vector gets a plain loop of its own
+FUSED_SIZE = 1 << 15  # elements; from here on, a function of many ops repays a program of its own
 GENERIC_RANK = 3  # generic loops are padded to this, so that most ranks share their code
 SHORT_ROW, MANY_ROWS = 16, 1024  # so many rows this short get generic code for their length, which needs no masks
 GIL_WORK = 20_000  # a shorter program is over before another thread could use the interpreter
@@ -109,11 +110,17 @@ PACKED_BYTES, PACKED_SHARE = 16 << 20, 4
 DEFERRED_PRODUCT = 1024  # elements; a scan that sums products this large leaves them to one product afterwards
 FAR_STRIDE_BYTES = 256  # from here on, an unpacked panel would crowd a few sets of the cache
 
+# Sorting and searching
+
+SELECTED_LENGTH, SELECTED_RANKS = 256, 8  # from so many elements, up to so many ranks are found without a whole sort
+SEARCHED_LENGTH = 256  # from here on, NumPy's routine finds the position of a row's extreme
+
 # Convolution
 
 FEW_FILTERS = 4  # up to so many, channels are mixed before the window slides, as a vector of filters would be empty
 MAX_UNROLLED_TAPS, MAX_POOLED_TAPS = 49, 16  # such a window, or one that pools, is written out as a slice for each tap
 KERNEL_PARTS = 16  # at most, of the positions over which a small kernel's gradient is summed
+CORRELATED_BLOCK = 1024  # sliding dot products that stay in the first cache while all taps pass
 DIRECT_TAPS, DIRECT_ROWS = 128, 16  # with more elements or rows than these in the smaller array, the FFT is quicker
 
 # Layers

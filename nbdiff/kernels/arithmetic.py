@@ -185,6 +185,21 @@ def sqrt(x: float) -> float:
 
 
 @kernel
+def _wide_divmod(x: int, y: int) -> tuple[int, int]:
+    """No processor divides vectors of integers. Two estimates in floats, each a little low, leave at most 1 to add."""
+    one, differ = np.uint64(1), (x < 0) != (y < 0)
+    rest, size = np.uint64(select(x < 0, like(x, -x), x)), np.uint64(select(y < 0, like(y, -y), y))
+    inverse = (1 - 2.0**-50) / np.float64(select(size == 0, one, size))
+    quotient = np.uint64(np.float64(rest) * inverse)
+    rest -= quotient * size
+    part = np.uint64(np.float64(rest) * inverse)
+    quotient, rest = quotient + part, rest - part * size
+    quotient += np.uint64(rest >= size)
+    floor = like(x, select(differ, ~quotient + np.uint64((rest == 0) | (rest == size)), quotient))
+    return floor, like(x, x - floor * y)
+
+
+@kernel
 def _divmod(x: Number, y: Number) -> tuple[Number, Number]:
     if isinstance(x, (np.float32, float)):
         rest = np.fmod(x, y)
@@ -193,9 +208,10 @@ def _divmod(x: Number, y: Number) -> tuple[Number, Number]:
         exact = (y != 0) & (quotient != 0)
         rest = select(wraps, rest + y, np.copysign(rest, y))
         return select(exact, quotient, select(y == 0, x / y, np.copysign(quotient, x / y))), rest
-    negates = (y < 0) & (y == like(y, -1))  # the processor would trap on the least integer
-    quotient, rest = divmod(x, select(negates | (y == 0), like(y, 1), y))
-    return like(x, select(negates, like(x, -x), like(x, quotient))), like(x, rest)
+    if isinstance(x, (np.int64, np.uint64)):
+        return _wide_divmod(x, y)
+    quotient = np.int64(np.floor(np.float64(x) / np.float64(select(y == 0, like(y, 1), y))))  # exact for 32 bits
+    return like(x, quotient), like(x, x - quotient * y)
 
 
 @elementwise(np.floor_divide, flat, flat, cost=LIBM, check=NONZERO_DIVISOR)

@@ -1,5 +1,6 @@
 """Running sums and products, and sliding dot products, along the last axis."""
 
+import numba
 import numpy as np
 
 from nbdiff.core.op import Gradients, ops
@@ -9,6 +10,7 @@ from nbdiff.kernels.arithmetic import chain
 from nbdiff.kernels.toolkit.opaque import opaque
 from nbdiff.kernels.toolkit.rule_helpers import filled, total
 from nbdiff.kernels.toolkit.scalar import widened
+from nbdiff.tuning import CORRELATED_BLOCK
 
 
 def _padded(x: Tensor, before: int, after: int, value: float = 0) -> Tensor:
@@ -93,6 +95,17 @@ def cumprod(x: np.ndarray, out: np.ndarray) -> None:
         out[i] = out[i - 1] * x[i] if i else x[i]
 
 
+_FEW_OVERLAPS = 32  # with fewer, vectors run along the taps
+
+
+@numba.njit(error_model="numpy", fastmath={"reassoc"})
+def _dot(signal: np.ndarray, taps: np.ndarray) -> complex:
+    summed = widened(taps[0] * signal[0])
+    for j in range(1, len(taps)):
+        summed += taps[np.uint64(j)] * signal[np.uint64(j)]
+    return summed
+
+
 def _overlaps(signal: Spec, taps: Spec) -> Spec:
     if not 0 < taps.size <= signal.size:
         raise ValueError(f"cannot slide {taps.size} elements along {signal.size}")
@@ -111,9 +124,19 @@ def _overlaps(signal: Spec, taps: Spec) -> Spec:
 )
 def correlate(signal: np.ndarray, taps: np.ndarray, out: np.ndarray) -> None:
     """The dot product of `taps` with each stretch of `signal` that is as long."""
-    for i in range(len(out)):
-        out[i] = 0
-    for j in range(len(taps)):
-        tap, shifted = taps[j], signal[j:]
+    if len(out) < _FEW_OVERLAPS:
         for i in range(len(out)):
-            out[i] += tap * shifted[i]
+            out[i] = _dot(signal[i:], taps)
+        return
+    for start in range(0, len(out), CORRELATED_BLOCK):
+        block, whole = out[start : start + CORRELATED_BLOCK], len(taps) - len(taps) % 4
+        for i in range(len(block)):
+            block[i] = 0
+        for j in range(0, whole, 4):
+            a, b, c, d, x = taps[j], taps[j + 1], taps[j + 2], taps[j + 3], signal[start + j :]
+            for i in range(len(block)):
+                block[i] += (a * x[i] + b * x[i + 1]) + (c * x[i + 2] + d * x[i + 3])
+        for j in range(whole, len(taps)):
+            a, x = taps[j], signal[start + j :]
+            for i in range(len(block)):
+                block[i] += a * x[i]

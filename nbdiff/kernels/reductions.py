@@ -1,6 +1,7 @@
 """Sums, products and extremes."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from nbdiff.kernels.arithmetic import add, chain, multiply
 from nbdiff.kernels.logic import maximum, minimum
 from nbdiff.kernels.toolkit.families import Elementwise, Reduction, in_parts
 from nbdiff.kernels.toolkit.rule_helpers import cast, filled, reshape
+from nbdiff.kernels.toolkit.scalar import kernel, select
 
 
 def _limit(dtype: DType, highest: bool) -> float:
@@ -78,3 +80,14 @@ sum = Reduction(
 )
 prod = Reduction("prod", multiply.kernel, lambda dtype: dtype.type(1).item(), _product_rule, _complex_product)
 max, min = _extreme("max", maximum, False), _extreme("min", minimum, True)
+
+
+def _skipping_nan(name: str, combine: Callable[[float, float], float]) -> Reduction:
+    """An extreme of real floats, which is NaN only if all are."""
+    op = Reduction(name, kernel(combine), lambda dtype: math.nan, _extreme_rule, _complex_sum, register=False)
+    op.is_unique = True
+    return op
+
+
+nan_max = _skipping_nan("nanmax", lambda x, y: select((x != x) | (y > x), y, x))
+nan_min = _skipping_nan("nanmin", lambda x, y: select((x != x) | (y < x), y, x))

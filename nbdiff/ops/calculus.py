@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from nbdiff.core.op import ops
 from nbdiff.core.spec import FLOAT64, INT64
 from nbdiff.core.tensor import Tensor, TensorLike, operand
+from nbdiff.kernels.toolkit.composites import in_one_pass
 from nbdiff.kernels.toolkit.rule_helpers import broadcast, cast, conj, move_axis
 from nbdiff.ops.arguments import Axes, doubled, inexact, numpy_function, one_axis, tensor
 from nbdiff.ops.assembly import atleast_1d, pad, part, with_extent
@@ -158,12 +159,18 @@ def interp(
         order = argsort(xp % period)
         x, xp, fp = x % period, xp[order] % period, pad(fp[order], 1, "wrap")
         xp = concatenate([xp[-1:] - period, xp, xp[:1] + period])
-    after = ops.minimum(ops.maximum(searchsorted(xp, x, "right"), 1), len(xp) - 1)
+    ends = fp[0] if left is None else operand(left), fp[-1] if right is None else operand(right)
+    return _on_segments(x, searchsorted(xp, x, "right"), xp, fp, *ends)
+
+
+@in_one_pass
+def _on_segments(x: Tensor, found: Tensor, xp: Tensor, fp: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    after = ops.minimum(ops.maximum(found, 1), len(xp) - 1)
     x0, x1, f0, f1 = xp[after - 1], xp[after], fp[after - 1], fp[after]
     line = ops.where(x0 == x1, f1, f0 + ops.chain(f1 - f0, (x - x0) / (x1 - x0)))
     line = ops.where(ops.isinf(f0) | ops.isinf(f1), ops.where(x == x0, f0, ops.where(x == x1, f1, f0 + f1)), line)
-    line = ops.where(x > xp[-1], fp[-1] if right is None else right, ops.where(x != x, x, line))
-    return ops.where(x < xp[0], fp[0] if left is None else left, line)
+    line = ops.where(x > xp[-1], right, ops.where(x != x, x, line))
+    return ops.where(x < xp[0], left, line)
 
 
 @numpy_function()
@@ -197,7 +204,8 @@ def correlate(a: TensorLike, v: TensorLike, mode: str = "valid") -> Tensor:
         raise ValueError(f'`mode` must be "valid", "same" or "full", not {mode!r}')
     dtype = np.promote_types(a.dtype, v.dtype)
     wide = doubled(a, v) if dtype.kind in "fc" else INT64
-    return cast(ops.correlate(pad(cast(a, wide), margins[mode]), conj(cast(v, wide))), dtype)
+    signal, taps = pad(cast(a, wide), margins[mode]), conj(cast(v, wide))
+    return cast((signal @ taps)[None] if len(signal) == len(taps) else ops.correlate(signal, taps), dtype)
 
 
 @numpy_function()

@@ -11,9 +11,11 @@ from numpy.typing import DTypeLike
 from nbdiff.core.op import Op, ops
 from nbdiff.core.spec import BOOL, FLOAT64, INT64, Shape, supported
 from nbdiff.core.tensor import Tensor, TensorLike, operand
+from nbdiff.kernels.sorting import position_of_extreme
 from nbdiff.kernels.toolkit.rule_helpers import broadcast, cast, reshape, squared_size
 from nbdiff.ops.arguments import Axes, all_axes, inexact, numpy_function, one_axis, tensor
 from nbdiff.ops.scaling import sum_of_squares
+from nbdiff.tuning import SEARCHED_LENGTH
 
 
 def widened(a: Tensor, dtype: DTypeLike | None) -> Tensor:
@@ -195,6 +197,8 @@ def _position_of(extreme: Op, a: TensorLike, axis: int | None, keepdims: bool) -
     if axis is None or not all_axes(axis, a.ndim):
         return reshape(_position_of(extreme, reshape(a, (a.size,)), 0, False), (1,) * a.ndim * keepdims)
     axis = one_axis(axis, a.ndim)
+    if axis == a.ndim - 1 and a.shape[axis] >= SEARCHED_LENGTH and not a.spec.is_complex:
+        return reshape(position_of_extreme(a, largest=extreme is ops.max), (*a.shape[:-1], *[1] * keepdims))
     hits = (a == _extreme(extreme, a, axis, True)) | (a != a)
     positions = reshape(ops.iota(size=a.shape[axis]), (a.shape[axis], *(1,) * (a.ndim - 1 - axis)))
     return min(ops.where(hits, positions, a.shape[axis]), axis, keepdims=keepdims)

@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbdiff.core.op import ops
+from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.tensor import Tensor, TensorLike, from_array, operand
-from nbdiff.kernels.toolkit.rule_helpers import cast, common_dtype, move_axis
+from nbdiff.kernels import sorting
+from nbdiff.kernels.toolkit.rule_helpers import cast, common_dtype, dense, move_axis
 from nbdiff.ops.arguments import numpy_function, one_axis, shaping, tensor
 from nbdiff.ops.creation import full_like
 from nbdiff.ops.indexing import take_along_axis, true_positions
 from nbdiff.ops.shapes import ravel
+from nbdiff.tuning import SELECTED_LENGTH, SELECTED_RANKS
 
 
 def along(a: TensorLike, axis: int | None) -> tuple[Tensor, int]:
@@ -54,7 +57,18 @@ def sort(
 ) -> Tensor:
     """A sorted copy. Equal elements keep their order, and each gets the gradient of the place where it lands."""
     a, axis = along(a, axis)
-    return take_along_axis(a, argsort(a, axis, descending=descending), axis)
+    rows = move_axis(a, axis, -1)
+    rows = rows[..., ::-1] if descending else rows
+    needs_order = rows.spec.is_complex or (rows.spec.has_derivative and current() is not EAGER)
+    ordered = sorting.sort_with_order(rows)[0] if needs_order else sorting.sort(rows)
+    return dense(move_axis(ordered[..., ::-1] if descending else ordered, -1, axis))
+
+
+def positions_of_ranks(rows: Tensor, ranks: Tensor) -> Tensor:
+    """`argsort(rows)[..., ranks]`, for a vector of ranks."""
+    if rows.shape[-1] < SELECTED_LENGTH or len(ranks) > SELECTED_RANKS or rows.spec.is_complex:
+        return ops.argsort(rows).take(ranks, -1)
+    return sorting.positions_of_ranks(rows, ranks)
 
 
 @numpy_function()
@@ -63,12 +77,16 @@ def argpartition(a: TensorLike, kth: int | Sequence[int], axis: int | None = -1,
     a, axis = along(a, axis)
     if not all(-a.shape[axis] <= operator.index(k) < a.shape[axis] for k in np.ravel(kth)) and a.size:
         raise ValueError(f"kth={kth} is out of bounds for an axis of size {a.shape[axis]}")
-    return argsort(a, axis)
+    if np.size(kth) != 1 or not a.size or a.spec.is_complex:
+        return argsort(a, axis)
+    rows = move_axis(a, axis, -1)
+    pivot = positions_of_ranks(rows, ops.iota(size=1) + int(np.ravel(kth)[0]) % rows.shape[-1])[..., 0]
+    return move_axis(sorting.order_around(rows, pivot), -1, axis)
 
 
 @numpy_function()
 def partition(a: TensorLike, kth: int | Sequence[int], axis: int | None = -1, kind: str = "introselect") -> Tensor:
-    """A copy with element `kth` where sorting would put it, and none larger before it. In fact, all are sorted."""
+    """A copy with element `kth` where sorting would put it, none larger before it, and none smaller after it."""
     a, axis = along(a, axis)
     return take_along_axis(a, argpartition(a, kth, axis), axis)
 

@@ -13,15 +13,17 @@ from numpy.typing import DTypeLike
 from nbdiff.core.op import ops
 from nbdiff.core.spec import FLOAT64, INT64, real_dtype
 from nbdiff.core.tensor import Tensor, TensorLike, is_concrete, operand
+from nbdiff.kernels.reductions import nan_max, nan_min
 from nbdiff.kernels.toolkit.rule_helpers import broadcast, by_parts, cast, conj, move_axis, squared_size
 from nbdiff.ops import reductions
 from nbdiff.ops.arguments import Axes, all_axes, doubled, inexact, numpy_function, shaping, tensor
 from nbdiff.ops.assembly import atleast_2d
 from nbdiff.ops.creation import asarray, full, zeros
-from nbdiff.ops.indexing import index_array
+from nbdiff.ops.indexing import index_array, take_along_axis
 from nbdiff.ops.scaling import sum_of_squares
-from nbdiff.ops.searching import sort
+from nbdiff.ops.searching import positions_of_ranks, sort
 from nbdiff.ops.shapes import concatenate, expand_dims, moveaxis
+from nbdiff.tuning import SELECTED_LENGTH, SELECTED_RANKS
 
 
 @numpy_function()
@@ -59,37 +61,53 @@ def average(
     return (result, broadcast(scale, result.shape)) if returned else result
 
 
-def _ordered(a: TensorLike, axis: Axes, keepdims: bool) -> Tensor:
-    """The samples of each result, sorted along a new first axis. One NaN makes all of them NaN."""
-    a = inexact(a)
-    axes = all_axes(axis, a.ndim)
-    moved, kept = moveaxis(a, axes, range(-len(axes), 0)), a.ndim - len(axes)
-    rows = moved.reshape((*moved.shape[:kept], math.prod(moved.shape[kept:])))
-    rows = sort(rows) if rows.shape[-1] else full(rows.shape[:-1] + (1,), math.nan, a.dtype)
-    samples = move_axis(ops.where(ops.isnan(rows[..., -1:]), rows[..., -1:], rows), -1, 0)
-    return expand_dims(samples, tuple(i + 1 for i in axes)) if keepdims else samples
+class _Samples:
+    """The samples of each result of a median or quantile."""
+
+    def __init__(self, a: TensorLike, axis: Axes, keepdims: bool) -> None:
+        a = inexact(a)
+        axes = all_axes(axis, a.ndim)
+        moved, kept = moveaxis(a, axes, range(-len(axes), 0)), a.ndim - len(axes)
+        rows = moved.reshape((*moved.shape[:kept], math.prod(moved.shape[kept:])))
+        self.rows = rows if rows.shape[-1] else full(rows.shape[:-1] + (1,), math.nan, a.dtype)
+        self.count, self.new_axes = self.rows.shape[-1], axes if keepdims else ()
+
+    def ranked(self, ranks: Tensor) -> Tensor:
+        """Those with a vector of ranks, along a new first axis. One NaN makes all of them NaN."""
+        rows = self.rows
+        if self.count < SELECTED_LENGTH or len(ranks) > SELECTED_RANKS or rows.spec.is_complex:
+            ordered = sort(rows)
+            found, last = ordered.take(ranks, -1), ordered[..., -1:]
+        else:
+            found = take_along_axis(rows, positions_of_ranks(rows, ranks))
+            last = take_along_axis(rows, reductions.argmax(rows, -1, keepdims=True))
+        return expand_dims(
+            move_axis(ops.where(ops.isnan(last), last, found), -1, 0), tuple(i + 1 for i in self.new_axes)
+        )
 
 
 @numpy_function()
 def median(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The middle value, or the mean of the two middle ones. Among equal elements, `sort` decides which that is."""
-    samples = _ordered(a, axis, keepdims)
-    return samples[(len(samples) - 1) // 2 : len(samples) // 2 + 1].mean(0)
+    samples = _Samples(a, axis, keepdims)
+    return samples.ranked(ops.iota(size=2 - samples.count % 2) + (samples.count - 1) // 2).mean(0)
 
 
 @numpy_function()
 def quantile(a: TensorLike, q: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Quantiles by NumPy's default method, "linear". A traced `q` outside [0, 1] gives NaN."""
-    samples, q = _ordered(a, axis, keepdims), operand(q)
-    if samples.spec.is_complex:
+    samples, q = _Samples(a, axis, keepdims), operand(q)
+    rows, last = samples.rows, samples.count - 1
+    if rows.spec.is_complex:
         raise TypeError("quantiles need real numbers, not complex ones")
     if is_concrete(q) and not ((q.payload >= 0) & (q.payload <= 1)).all():
         raise ValueError("Quantiles must be in the range [0, 1]")
-    dtype = samples.dtype if q.spec.weak else np.promote_types(samples.dtype, q.dtype)
-    position = ops.where((q >= 0) & (q <= 1), cast(q, FLOAT64) * (len(samples) - 1), math.nan)
-    below = cast(ops.where(position > 0, ops.minimum(position, max(len(samples) - 2, 0)), 0), INT64)
-    fraction = cast(position - below, dtype)[(..., *[None] * (samples.ndim - 1))]
-    low, high = samples[below], samples.take(below + 1, 0, mode="clip")
+    dtype = rows.dtype if q.spec.weak else np.promote_types(rows.dtype, q.dtype)
+    position = ops.where((q >= 0) & (q <= 1), cast(q, FLOAT64) * last, math.nan)
+    below = cast(ops.where(position > 0, ops.minimum(position, max(last - 1, 0)), 0), INT64)
+    found = samples.ranked(ops.minimum(below.reshape(q.size, 1) + ops.iota(size=2), last).reshape(2 * q.size))
+    low, high = (found[i::2].reshape((*q.shape, *found.shape[1:])) for i in range(2))
+    fraction = cast(position - below, dtype)[(..., *[None] * (found.ndim - 1))]
     return ops.where(fraction < 0.5, low + (high - low) * fraction, high - (high - low) * (1 - fraction))
 
 
@@ -212,6 +230,8 @@ def _nan_extreme(extreme: Callable[..., Tensor], worst: float, a: TensorLike, ax
     a = tensor(a)
     if not a.spec.has_derivative:
         return extreme(a, axis, keepdims=keepdims)
+    if a.spec.real_floating and a.size:
+        return (nan_max if worst < 0 else nan_min)(a, axes=all_axes(axis, a.ndim), keepdims=bool(keepdims))
     found = extreme(ops.where(a == a, a, worst), axis, keepdims=keepdims)
     return ops.where((a == a).any(axis, keepdims=keepdims), found, math.nan)
 

@@ -110,6 +110,8 @@ FAST_CALL = 0x80  # METH_FASTCALL
 HANDLER_NAME, HANDLER_VERSION = b"mem_handler", 1
 _NUMPY_ABI = 0x02000000  # NumPy keeps its slots in place for as long as this stays the same
 _NUMPY_SLOTS = {"abi_version": 0, "ndarray": 2, "new_from_descr": 94, "set_handler": 304, "get_handler": 305}
+_NUMPY_SLOTS["functions_of_dtype"] = 365
+_ARRAY_FUNCTIONS = {"argmax": 26, "sort": 33, "argsort": 36, "argmin": 46}  # words of `PyArray_ArrFuncs`
 
 
 class MethodDefinition(ctypes.Structure):
@@ -138,6 +140,15 @@ _capsule_pointer = python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py
 def numpy_api(name: str) -> int:
     """An address in NumPy's C API table."""
     return _word(_capsule_pointer(_ARRAY_API, None), _NUMPY_SLOTS[name])
+
+
+def array_function(name: str, dtype: np.dtype) -> int:
+    """The address of one of NumPy's routines for a dtype."""
+    verify()
+    table = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object)(numpy_api("functions_of_dtype"))(dtype)
+    if not (address := _word(table, _ARRAY_FUNCTIONS[name])):
+        raise incompatible(f"NumPy has no {name} for {dtype} in its C API")
+    return address
 
 
 def is_shared(f: Function, array: Value) -> Value:
@@ -203,7 +214,7 @@ def reraise(context: BaseContext, builder: ir.IRBuilder, address: ir.Value) -> N
 
 
 def object_code(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> bytes:
-    """`machine.emit_object` without llvmlite's lock. LLVM needs none if no other thread has the machine or the context."""
+    """`machine.emit_object` without llvmlite's lock. No other thread may have the machine or the module's context."""
     lib = llvm.ffi.lib
     with llvm.ffi.OutputString() as error:
         if not (buffer := _emit_unlocked(machine, module, 1, error)):

@@ -86,7 +86,9 @@ class SlidingMax(Op):
     def jvp(self, tangents: Gradients, out: Tensor, x: Tensor, *, slides: Slides) -> Tensor | None:
         (tangent,), (hits, count) = tangents, _shares(x, out, slides)
         assert tangent is not None
-        return total(chain(part / count, hit) for part, hit in zip(_tapped(padded(tangent, slides, x.shape[3]), slides), hits))
+        return total(
+            chain(part / count, hit) for part, hit in zip(_tapped(padded(tangent, slides, x.shape[3]), slides), hits)
+        )
 
     def batch(self, size: int, batched: Mask, x: Tensor, *, slides: Slides) -> Tensor:
         out = self(reshape(x, (size * x.shape[1], *x.shape[2:])), slides=slides)

@@ -238,8 +238,9 @@ class Reduction(ReductionOp):
         rule: Callable[..., Tensor],
         of_complex: Callable[[Tensor, Shape], Tensor],
         wide: bool = False,
+        register: bool = True,
     ) -> None:
-        super().__init__(name)
+        super().__init__(name, register)
         self.kernel, self._identity, self.rule, self.wide, self.cost = kernel, identity, rule, wide, 1
         self.of_complex = of_complex
 
