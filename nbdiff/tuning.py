@@ -110,6 +110,12 @@ PACKED_BYTES, PACKED_SHARE = 16 << 20, 4
 DEFERRED_PRODUCT = 1024  # elements; a scan that sums products this large leaves them to one product afterwards
 FAR_STRIDE_BYTES = 256  # from here on, an unpacked panel would crowd a few sets of the cache
 
+# Factorisations
+
+UNROLLED_FACTOR, SMALL_FACTOR = 4, 12  # rows, up to which one is written out by entries, or takes plain loops
+FACTOR_BLOCK = 96  # rows or columns that a thread hands to LAPACK at once
+SHARED_SOLVE = 1 << 21  # multiplications, at least, in a thread's part of a triangular system
+
 # Sorting and searching
 
 SELECTED_LENGTH, SELECTED_RANKS = 256, 8  # from so many elements, up to so many ranks are found without a whole sort
@@ -154,7 +160,6 @@ RECURSION_BYTES = 7 << 20 if sys.platform == "linux" else 400 << 10  # a little 
 
 INTERNED_GRAPHS = 64  # of functions given to solvers, so that an eager call finds the code of an earlier one
 DENSE_UNKNOWNS = 2048  # up to this, a linear system of unknown pattern is factorised, and beyond it GMRES iterates
-UNROLLED_UNKNOWNS = 4  # a stiff ODE this small has its linear systems written out
 SPARSE_UNKNOWNS, SPARSE_DENSITY = 100, 0.1  # with more unknowns, a Jacobian this empty is factorised as a sparse one
 KEPT_FACTORISATIONS, KEPT_FACTOR_BYTES = 64, 256 << 20  # sparse ones, which wait for their adjoint solves
 MAX_PATTERN = 1 << 27  # entries, beyond which the search for a Jacobian's pattern gives up

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from itertools import compress
 from typing import NamedTuple
 
@@ -19,9 +17,7 @@ from nbdiff.core.tracer import trace
 from nbdiff.implicit.krylov import linearised, matrix_of
 from nbdiff.integrate.method import Field, Method, ShiftedSolver
 from nbdiff.kernels.solvers import identity_for
-from nbdiff.ops.shapes import stack
 from nbdiff.sparse.linearised import SparseJacobian
-from nbdiff.tuning import UNROLLED_UNKNOWNS
 
 
 class Operands(NamedTuple):
@@ -45,37 +41,7 @@ class Operands(NamedTuple):
 FIRST_PARAMETER = Operands._fields.index("parameters")
 
 
-def _small_solver(matrix: Tensor) -> Callable[[Tensor], Tensor]:
-    """Gaussian elimination with partial pivoting, written out, as a call to LAPACK would cost ten times as much."""
-    n, swaps = len(matrix), {}
-    rows = [[matrix[i, j] for j in range(n)] for i in range(n)]
-    size = lambda x: abs(x.real) + abs(x.imag)
-    swapped = lambda flag, a, b: (ops.where(flag, b, a), ops.where(flag, a, b))
-    for k in range(n):
-        for i in range(k + 1, n):
-            swaps[k, i] = size(rows[i][k]) > size(rows[k][k])
-            rows[k][k:], rows[i][k:] = zip(*(swapped(swaps[k, i], a, b) for a, b in zip(rows[k][k:], rows[i][k:])))
-        rows[k][k] = 1 / rows[k][k]
-        for i in range(k + 1, n):
-            rows[i][k] *= rows[k][k]
-            rows[i][k + 1 :] = [a - rows[i][k] * b for a, b in zip(rows[i][k + 1 :], rows[k][k + 1 :])]
-
-    def solve(right: Tensor) -> Tensor:
-        x = [right[:, i] for i in range(n)]
-        for k in range(n):
-            for i in range(k + 1, n):
-                x[k], x[i] = swapped(swaps[k, i], x[k], x[i])
-            x[k + 1 :] = [x[i] - rows[i][k] * x[k] for i in range(k + 1, n)]
-        for k in reversed(range(n)):
-            x[k] = reduce(operator.sub, (rows[k][j] * x[j] for j in range(k + 1, n)), x[k]) * rows[k][k]
-        return stack(x, 1)
-
-    return solve
-
-
 def _dense_solver(matrix: Tensor) -> Callable[[Tensor], Tensor]:
-    if len(matrix) <= UNROLLED_UNKNOWNS:
-        return _small_solver(matrix)
     factors = ops.lu_factor(matrix)
     return lambda right: ops.lu_solve(matrix, *factors, right.T, transposed=False).T
 

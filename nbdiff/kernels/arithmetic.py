@@ -81,7 +81,7 @@ def _rewrite_add(x: Tensor, y: Tensor) -> Tensor | None:
             return sparse
         if source := producer(b, negative):
             return subtract(a, source.operands[0]) if b.spec.real_floating and not a.spec.is_complex else None
-    return matmul.symmetric_sum(x, y)
+    return matmul.gram_sum(x, y)
 
 
 @elementwise(np.add, _same, _same, commutes=True, rewrite=_rewrite_add, on_pairs=complex_math.add)

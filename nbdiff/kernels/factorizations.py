@@ -13,6 +13,7 @@ from numpy.linalg import LinAlgError
 from nbdiff.core.op import Gradients, ops
 from nbdiff.core.spec import Spec, make_spec, real_dtype
 from nbdiff.core.tensor import Tensor
+from nbdiff.kernels import unrolled
 from nbdiff.kernels.arithmetic import chain, chain_divide
 from nbdiff.kernels.degeneracy import is_negligible, unless_undefined
 from nbdiff.kernels.solvers import MATRIX, SQUARE, height, triangular_solve
@@ -28,10 +29,11 @@ from nbdiff.kernels.spectra import (
     ties,
     unless_it_matters,
 )
-from nbdiff.kernels.toolkit import lapack
+from nbdiff.kernels.toolkit import elimination, lapack
 from nbdiff.kernels.toolkit.lapack import ASK, helper
 from nbdiff.kernels.toolkit.opaque import Opaque, opaque
 from nbdiff.kernels.toolkit.rule_helpers import adjoint, conj, swapped, total, zeros
+from nbdiff.kernels.unrolled import INDEFINITE
 
 _TOO_LARGE = "the matrix is too large for LAPACK, which counts its workspace in 32 bits"
 
@@ -53,15 +55,15 @@ def _cholesky_rule(g: Tensor, factor: Tensor, a: Tensor) -> Tensor:
     return _onto_lower(x)
 
 
-@opaque(lambda a: a, _cholesky_rule, cores=SQUARE, takes_complex=True)
+@opaque(lambda a: a, _cholesky_rule, cores=SQUARE, unrolled=unrolled.cholesky, takes_complex=True)
 def cholesky(a: np.ndarray, factor: np.ndarray) -> None:
     n = len(a)
     finite = lapack.is_finite(a, True)
     for i in range(n):
         for j in range(n):
             factor[i, j] = 0 if j > i else a[i, j] if finite else math.nan
-    if n and finite and lapack.potrf(lapack.UPPER, n, factor, n):
-        raise LinAlgError("Matrix is not positive definite")
+    if finite and not elimination.cholesky(factor):
+        raise LinAlgError(INDEFINITE)
 
 
 def _eigh_rule(anchor: int, g: Gradients, out: Sequence[Tensor], a: Tensor) -> Tensor:

@@ -97,16 +97,33 @@ class Matmul(MatmulOp):
         (p, q), (r, s) = in_parts(a), in_parts(b)
         return ops.pair(self(p, r) - self(q, s), self(p, s) + self(q, r))
 
-    def symmetric_sum(self, x: Tensor, y: Tensor) -> Tensor | None:
-        """`a @ b.T + b @ a.T` as one product plus its transpose, if that is what `x + y` is.
+    def gram_sum(self, x: Tensor, y: Tensor) -> Tensor | None:
+        """`x + y` from one product, if those are the two terms in a derivative of a Gram matrix `m @ m.T` or `m.T @ m`.
 
-        The tangent of any Gram matrix `m @ m.T` has this form, and so takes one product and not two.
+        The tangent is `t @ m.T + m @ t.T`, a matrix plus its transpose. The cotangent is `g @ m + g.T @ m`.
         """
-        first, second = producer(x, self), producer(y, self)
-        if not first or not second or any(operand.ndim < 2 for operand in (*first.operands, *second.operands)):
+        first = self._factors(x)
+        if not first or x.spec != y.spec or not (second := self._factors(y)):
             return None
-        mirrored = all(swapped(a).payload is b.payload for a, b in zip(first.operands, reversed(second.operands)))
-        return x + swapped(x) if mirrored else None
+        (a, b), (c, d) = first, second
+        if _is_transpose(a, d) and _is_transpose(b, c):
+            return None if _is_transpose(x, y) else x + swapped(x)
+        if a.dtype == b.dtype and b.payload is d.payload and _is_transpose(a, c):
+            return self(a + c, b)
+        return self(a, b + d) if a.dtype == b.dtype and a.payload is c.payload and _is_transpose(b, d) else None
+
+    def _factors(self, x: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The matrices whose product is x, even if it was computed as the transpose of theirs."""
+        turned = x.ndim > 1 and producer(x, ops.transpose)
+        source = producer(swapped(x) if turned else x, self)
+        if not source or any(operand.ndim < 2 for operand in source.operands):
+            return None
+        a, b = source.operands
+        return (swapped(b), swapped(a)) if turned else (a, b)
+
+
+def _is_transpose(a: Tensor, b: Tensor) -> bool:
+    return swapped(a).payload is b.payload
 
 
 matmul = Matmul("matmul")

@@ -13,12 +13,15 @@ from numpy.linalg import LinAlgError
 from nbdiff.core.op import Gradients, ops
 from nbdiff.core.spec import Spec, make_spec, real_dtype
 from nbdiff.core.tensor import Tensor
+from nbdiff.kernels import unrolled
 from nbdiff.kernels.arithmetic import chain
-from nbdiff.kernels.toolkit import lapack
-from nbdiff.kernels.toolkit.lapack import helper, substitute
+from nbdiff.kernels.toolkit import elimination, lapack
+from nbdiff.kernels.toolkit.elimination import substitute
+from nbdiff.kernels.toolkit.lapack import helper
 from nbdiff.kernels.toolkit.opaque import Cores, opaque
 from nbdiff.kernels.toolkit.rule_helpers import adjoint, cast, conj, reshape, swapped, total
 from nbdiff.kernels.toolkit.scalar import kernel, widened
+from nbdiff.kernels.unrolled import SINGULAR
 
 SQUARE: Cores = lambda n: [(n, n)]
 MATRIX: Cores = lambda m, n: [(m, n)]
@@ -56,7 +59,7 @@ def _matrix_gradient(of_b: Tensor, x: Tensor, transposed: bool) -> Tensor:
 def _require_nonzero_diagonal(a: np.ndarray) -> None:
     for i in range(len(a)):
         if a[i, i] == 0:
-            raise LinAlgError("Singular matrix")
+            raise LinAlgError(SINGULAR)
 
 
 def _triangular_rule_b(g: Tensor, x: Tensor, a: Tensor, b: Tensor, lower: bool, transposed: bool, unit: bool) -> Tensor:
@@ -69,7 +72,14 @@ def _triangular_rule_a(g: Tensor, x: Tensor, a: Tensor, b: Tensor, lower: bool, 
     return ops.where(is_read, _matrix_gradient(of_b, x, transposed), 0)
 
 
-@opaque(_like_last, _triangular_rule_a, _triangular_rule_b, cores=lambda n, k: [(n, n), (n, k)], holomorphic=True)
+@opaque(
+    _like_last,
+    _triangular_rule_a,
+    _triangular_rule_b,
+    cores=lambda n, k: [(n, n), (n, k)],
+    unrolled=unrolled.triangular_solve,
+    holomorphic=True,
+)
 def triangular_solve(a: np.ndarray, b: np.ndarray, x: np.ndarray, lower: int, transposed: int, unit: int) -> None:
     if not unit:
         _require_nonzero_diagonal(a)
@@ -79,13 +89,18 @@ def triangular_solve(a: np.ndarray, b: np.ndarray, x: np.ndarray, lower: int, tr
 
 @helper
 def _factor(a: np.ndarray, factors: np.ndarray, pivots: np.ndarray) -> None:
-    n = len(a)
     lapack.copy_transposed(a, factors)
-    if n:
-        lapack.getrf(n, n, factors, n, pivots)
+    elimination.lu(factors, pivots)
 
 
-@opaque(lambda a: (a, make_spec(a.shape[:1], np.dtype("i4"))), None, cores=SQUARE, multiple=True, takes_complex=True)
+@opaque(
+    lambda a: (a, make_spec(a.shape[:1], np.dtype("i4"))),
+    None,
+    cores=SQUARE,
+    multiple=True,
+    unrolled=unrolled.lu_factor,
+    takes_complex=True,
+)
 def lu_factor(a: np.ndarray, factors: np.ndarray, pivots: np.ndarray) -> None:
     """`a = P @ L @ U`. `factors` holds `U.T` and, above its diagonal, `L.T`. `pivots` count from 1."""
     _factor(a, factors, pivots)
@@ -97,7 +112,7 @@ def _permute(x: np.ndarray, pivots: np.ndarray, inverse: bool) -> None:
     n = len(x)
     for step in range(n):
         i = step if inverse else n - 1 - step
-        other = min(max(pivots[i] - 1, 0), n - 1)  # NaN can confuse the search for a pivot
+        other = min(max(pivots[i] - 1, 0), n - 1)
         for j in range(x.shape[1]):
             x[i, j], x[other, j] = x[other, j], x[i, j]
 
@@ -124,6 +139,7 @@ def _solve_tangent(tangents: Gradients, x: Tensor, *inputs: Tensor, transposed: 
     _solve_rule_b,
     cores=lambda n, k: [(n, n), (n, n), (n,), (n, k)],
     jvp=_solve_tangent,
+    unrolled=unrolled.lu_solve,
     holomorphic=True,
 )
 def lu_solve(
@@ -162,6 +178,7 @@ def _log_determinant_rule(g: Gradients, out: Sequence[Tensor], a: Tensor, *facto
     None,
     cores=lambda n: [(n, n), (n, n), (n,)],
     multiple=True,
+    unrolled=unrolled.log_determinant,
     takes_complex=True,
 )
 def log_determinant(
@@ -182,7 +199,13 @@ def _shifted(x: complex, exponent: int) -> complex:
     return math.ldexp(x, exponent)
 
 
-@opaque(_scalar, lambda g, out, a: chain(_per_matrix(g), ops.cofactors(a)), cores=SQUARE, holomorphic=True)
+@opaque(
+    _scalar,
+    lambda g, out, a: chain(_per_matrix(g), ops.cofactors(a)),
+    cores=SQUARE,
+    unrolled=unrolled.determinant,
+    holomorphic=True,
+)
 def determinant(a: np.ndarray, out: np.ndarray) -> None:
     factors, pivots = np.empty_like(a), np.empty(len(a), np.int32)
     _factor(a, factors, pivots)
@@ -202,7 +225,7 @@ def _cofactors_rule(g: Tensor, out: Tensor, a: Tensor) -> Tensor:
     return ops.sum(ops.where(replaced, 0, cofactors(variants)), axes=(len(batch),), keepdims=False)
 
 
-@opaque(_like_last, _cofactors_rule, cores=SQUARE, holomorphic=True)
+@opaque(_like_last, _cofactors_rule, cores=SQUARE, unrolled=unrolled.cofactors, holomorphic=True)
 def cofactors(a: np.ndarray, out: np.ndarray) -> None:
     """`det(a) * inv(a).T`, with no division by a pivot, so that it is right for a singular matrix too."""
     n = len(a)

@@ -67,9 +67,10 @@ def _routine(
 getrf, potrf, geqrf, geev, gbsv, gees, trsyl = map(_routine, "getrf potrf geqrf geev gbsv gees trsyl".split())
 syevd, gesdd = _routine("syevd", for_complex="heevd", extra=(8, 9)), _routine("gesdd", extra=(12,))
 orgqr = _routine("orgqr", for_complex="ungqr")
-_trsm, _trsv = _routine("trsm", "blas"), _routine("trsv", "blas")
+gemm, trsm, trsv = (_routine(name, "blas") for name in ("gemm", "trsm", "trsv"))
+syrk = _routine("syrk", "blas", for_complex="herk")  # which reads just the real parts of its scalars
 
-ALL, SOME, VECTORS, LOWER, UPPER, RIGHT, NO, TRANSPOSE, ADJOINT, UNIT = np.frombuffer(b"ASVLURNTCU", np.uint8)
+ALL, SOME, VECTORS, LOWER, UPPER, LEFT, RIGHT, NO, TRANSPOSE, ADJOINT, UNIT = np.frombuffer(b"ASVLULRNTCU", np.uint8)
 MAX_WORKSPACE = 2**31 - 2**12  # with room for the rounding in `size_asked`
 ASK = -1  # as the size of a workspace, has a routine write the size that it wants there
 
@@ -78,17 +79,6 @@ ASK = -1  # as the size of a workspace, has a routine write the size that it wan
 def size_asked(work: np.ndarray) -> int:
     """float32 may have rounded it down."""
     return int(work[0].real * 1.000001) + 1
-
-
-@helper
-def substitute(a: np.ndarray, x: np.ndarray, lower: bool, transposed: bool, unit: bool) -> None:
-    """Overwrite x with the solution of `a @ solution = x`, or of `a.T @ solution = x`, for one triangle of `a`."""
-    n, count = x.shape
-    triangle, diagonal = UPPER if lower else LOWER, UNIT if unit else NO
-    if n and count == 1:
-        _trsv(triangle, NO if transposed else TRANSPOSE, diagonal, n, a, n, x, 1)
-    elif n and count:
-        _trsm(RIGHT, triangle, TRANSPOSE if transposed else NO, diagonal, count, n, 1.0, a, n, x, count)
 
 
 @helper

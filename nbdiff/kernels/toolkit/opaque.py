@@ -14,8 +14,10 @@ from nbdiff.kernels.toolkit.families import Rule, check_real, derivative_is_cons
 from nbdiff.kernels.toolkit.rule_helpers import aligned, transposing, unbroadcast
 from nbdiff.kernels.toolkit.scalar import kernel
 from nbdiff.runtime.abi import Dispatcher
+from nbdiff.tuning import UNROLLED_FACTOR
 
 Cores = Callable[..., Sequence[Shape]]
+Unrolled = Callable[..., Tensor | Sequence[Tensor] | None]
 
 
 class OpaqueOptions(TypedDict, total=False):
@@ -23,6 +25,7 @@ class OpaqueOptions(TypedDict, total=False):
     cores: Cores
     multiple: bool
     jvp: Rule
+    unrolled: Unrolled
     register: bool
     takes_complex: bool
     holomorphic: bool
@@ -38,6 +41,7 @@ class Opaque(KernelOp):
     `rules[i](g, out, *inputs, **params)` is the gradient of input `i`, or None if it has none; with several outputs,
     an entry of `g` may be None. The forward-mode rule is derived from these unless `jvp` gives it.
     If it `takes_complex` numbers and is `holomorphic`, the rules are written as for real ones, with no conjugate.
+    Where the first input has tiny matrices, a specialised program runs `unrolled(*inputs, **params)` unless that is None.
     """
 
     def __init__(
@@ -49,13 +53,14 @@ class Opaque(KernelOp):
         cores: Cores | None = None,
         multiple: bool = False,
         jvp: Rule | None = None,
+        unrolled: Unrolled | None = None,
         register: bool = True,
         takes_complex: bool = False,
         holomorphic: bool = False,
     ) -> None:
         super().__init__(name or kernel.__name__, register)
         self.kernel, self.shapes, self.rules, self.cores = kernel, shapes, rules, cores
-        self.multiple, self.forward_rule = multiple, jvp
+        self.multiple, self.forward_rule, self.unrolled = multiple, jvp, unrolled
         self.takes_complex, self.is_holomorphic = takes_complex or holomorphic, holomorphic
 
     def core_shapes(self, extents: Sequence[int], params: Params) -> Sequence[Shape]:
@@ -114,6 +119,11 @@ class Opaque(KernelOp):
 
     def jvp(self, tangents: Gradients, out: Any, *inputs: Tensor, **params: object) -> Any:
         return self.forward_rule(tangents, out, *inputs, **params) if self.forward_rule else NotImplemented
+
+    def simplify(self, specialised: bool, *inputs: Tensor, **params: object) -> Tensor | Sequence[Tensor] | None:
+        if specialised and self.unrolled and all(x.size for x in inputs) and inputs[0].shape[-1] <= UNROLLED_FACTOR:
+            return self.unrolled(*inputs, **params)
+        return None
 
     def batch(self, size: int, batched: Mask, *inputs: Tensor, **params: object) -> Any:
         if self.cores is None:
