@@ -102,7 +102,7 @@ SINGLE_CHAIN_TERMS = 8  # a longer polynomial is evaluated as two halves side by
 
 TILE_ROWS = 6  # times two vectors, that fills 12 of AVX2's 16 registers
 BLOCK_DEPTH = 256  # terms between two visits to the result, for which a tile's left rows stay in the first cache
-BLOCK_BYTES = 192 << 10  # of the right operand, which stays in the second cache
+BLOCK_BYTES = 192 << 10  # of the right operand, which stays in the second cache; twice that with AVX-512
 BLOCK_ROWS = 48  # of a transposed left operand that are copied at once: whole tiles, and whole cache lines
 COMPACT_BYTES = 32 << 10  # up to this, a right operand in C order is read where it is
 # A right operand that several chunks read is packed once for all, if it is within this size and so many results.
@@ -114,7 +114,9 @@ FAR_STRIDE_BYTES = 256  # from here on, an unpacked panel would crowd a few sets
 
 UNROLLED_FACTOR, SMALL_FACTOR = 4, 12  # rows, up to which one is written out by entries, or takes plain loops
 FACTOR_BLOCK = 96  # rows or columns that a thread hands to LAPACK at once
-SHARED_SOLVE = 1 << 21  # multiplications, at least, in a thread's part of a triangular system
+TRIANGLE_STRIPS = 4  # in which a large product of triangles is computed
+SOLVED_BLOCK = 16  # rows of a triangular system that BLAS solves at once
+SOLVED_COLUMNS, SHARED_SOLVE = 128, 1 << 21  # the least columns and multiplications in a thread's part of one
 
 # Sorting and searching
 

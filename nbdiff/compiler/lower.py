@@ -114,7 +114,7 @@ class Demand:
             self._note(node)
 
     def _note(self, node: Node) -> None:
-        op, traits = node.op, _traits(type(node.op))
+        op, traits = node.op, _traits(type(node.op))  # type: ignore[arg-type]
         for var in set(node.inputs):
             out = node.outputs[0] if node.outputs else var
             self.uses[var] += self.uses[out] if traits.is_view else 1
@@ -145,7 +145,7 @@ class _Traits(NamedTuple):
 
 
 @cache
-def _traits(family: type[Op]) -> _Traits:
+def _traits(family: type) -> _Traits:
     is_view = issubclass(family, ViewOp | ReshapeOp)
     repeats = is_view or issubclass(family, ElementwiseOp | GatherOp)
     return _Traits(is_view, repeats, issubclass(family, MatmulOp | NestedProductOp | KernelOp | RegionOp))

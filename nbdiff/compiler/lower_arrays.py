@@ -234,8 +234,8 @@ def _nested_product(
     (result,), b = block.allocate_for(node.outputs), block.in_memory(right)
     a = Strided(block.dense(x).buffer, (*result.shape[:-1], b.shape[-2]), (*strides, 0, 0))
     first = -2 if math.prod(result.shape[:-2]) == 1 else 0  # a lone product can be cut along its rows
-    views = (x._replace(shape=x.shape[first:], strides=x.strides[first:]) for x in (a, b, result))
-    block.steps.append(Product(*views, nests=(rows, depth), by_column=by_column))
+    a, b, c = (x._replace(shape=x.shape[first:], strides=x.strides[first:]) for x in (a, b, result))
+    block.steps.append(Product(a, b, c, nests=(rows, depth), by_column=by_column))
     return result
 
 

@@ -3,6 +3,7 @@
 A kernel that raises does not free its arrays, so those that need a workspace do their work in a helper.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -34,6 +35,7 @@ from nbdiff.kernels.toolkit.lapack import ASK, helper
 from nbdiff.kernels.toolkit.opaque import Opaque, opaque
 from nbdiff.kernels.toolkit.rule_helpers import adjoint, conj, swapped, total, zeros
 from nbdiff.kernels.unrolled import INDEFINITE
+from nbdiff.tuning import FACTOR_BLOCK, TRIANGLE_STRIPS
 
 _TOO_LARGE = "the matrix is too large for LAPACK, which counts its workspace in 32 bits"
 
@@ -48,8 +50,20 @@ def _onto_lower(g: Tensor) -> Tensor:
     return _lower_half(g + adjoint(g))
 
 
+def _lower_of_product(a: Tensor, b: Tensor) -> Tensor:
+    """The lower triangle of `adjoint(a) @ b`, for a lower triangular `a`. Strips skip two thirds of the work."""
+    n, strips = a.shape[-1], []
+    if n <= 2 * FACTOR_BLOCK:
+        return adjoint(a) @ b
+    for start, stop in itertools.pairwise(n * i // TRIANGLE_STRIPS for i in range(TRIANGLE_STRIPS + 1)):
+        part = adjoint(a[..., start:, start:stop]) @ b[..., start:, :stop]
+        rest = zeros(make_spec((*part.shape[:-1], n - stop), part.dtype))
+        strips.append(ops.concatenate(part, rest, axis=part.ndim - 1))
+    return ops.concatenate(*strips, axis=a.ndim - 2)
+
+
 def _cholesky_rule(g: Tensor, factor: Tensor, a: Tensor) -> Tensor:
-    x = _lower_half(adjoint(factor) @ ops.where(height(g) <= 0, g, 0))
+    x = _lower_half(_lower_of_product(factor, ops.where(height(g) <= 0, g, 0)))
     for _ in range(2):
         x = conj(triangular_solve(factor, swapped(x), lower=True, transposed=True, unit=False))
     return _onto_lower(x)

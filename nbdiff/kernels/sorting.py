@@ -130,7 +130,7 @@ sort_with_order = SortWithOrder(
 def _between(
     x: np.ndarray, low: float, high: float, open_below: bool, open_above: bool, found: np.ndarray
 ) -> tuple[int, int]:
-    """Note the positions of the elements from `low` to `high`. Returns how many are before those, and how many they are."""
+    """Note the positions of the elements from `low` to `high`. Returns the number before those, and their number."""
     before = count = 0
     for i in range(len(x)):
         is_before = _is_below(x[i], low) & ~open_below
@@ -168,7 +168,7 @@ def positions_of_ranks(x: np.ndarray, ranks: np.ndarray, positions: np.ndarray) 
 @opaque(lambda x, pivot: _positions(x), None, None, cores=lambda n: [(n,), ()], register=False)
 def order_around(x: np.ndarray, pivot: np.ndarray, order: np.ndarray) -> None:
     """The positions of the elements that a stable sort puts before the one at `pivot`, then that, and then the rest."""
-    middle, low, high = min(max(pivot[()], 0), len(x) - 1), 0, len(x) - 1
+    middle, low, high = min(max(int(pivot.item()), 0), len(x) - 1), 0, len(x) - 1
     for i in range(len(x)):
         is_before = _is_below(x[i], x[middle]) | ((i < middle) & ~_is_below(x[middle], x[i]))
         order[np.uint64(low)] = order[np.uint64(high)] = i

@@ -43,12 +43,9 @@ def _in_blocks(x: Tensor, count: int, size: int) -> Tensor:
 def attention_in_blocks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, dropout: Dropout) -> Tensor:
     """Only one block of queries has its scores at a time, and the backward pass computes them again."""
     count = -(-q.shape[-2] // QUERY_BLOCK)
-    size, has_rows = -(-q.shape[-2] // count), mask is not None and mask.shape[-2] > 1
-    blocks = (
-        _in_blocks(q, count, size),
-        ops.iota(size=count) * size,
-        _in_blocks(mask, count, size) if has_rows else None,
-    )
+    size = -(-q.shape[-2] // count)
+    masks = _in_blocks(mask, count, size) if mask is not None and mask.shape[-2] > 1 else None
+    blocks = _in_blocks(q, count, size), ops.iota(size=count) * size, masks
 
     def some_blocks(start: int, stop: int) -> Tensor:
         seen = stop * size if causal else None
@@ -56,11 +53,9 @@ def attention_in_blocks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, ca
 
         @recompute_grad
         def attend(queries: Tensor, first: Tensor, rows: Tensor | None) -> Tensor:
-            rows = rows if has_rows else mask
-            return (
-                dropout(_scores(queries, keys, None if rows is None else rows[..., :seen], first if causal else None))
-                @ values
-            )
+            rows = mask if rows is None else rows
+            scores = _scores(queries, keys, None if rows is None else rows[..., :seen], first if causal else None)
+            return dropout(scores) @ values
 
         return scan(lambda _, block: (None, attend(*block)), None, tree_map(lambda x: x[start:stop], blocks))[1]
 

@@ -110,11 +110,10 @@ class _Convolution(KernelLayer):
         super().__init__((*window, channels // self.groups, filters), rng, **options)
 
     def call(self, x: TensorLike) -> Tensor:
-        kernel, groups = self.kernel, self.groups
-        *window, channels, _ = kernel.shape
-        x = features(self, x, channels * groups, kernel.dtype, self.rank + 1)
+        (*window, channels, _), groups = self.kernel.shape, self.groups
+        x = features(self, x, channels * groups, self.kernel.dtype, self.rank + 1)
         slides = _slides(x.shape, tuple(window), self.strides, self.dilation_rate, self.padding)
-        kernel = reshape(kernel, (*[1] * (2 - self.rank), *kernel.shape))
+        kernel = reshape(self.kernel, (*[1] * (2 - self.rank), *self.kernel.shape))
         return self._finish(_as_images(lambda images, both: convolve(images, kernel, both, groups), x, slides))
 
 

@@ -23,6 +23,8 @@ from nbdiff.core.protocols import CondOp, GatherOp, KernelOp, MatmulOp, Reductio
 from nbdiff.core.recorder import EAGER, under
 from nbdiff.core.spec import FLOAT64, Shape, Spec, make_spec
 from nbdiff.core.tensor import Tensor, from_array
+from nbdiff.kernels.on_demand.convolution import Convolution
+from nbdiff.kernels.on_demand.sliding import Slides, sliding_max
 from nbdiff.kernels.sparse import sampled_product
 from nbdiff.kernels.views import NumPyView, Reassigned
 from nbdiff.transforms.control_flow.regions import Call
@@ -59,11 +61,12 @@ def _picked(rows: Rows, numbers: np.ndarray) -> Rows:
 
 
 def _linked(rows: Rows, sources: np.ndarray, targets: np.ndarray, count: int) -> Rows:
-    """So many new rows, where each target depends on what its source does. A negative target is none."""
+    """So many new rows, where each target depends on what its source does. A negative number is none."""
     if rows is None:
         return None
     sources, targets = (x.ravel() for x in np.broadcast_arrays(sources, targets))
-    sources, targets = sources[targets >= 0], targets[targets >= 0]
+    are_both = (sources >= 0) & (targets >= 0)
+    sources, targets = sources[are_both], targets[are_both]
     return csr_array((np.ones(len(sources), bool), (targets, sources)), (count, rows.shape[0])) @ rows
 
 
@@ -81,6 +84,14 @@ def _stacked(parts: Sequence[Rows], sizes: Sequence[int]) -> Rows:
     if (some := next((x for x in parts if x is not None), None)) is None:
         return None
     return vstack([csr_array((n, some.shape[1]), dtype=bool) if x is None else x for x, n in zip(parts, sizes)], "csr")
+
+
+def _windows(shape: Shape, slides: Slides) -> np.ndarray:
+    """The numbers of an image's elements, as (n, down, across, *window, channels). Padding is -1."""
+    visits = [np.add.outer(np.arange(s.count) * s.stride, np.arange(s.size) * s.dilation) - s.padding for s in slides]
+    down, across = (np.where((0 <= at) & (at < s.extent), at, -1) for at, s in zip(visits, slides))
+    framed = np.pad(_numbers(shape), [(0, 0), (0, 1), (0, 1), (0, 0)], constant_values=-1)
+    return framed[:, down[:, None, :, None], across[:, None, :]]
 
 
 def _counted(spec: Spec, start: int = 1) -> Tensor:
@@ -169,6 +180,24 @@ class _Step:
         stretches = np.lib.stride_tricks.sliding_window_view(_numbers(signal), taps[-1], -1)
         return [_union([by_taps, _linked(self.rows[0], stretches, _numbers(out.shape)[..., None], out.size)])]
 
+    def convolution(self, op: Convolution) -> list[Rows]:
+        """Each term joins an element of the image, one of the kernel, and one of the result."""
+        specs = dict(zip([*op.operand_roles, op.role], [*self.specs, *self.results]))
+        (image, kernel, result), groups = (specs[role].shape for role in range(3)), self.params["groups"]
+        _check_size(math.prod(result) * math.prod(kernel[:3]))
+        windows, each, filters = _windows(image, self.params["slides"]), kernel[2], kernel[3] // groups
+        terms = (  # along (n, down, across, *window, group, channel, filter)
+            windows.reshape(*windows.shape[:5], groups, each, 1),
+            _numbers(kernel).reshape(*kernel[:3], groups, filters).swapaxes(2, 3),
+            _numbers(result).reshape(*result[:3], 1, 1, groups, 1, filters),
+        )
+        sources, count = zip(self.rows, op.operand_roles), self.results[0].size
+        return [_union(_linked(rows, terms[role], terms[op.role], count) for rows, role in sources)]
+
+    def pooling(self) -> list[Rows]:
+        windows, out = _windows(self.specs[0].shape, self.params["slides"]), self.results[0]
+        return [_linked(self.rows[0], windows, _numbers(out.shape)[:, :, :, None, None], out.size)]
+
     def scan(self) -> list[Rows]:
         body, carries, scanned, length = (self.params[name] for name in ("body", "carries", "scanned", "length"))
         sizes, end = [x.size for x in body.input_specs], carries + scanned
@@ -236,6 +265,10 @@ class _Step:
             return self.moving(2) if is_known else self.adding(1, op.part_shape(*self.specs, **self.params))
         if op is ops.fold_patches:
             return self.adding(0, self.specs[0].shape)
+        if isinstance(op, Convolution):
+            return self.convolution(op)
+        if op is sliding_max:
+            return self.pooling()
         if op is ops.correlate:
             return self.correlate()
         if op in (ops.sparse_product, sampled_product):

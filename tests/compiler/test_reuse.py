@@ -1,4 +1,4 @@
-"""What one compilation saves the next: templates of eager ops, loops with loose extents, and programs by their graph."""
+"""What one compilation saves the next: templates of eager ops, loops with loose extents, and whole programs."""
 
 import gc
 import io

@@ -162,6 +162,15 @@ def test_a_profile_counts_forward_and_backward_kernels():
     assert all(row.seconds > 0 and row.kernel in str(profile) for row in profile.rows)
 
 
+def test_a_profile_gives_shapes_and_lines(mode):
+    product = lambda a, b: a @ b
+    with nd.profile() as profile:
+        mode(product)(nd.ones((30, 20)), nd.ones((20, 10)))
+    (row,) = (row for row in profile.rows if "20" in row.shapes and "30" in row.shapes and "10" in row.shapes)
+    assert row.line == f"{__file__}:{product.__code__.co_firstlineno}"
+    assert row.shapes in str(profile)
+
+
 def test_a_profile_looks_inside_compiled_functions():
     w = nd.Variable(X)
 

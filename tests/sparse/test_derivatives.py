@@ -10,6 +10,7 @@ from nbdiff.sparse import derivatives
 X, PICKS = 1.5 + np.sin(np.arange(12.0)), np.array([3, 3, 0, -1, 7])
 BAND = scipy.sparse.diags_array([1.0, 2.0], offsets=[0, 2], shape=(12, 12)).tocsr()
 LAYER = nd.nn.Conv1D(2, 1, 2, nd.random.default_rng(0), dtype=float)
+GROUPED = nd.nn.Conv2D(2, 4, 2, nd.random.default_rng(0), strides=(2, 1), padding="same", groups=2, dtype=float)
 
 
 def written(x):
@@ -40,6 +41,8 @@ EXACT = {
     "a filter": lambda x: np.convolve(x[3:], x[:3], "valid"),
     "a convolution": lambda x: LAYER(x.reshape(1, 6, 2)),
     "its gradient": nd.grad(lambda x: (LAYER(x.reshape(1, 6, 2)) ** 3).sum()),
+    "groups and padding": lambda x: GROUPED(x.reshape(1, 3, 2, 2)),
+    "their gradient too": nd.grad(lambda x: (GROUPED(x.reshape(1, 3, 2, 2)) ** 3).sum()),
     "an arrow": lambda x: nd.concat([x * x[0], (x * x).sum()[None]]),
     "a rule": shifted_by_its_rule,
     "a constant": lambda x: nd.ones(3),
@@ -48,6 +51,7 @@ SAFE = {
     "branches": lambda x: nd.where(x > 1.5, x, x[::-1]) * nd.cond(x[0] > 1, lambda: x[1], lambda: x[2]),
     "indices from values": lambda x: x[nd.argsort(x)] + nd.cumsum(x),
     "a while loop": lambda x: nd.while_loop(lambda y: y.sum() < 99, lambda y: y + nd.roll(y, 1), x),
+    "pooling": lambda x: nd.nn.MaxPool2D(2, strides=1, padding="same")(x.reshape(1, 3, 2, 2)),
     "njit": numba.njit(lambda x: x[1:] * x[:-1]),
 }
 

@@ -1,7 +1,7 @@
 """The matrix product: one single-threaded routine per precision, for any strides and any vector width.
 
 A tile of the result stays in registers while a few rows of the left operand, from the first cache, meet one panel of
-the right operand after another, from the second. A *panel* is a strip of columns as wide as the tile, packed row by row.
+the right operand after another, from the second. A *panel* is a strip of columns as wide as the tile, packed by rows.
 
 The left operand is read where it is, through a table of its rows' offsets and one of its columns'. So it need not be
 a matrix in memory: the overlapping windows of a convolution will do. The idea is from Matthews's TBLIS (2018).
@@ -19,7 +19,8 @@ from nbdiff.runtime.ir import Function, Int, Unit, Value, element_type, mangled
 from nbdiff.tuning import BLOCK_BYTES, BLOCK_DEPTH, BLOCK_ROWS, FAR_STRIDE_BYTES, TILE_ROWS
 
 _LINE_BYTES = 64
-_AHEAD = 12  # rows between the one that is copied and the one that is prefetched
+_AHEAD = 12  # rows between the one that is read and the one that is prefetched
+_STEPS_PER_ROW = 8  # of a tile's first steps, between the prefetches of two rows of the result
 _TABLE_STEP = 8  # offsets are written so many at a time, so a table has that many to spare
 
 
@@ -35,7 +36,10 @@ class _Gemm:
         self.module, self.element, self.itemsize = Unit(), element_type(dtype), dtype.itemsize
         self.by_column = by_column
         self.lanes, self.width = native.target().vector_bytes // dtype.itemsize, panel_width(dtype)
-        self.block_columns = BLOCK_BYTES // (BLOCK_DEPTH * dtype.itemsize) // self.width * self.width
+        self.is_wide = native.target().vector_bytes == _LINE_BYTES  # such cores have more cache, and loads to spare
+        self.block_columns = (
+            BLOCK_BYTES * (1 + self.is_wide) // (BLOCK_DEPTH * dtype.itemsize) // self.width * self.width
+        )
         self.tiles = [(rows, n) for rows in (2, 4, TILE_ROWS) for n in range(self.lanes, self.width + 1, self.lanes)]
         for rows, columns in self.tiles:
             self._write_tile(rows, columns)
@@ -56,13 +60,13 @@ class _Gemm:
         sources = [self._at(f, a, f.field(a_rows, i)) for i in present]
         targets = {(i, j): self._at(f, c, row * c_row + j) for i, row in enumerate(present) for j in starts}
         totals = {place: f.cell(0, element, lanes) for place in targets}
-        for (_, j), target in targets.items():
-            if j * self.itemsize % _LINE_BYTES == 0:
-                prefetch(f, target)
         k, panel, fused = f.cell(0), f.cell(b), f"llvm.fmuladd.{mangled(element, lanes)}"
-        with f.forever() as continue_if:
+
+        def step() -> None:
             offset = f.field(a_columns, k.get())
             right = {j: f.load(self._at(f, panel.get(), j), element, lanes) for j in starts}
+            for j in starts if self.is_wide and not self.by_column else ():
+                prefetch(f, self._at(f, panel.get(), j + _AHEAD * self.width))
             for (i, j), total in totals.items():
                 if self.by_column or not j:
                     left = f.load(self._at(f, sources[i], offset + j), element, lanes * self.by_column)
@@ -70,6 +74,16 @@ class _Gemm:
                 total.set(f.call(fused, element, left, right[j], total.get(), lanes=lanes))
             panel.set(self._at(f, panel.get(), b_row))
             k.set(k.get() + 1)
+
+        fetched = f.cell(0)  # all of the result's lines at once would stall the loads of the operands
+        with f.forever() as continue_if:
+            for j in range(0, width, _LINE_BYTES // self.itemsize):
+                prefetch(f, self._at(f, c, fetched.get() * c_row + j))
+            fetched.set(fetched.get() + 1)
+            stop = f.select(fetched.get() == height, depth, f.min(k.get() + _STEPS_PER_ROW, depth))
+            with f.forever() as step_again_if:
+                step()
+                step_again_if(k.get() != stop)
             continue_if(k.get() != depth)
         with f.when(columns == width) as otherwise:
             with f.when(adding):
@@ -135,11 +149,11 @@ class _Gemm:
             f.store(f.constant(0, element, width), place(k, whole))
         squares, deep = f.select(b_row == 1, columns & -side, 0), depth & -side
         with f.count(0, squares, side) as j, f.count(0, deep, side) as k:
-            lines = [self._at(f, b, (j + i) * b_column + k) for i in range(side)]
-            for line in lines:
-                prefetch(f, self._at(f, line, side * b_column))
+            starts = [self._at(f, b, (j + i) * b_column + k) for i in range(side)]
+            for start in starts:
+                prefetch(f, self._at(f, start, side * b_column))
             corner = place(k, j)
-            for i, row in enumerate(transposed(f, [f.load(line, element, side) for line in lines])):
+            for i, row in enumerate(transposed(f, [f.load(start, element, side) for start in starts])):
                 f.store(row, self._at(f, corner, i * width))
         with f.count(0, columns) as j, f.count(f.select(j < squares, deep, 0), depth) as k:
             f.store(f.load(self._at(f, b, k * b_row + j * b_column), element), place(k, j))

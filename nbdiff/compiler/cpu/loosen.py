@@ -56,8 +56,8 @@ def loosened(code: PartCode) -> tuple[PartCode, list[int]]:
     if isinstance(code, PackingCode):
         return PackingCode(code.dtype, table.axis(code.columns), depth, table.view(code.right)), table
     axes, views = tuple(map(table.axis, code.axes)), tuple(map(table.view, code.views))
-    numbers = {"batch": table.slots(code.batch), "nests": table.slots(code.nests)}
-    return code._replace(axes=axes, depth=depth, views=views, is_packed=table.slot(code.is_packed), **numbers), table
+    batch, nests, is_packed = table.slots(code.batch), table.slots(code.nests), table.slot(code.is_packed)
+    return code._replace(axes=axes, depth=depth, views=views, batch=batch, nests=nests, is_packed=is_packed), table
 
 
 def _loop(code: LoopCode, table: _Table) -> LoopCode:

@@ -115,7 +115,7 @@ def _sum_of_shifts(image: Tensor, kernel: Tensor, slides: Slides) -> Tensor:
 
 
 def _phase(slide: Slide, first: int) -> tuple[range, Slide] | None:
-    """The taps that reach every `stride`-th element of the image from `first` on, and how they slide over the result."""
+    """The taps that reach every `stride`-th element of the image from `first` on, and their slide over the result."""
     reaching = [i for i in range(slide.size) if (first + slide.padding - i * slide.dilation) % slide.stride == 0]
     if not reaching or first >= slide.extent:
         return None

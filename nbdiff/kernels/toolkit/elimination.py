@@ -11,17 +11,29 @@ import numpy as np
 from nbdiff.kernels.toolkit import lapack
 from nbdiff.kernels.toolkit.lapack import ADJOINT, LEFT, LOWER, NO, RIGHT, TRANSPOSE, UNIT, UPPER, helper
 from nbdiff.kernels.toolkit.threads import in_chunks
-from nbdiff.tuning import FACTOR_BLOCK, SHARED_SOLVE, SMALL_FACTOR
+from nbdiff.tuning import FACTOR_BLOCK, SHARED_SOLVE, SMALL_FACTOR, SOLVED_BLOCK, SOLVED_COLUMNS
 
 
 @in_chunks
 @helper
 def _substitute_columns(
-    chunk: int, a: np.ndarray, x: np.ndarray, width: int, triangle: int, how: int, unit: int
+    chunk: int, a: np.ndarray, x: np.ndarray, span: int, triangle: int, how: int, unit: int
 ) -> None:
-    n, count = x.shape
-    start = chunk * width
-    lapack.trsm(RIGHT, triangle, how, unit, min(width, count - start), n, 1.0, a, n, x[0, start:], count)
+    """Solve for the first half, take its share from the second, and solve for that: the recursion, as a loop.
+
+    This leaves nearly all the work to products, which BLAS does several times as fast as a triangle.
+    """
+    (n, count), j = x.shape, chunk * span
+    width, is_forward = min(span, count - j), (triangle == UPPER) == (how == NO)
+    for step in range(1, (n - 1) // SOLVED_BLOCK + 2):
+        done, half = min(step * SOLVED_BLOCK, n), (step & -step) * SOLVED_BLOCK
+        size, rest = done - (step - 1) * SOLVED_BLOCK, min(half, n - done)
+        i = done - size if is_forward else n - done
+        lapack.trsm(RIGHT, triangle, how, unit, width, size, 1.0, a[i, i:], n, x[i, j:], count)
+        if rest:
+            old, new = (done - half, done) if is_forward else (n - done, n - done - rest)
+            block = a[new, old:] if how == NO else a[old, new:]
+            lapack.gemm(NO, how, width, rest, half, -1.0, x[old, j:], count, block, n, 1.0, x[new, j:], count)
 
 
 @helper
@@ -44,8 +56,11 @@ def substitute(a: np.ndarray, x: np.ndarray, lower: bool, transposed: bool, unit
     elif count == 1:
         lapack.trsv(triangle, NO if transposed else TRANSPOSE, diagonal, n, a, n, x, 1)
     elif n and count:
-        width = max(FACTOR_BLOCK, SHARED_SOLVE // (n * n) // FACTOR_BLOCK * FACTOR_BLOCK)
-        _substitute_columns(-(-count // width), a, x, width, triangle, TRANSPOSE if transposed else NO, diagonal)
+        chunks = 1
+        while 2 * chunks <= min(count // SOLVED_COLUMNS, n * n * count // SHARED_SOLVE):
+            chunks *= 2
+        span = -(-count // chunks)
+        _substitute_columns(-(-count // span), a, x, span, triangle, TRANSPOSE if transposed else NO, diagonal)
 
 
 @helper

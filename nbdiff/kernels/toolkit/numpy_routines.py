@@ -37,7 +37,7 @@ def _routine(name: str, place_of_count: int) -> Callable[..., None]:
 
     def define(_: TypingContext, *arrays: types.Type) -> tuple[Signature, Callable[..., ir.Value]] | None:
         is_contiguous = all(isinstance(x, types.Array) and x.layout == "C" for x in arrays)
-        if not is_contiguous or any(x.dtype != types.int64 for x in arrays[1:]):  # type: ignore[attr-defined]
+        if not is_contiguous or any(x.dtype != types.int64 for x in arrays[1:]):
             return None
         return types.void(types.StarArgTuple.from_types(arrays)), generate
 

@@ -41,7 +41,7 @@ class Opaque(KernelOp):
     `rules[i](g, out, *inputs, **params)` is the gradient of input `i`, or None if it has none; with several outputs,
     an entry of `g` may be None. The forward-mode rule is derived from these unless `jvp` gives it.
     If it `takes_complex` numbers and is `holomorphic`, the rules are written as for real ones, with no conjugate.
-    Where the first input has tiny matrices, a specialised program runs `unrolled(*inputs, **params)` unless that is None.
+    If the first input has tiny matrices, a specialised program runs `unrolled(*inputs, **params)`, unless that is None.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class Opaque(KernelOp):
         name: str = "",
         cores: Cores | None = None,
         multiple: bool = False,
-        jvp: Rule | None = None,
+        jvp: Callable[..., Tensor | Gradients | None] | None = None,
         unrolled: Unrolled | None = None,
         register: bool = True,
         takes_complex: bool = False,

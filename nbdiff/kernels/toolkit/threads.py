@@ -15,7 +15,7 @@ _TASK = ir.FunctionType(ir.VoidType(), [_ADDRESS, ir.IntType(64)])
 
 
 def in_chunks(function: Dispatcher) -> Callable[..., None]:
-    """From `function(chunk, *arguments)`, which must not raise, the one of `(chunks, *arguments)` that runs each chunk."""
+    """Turn `function(chunk, *arguments)`, which must not raise, into one of `(chunks, *arguments)` that runs all."""
 
     def generate(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Sequence[ir.Value]

@@ -28,8 +28,8 @@ class _Term(NamedTuple):
 def _peeled(var: Var, *kinds: object) -> tuple[Var, list[Node]]:
     """What a value is a view of, and the views that lead from there to it."""
     views: list[Node] = []
-    while var.node and var.node.op in (ops.alias, *kinds):
-        var, views = var.node.inputs[0], [var.node, *views]
+    while (node := var.node) and node.op in (ops.alias, *kinds):
+        var, views = node.inputs[0], [node, *views]
     return var, views
 
 

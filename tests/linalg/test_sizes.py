@@ -1,0 +1,108 @@
+"""A factorisation takes another route at each size: unrolled, plain loops, LAPACK, or blocks on the pool."""
+
+import numpy as np
+import pytest
+import scipy.linalg
+from numpy.testing import assert_allclose, assert_array_equal
+
+import nbdiff as nd
+
+SIZES = [1, 2, 3, 4, 5, 12, 13, 192, 193, 401]
+
+
+def matrices(n, dtype=float, batch=()):
+    rng = np.random.default_rng(n)
+    a = rng.normal(size=(*batch, n, n))
+    return a + 1j * rng.normal(size=a.shape) if dtype is complex else a
+
+
+def definite(a):
+    return a @ a.conj().swapaxes(-1, -2) / a.shape[-1] + np.eye(a.shape[-1])
+
+
+def everything(linalg, a, positive, b):
+    return linalg.solve(a, b), linalg.inv(a), *linalg.slogdet(a), linalg.det(positive / 2), linalg.cholesky(positive)
+
+
+@pytest.mark.parametrize("n, dtype", [*((n, float) for n in SIZES), *((n, complex) for n in (3, 7, 200))])
+def test_values_are_numpys(n, dtype, mode):
+    a = matrices(n, dtype, batch=(5,) if n < 20 else ())
+    arguments = a, definite(a), a[..., :3].real + 1
+    found = mode(lambda *arguments: everything(nd.linalg, *arguments))(*arguments)
+    for ours, theirs in zip(found, everything(np.linalg, *arguments), strict=True):
+        assert_allclose(ours, theirs, rtol=1e-9, atol=1e-11 * np.abs(theirs).max())
+
+
+@pytest.mark.parametrize("n, count", [(13, 2), (33, 17), (150, 300), (401, 530)])
+@pytest.mark.parametrize("lower, trans", [(True, 0), (True, 1), (False, 0), (False, 1)])
+def test_triangular_systems_are_scipys(n, count, lower, trans):
+    a, b = definite(matrices(n)), np.random.default_rng(0).normal(size=(n, count))
+    expected = scipy.linalg.solve_triangular(a, b, trans=trans, lower=lower)
+    assert_allclose(nd.linalg.solve_triangular(a, b, trans=trans, lower=lower), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("n", [2, 3, 4, 9, 250])
+def test_gradients_have_their_closed_forms(n, mode):
+    a = matrices(n)
+    positive, b = definite(a), a[0]
+
+    def gaussian(k):
+        factor = nd.linalg.cholesky(k)
+        return (nd.linalg.solve_triangular(factor, b, lower=True) ** 2).sum() + 2 * nd.log(nd.diagonal(factor)).sum()
+
+    inverse = np.linalg.inv(positive)
+    found = mode(nd.grad(lambda k: gaussian((k + k.T) / 2)))(positive)
+    assert_allclose(found, inverse - np.outer(inverse @ b, inverse @ b), atol=1e-11)
+    assert_allclose(mode(nd.grad(lambda a: nd.linalg.slogdet(a)[1]))(a), np.linalg.inv(a).T, atol=1e-9)
+    assert_allclose(mode(nd.grad(nd.linalg.det))(positive) / np.linalg.det(positive), inverse, atol=1e-11)
+
+
+@pytest.mark.parametrize("n", [2, 4, 9, 250])
+def test_one_bad_matrix_in_a_batch_raises(n, mode):
+    a = definite(matrices(n, batch=(3,)))
+    a[1, -1] = a[1, :, -1] = 0
+    with pytest.raises(np.linalg.LinAlgError, match="Singular"):
+        mode(nd.linalg.inv)(a)
+    with pytest.raises(np.linalg.LinAlgError, match="positive definite"):
+        mode(nd.linalg.cholesky)(a)
+    assert_array_equal([x[1] for x in mode(nd.linalg.slogdet)(a)], [0, -np.inf])
+
+
+@pytest.mark.parametrize("n", [3, 9, 250])
+def test_a_nan_spoils_only_its_own_matrix(n, mode):
+    a = definite(matrices(n, batch=(2,)))
+    a[0, -1, 0] = np.nan
+    for name in "inv", "cholesky", "det":
+        found = mode(getattr(nd.linalg, name))(a).numpy()
+        assert np.isnan(found[0]).any()
+        assert_allclose(found[1], getattr(np.linalg, name)(a[1]), atol=1e-12)
+
+
+def test_a_small_determinant_overflows_only_if_its_value_does(mode):
+    assert_allclose(mode(nd.linalg.det)(np.diag([1e200, 1e200, 1e-250, -1e-100])), -1e50)
+
+
+GRAMS = {
+    "rows": (lambda m: m @ m.mT, lambda m, t: t @ m.mT + m @ t.mT, lambda m, g: (g + g.mT) @ m),
+    "columns": (lambda m: m.mT @ m, lambda m, t: t.mT @ m + m.mT @ t, lambda m, g: m @ (g + g.mT)),
+}
+
+
+@pytest.mark.parametrize("shape", [(20, 30), (3, 20, 30)])
+@pytest.mark.parametrize("name", GRAMS)
+def test_a_gram_matrix_has_derivatives_of_one_product(name, shape, capsys):
+    (gram, tangent, cotangent), rng = GRAMS[name], np.random.default_rng(0)
+    m, t = rng.normal(size=(2, *shape))
+    g = rng.normal(size=gram(m).shape)
+    forward, backward = lambda m, t: nd.jvp(gram, (m,), (t,))[1], nd.grad(lambda m, g: (gram(m) * g).sum())
+    for f, other, expected in (forward, t, tangent(m, t)), (backward, g, cotangent(m, g)):
+        assert_allclose(nd.jit(f)(m, other), expected, atol=1e-12)
+        nd.explain_jit(f, m, other)
+        assert capsys.readouterr().out.count("matmul(") == 1
+
+
+def test_products_that_only_resemble_a_gram_matrix_are_left_alone():
+    a, b, c = np.random.default_rng(0).normal(size=(3, 9, 9))
+    f = lambda a, b, c: ((g := a @ b) + g.T, a @ b.T + a.T @ b, a @ c + a.T @ b, c @ a + c @ a.T, a @ a.T + a @ a.T)
+    for ours, theirs in zip(nd.jit(f)(a, b, c), f(a, b, c)):
+        assert_allclose(ours, theirs, atol=1e-13)
