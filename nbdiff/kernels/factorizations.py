@@ -12,7 +12,7 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from nbdiff.core.op import Gradients, ops
-from nbdiff.core.spec import Spec, make_spec, real_dtype
+from nbdiff.core.spec import Spec, has_stand_ins, make_spec, real_dtype
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels import unrolled
 from nbdiff.kernels.arithmetic import chain, chain_divide
@@ -53,7 +53,7 @@ def _onto_lower(g: Tensor) -> Tensor:
 def _lower_of_product(a: Tensor, b: Tensor) -> Tensor:
     """The lower triangle of `adjoint(a) @ b`, for a lower triangular `a`. Strips skip two thirds of the work."""
     n, strips = a.shape[-1], []
-    if n <= 2 * FACTOR_BLOCK:
+    if n <= 2 * FACTOR_BLOCK or has_stand_ins.get():
         return adjoint(a) @ b
     for start, stop in itertools.pairwise(n * i // TRIANGLE_STRIPS for i in range(TRIANGLE_STRIPS + 1)):
         part = adjoint(a[..., start:, start:stop]) @ b[..., start:, :stop]

@@ -25,11 +25,10 @@ SINGULAR, INDEFINITE = "Singular matrix", "Matrix is not positive definite"
 Rows = list[list[Tensor]]
 
 
-def _step(function: Dispatcher, check: Check | None = None) -> Elementwise:
+def _step(function: Dispatcher, operands: int, check: Check | None = None) -> Elementwise:
     """An op for use after differentiation, whose result has the dtype of its first operand."""
     promotion = lambda *specs: ([x.dtype for x in specs], specs[0].dtype)
-    rules = [None] * function.py_func.__code__.co_argcount
-    return Elementwise(function, promotion, *rules, cost=len(rules), check=check, register=False)
+    return Elementwise(function, promotion, *[None] * operands, cost=operands, check=check, register=False)
 
 
 @kernel
@@ -57,9 +56,9 @@ def product(a: float, b: float, c: float, d: float) -> float:
     return select(abs(ends) > 1, ends * small * large, ends * large * small) + 0.0
 
 
-_pivot = _step(pivot, Check(kernel(lambda x, is_zero: not is_zero), "f", LinAlgError, SINGULAR))
-_root = _step(root, Check(kernel(lambda x, is_finite: (x > 0) | (not is_finite)), "f", LinAlgError, INDEFINITE))
-_product = _step(product)
+_pivot = _step(pivot, 2, Check(kernel(lambda x, is_zero: not is_zero), "f", LinAlgError, SINGULAR))
+_root = _step(root, 2, Check(kernel(lambda x, is_finite: (x > 0) | (not is_finite)), "f", LinAlgError, INDEFINITE))
+_product = _step(product, 4)
 
 
 def _entries(a: Tensor) -> Rows:

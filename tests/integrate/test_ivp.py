@@ -66,7 +66,8 @@ def by_sensitivity_equations(f, times, y0, k):
         return np.concatenate([f(t, y, k), *moved])
 
     start = np.r_[y0, np.zeros(len(k) * len(y0))]
-    found = scipy.integrate.solve_ivp(both, (0, times[-1]), start, "LSODA", times, rtol=1e-11, atol=1e-14)
+    # At any tolerance, LSODA's derivatives are off by up to 3e-5 after one of van der Pol's jumps.
+    found = scipy.integrate.solve_ivp(both, (0, times[-1]), start, "Radau", times, rtol=1e-10, atol=1e-14)
     return found.y[len(y0) :: len(y0)].T
 
 

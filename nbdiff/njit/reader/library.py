@@ -96,7 +96,7 @@ def _clip(a: Array, a_min: float | None, a_max: float | None) -> Array:
 @register_jitable
 def _order(a: Array) -> Array:
     order = np.empty(len(a), np.int64)
-    _stable_order(a, order)
+    _stable_order(np.ascontiguousarray(a), order)
     return order
 
 

@@ -58,7 +58,7 @@ RECORDS = [
     ),
     Record(
         "sort",
-        lambda xp, x: (xp.sort(x, 0), xp.median(x), xp.quantile(x, 0.3, 1)),
+        lambda xp, x: (xp.sort(x, 0), xp.median(x), xp.quantile(x, 0.3, 1), x[xp.argsort(x[:, 0])]),
         [[(3, 4)], [(70, 1)]],
         points=[[[AWKWARD[:4] + AWKWARD[-1:]]]],
         covers=["argsort"],
