@@ -1,6 +1,8 @@
-"""What a new process waits for: the import, and its first training steps with an empty or a filled cache."""
+"""What a process waits for: the import, first training steps with an empty or a filled cache, and new shapes."""
 
 from pathlib import Path
+
+import nbdiff as nd
 
 from . import MODES
 
@@ -31,3 +33,35 @@ class FirstSteps:
     def timeraw_training(self, mode, cache):
         train = TRAIN.format(mode=mode)
         return train, PREPARE + (FILL.format(train=train) if cache == "filled" else "")
+
+
+MINILM = "from benchmarks.models import prepared; step, (ids, labels) = prepared('minilm', 'jit')"
+
+
+class LargeModel:
+    number, repeat, rounds, timeout = 1, 2, 1, 300
+
+    def timeraw_empty_cache(self):
+        return MINILM, PREPARE
+
+    def timeraw_filled_cache(self):
+        return MINILM, PREPARE + FILL.format(train=MINILM)
+
+    def timeraw_third_length(self):
+        return "step(ids[:, :40], labels)", f"{PREPARE}{MINILM}; step(ids[:, :50], labels)"
+
+
+class EagerShapes:
+    """A hundred shapes that the op has not met."""
+
+    number = 1
+
+    def setup(self):
+        self.rows = getattr(self, "rows", 100) + 100
+        self.inputs = [nd.zeros((rows, 40)) for rows in range(self.rows, self.rows + 100)]
+        for rows in range(20, 24):
+            nd.tanh(nd.zeros((rows, 40)))
+
+    def time_new_shapes(self):
+        for x in self.inputs:
+            nd.tanh(x)
