@@ -52,14 +52,13 @@ class LargeModel:
 
 
 class EagerShapes:
-    """A hundred shapes that the op has not met."""
+    """A hundred shapes that the op has not met. Each round is a new process."""
 
-    number = 1
+    number, repeat, rounds, warmup_time = 1, 1, 5, 0
 
     def setup(self):
-        self.rows = getattr(self, "rows", 100) + 100
-        self.inputs = [nd.zeros((rows, 40)) for rows in range(self.rows, self.rows + 100)]
-        for rows in range(20, 24):
+        self.inputs = [nd.zeros((rows, 40)) for rows in range(110, 210)]
+        for rows in range(100, 104):
             nd.tanh(nd.zeros((rows, 40)))
 
     def time_new_shapes(self):
