@@ -34,7 +34,7 @@ from nbdiff.transforms.vmap import vmap
 
 if _typing.TYPE_CHECKING:
     from nbdiff import nn, optim, random, stats
-    from nbdiff.checkpoint import restore, save
+    from nbdiff.checkpoint import load, restore, save
     from nbdiff.debug.anomaly import detect_anomaly
     from nbdiff.debug.check import check_gradients
     from nbdiff.debug.explain import explain_jit
@@ -81,6 +81,7 @@ __all__ = [
     "jit",
     "jvp",
     "linalg",
+    "load",
     "nn",
     "optim",
     "profile",
@@ -126,6 +127,7 @@ _HOMES = {
     "explain_jit": "debug.explain",
     "from_numba": "njit.op",
     "jit": "transforms.jit.function",
+    "load": "checkpoint",
     "profile": "debug.profile",
     "pure_callback": "transforms.callbacks",
     "register_op": "njit.user_ops",

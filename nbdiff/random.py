@@ -11,12 +11,13 @@ from numpy.typing import DTypeLike
 from nbdiff.core.errors import TracingError
 from nbdiff.core.op import ops
 from nbdiff.core.recorder import current
-from nbdiff.core.spec import FLOAT32, FLOAT64, INT64, DType, Shape, broadcast_shapes, supported
+from nbdiff.core.spec import FLOAT32, FLOAT64, INT64, DType, Shape, broadcast_shapes, make_spec, supported
 from nbdiff.core.tensor import Tensor, TensorLike, holds_tensor, operand
 from nbdiff.core.variable import Variable
-from nbdiff.kernels.random import UINT64
-from nbdiff.kernels.toolkit.rule_helpers import cast, reshape
-from nbdiff.ops.arguments import as_shape, one_axis
+from nbdiff.kernels.random import UINT64, checked_probability
+from nbdiff.kernels.toolkit.rule_helpers import broadcast, cast, dense, move_axis, reshape, zeros
+from nbdiff.ops.arguments import as_shape, inexact, one_axis
+from nbdiff.ops.searching import top_k
 
 __all__ = ["Generator", "default_rng"]
 __dir__ = __all__.copy
@@ -27,6 +28,8 @@ class Generator:
 
     The methods take NumPy's arguments, but do not draw NumPy's numbers.
     """
+
+    _spawned = 0  # how many children it has had
 
     def __init__(self, seed: Any = None) -> None:
         if seed is None and (tracer := current().tracer) and tracer.created_are_local:
@@ -99,7 +102,59 @@ class Generator:
         axis = one_axis(axis, values.ndim)
         return ops.gather(values, self.permutation(values.shape[axis]), axis=axis)
 
+    def choice(
+        self, a: TensorLike, size: Any = None, replace: bool = True, p: TensorLike | None = None, axis: int = 0
+    ) -> Tensor:
+        """Samples from an array along `axis`, or from `arange(a)` for an integer, with the probabilities `p`."""
+        values, shape = operand(a), _shape(size)
+        if not values.ndim and values.dtype.kind not in "iu":
+            raise ValueError(f"choice draws from an array, or below an integer, not from {a!r}")
+        count = values.shape[one_axis(axis, values.ndim)] if values.ndim else _shape(a)[0]
+        if (wanted := math.prod(shape)) > (math.inf if replace and count else count):
+            raise ValueError(f"cannot draw {wanted} of {count} elements{'' if replace else ' without replacement'}")
+        if not wanted:
+            picked = zeros(make_spec(shape, INT64))
+        elif p is None:
+            picked = self.integers(count, size=wanted) if replace else self.permutation(count)[:wanted]
+        else:
+            weights = _probabilities(p, count)
+            picked = self._weighted(weights, wanted) if replace else self._distinct(weights, wanted)
+        picked = ops.alias(reshape(picked, shape))
+        return ops.gather(values, picked, axis=one_axis(axis, values.ndim)) if values.ndim else picked
+
+    def categorical(self, logits: TensorLike, axis: int = -1, size: Any = None) -> Tensor:
+        """Positions along `axis`, with the probabilities `softmax(logits)`. A `size` ends with the other axes."""
+        logits = ops.stop_gradient(operand(logits))
+        rows = cast(move_axis(logits, one_axis(axis, logits.ndim), -1), FLOAT64)
+        if not rows.shape[-1]:
+            raise ValueError("categorical needs at least one class")
+        shape, batch = _shape(size, rows[..., 0]), rows.shape[:-1]
+        weights = ops.exp(rows - rows.max(-1, keepdims=True))
+        weights = checked_probability(weights, weights >= 0)
+        lead, batch = shape[: len(shape) - len(batch)], shape[len(shape) - len(batch) :]
+        picked = self._weighted(broadcast(weights, (*batch, rows.shape[-1])), math.prod(lead))
+        return dense(reshape(move_axis(picked, -1, 0), shape))
+
+    def spawn(self, n_children: int) -> list[Generator]:
+        """New generators, independent of this one and of each other. This one's own stream stays as it is."""
+        first, state = self._spawned, [self._key.item(), self._counter.item()]
+        self._spawned += _shape(n_children)[0]
+        return [Generator(np.random.SeedSequence(state, spawn_key=[i])) for i in range(first, self._spawned)]
+
+    def _weighted(self, weights: Tensor, count: int) -> Tensor:
+        """For each row, so many positions, from the inverse of its distribution function."""
+        ends = weights.cumsum(-1)
+        return ops.searchsorted(ends, self.random((*ends.shape[:-1], count)) * ends[..., -1:], right=True)
+
+    def _distinct(self, weights: Tensor, count: int) -> Tensor:
+        """The first to ring of clocks that run at these rates (Efraimidis and Spirakis, 2006)."""
+        weights = checked_probability(weights, (weights > 0).sum() >= count)
+        earliness = ops.log(weights) - ops.log(-ops.log(self.random(weights.shape)))
+        return top_k(earliness, count).indices
+
     def _words(self, shape: Shape) -> Tensor:
+        if tracer := current().tracer:
+            tracer.outside.streams[self._counter] = self._key
         count = math.prod(shape)
         words = ops.threefry(self._key, self._counter + reshape(ops.iota(size=count), shape))
         self._counter.assign_add(count)
@@ -135,6 +190,14 @@ def _shape(size: Any, *parameters: Tensor) -> Shape:
     if broadcast_shapes(shape, *shapes) != shape:
         raise ValueError(f"parameters of shapes {shapes} do not broadcast to size {shape}")
     return shape
+
+
+def _probabilities(p: TensorLike, count: int) -> Tensor:
+    given = ops.stop_gradient(inexact(p))
+    if given.shape != (count,):
+        raise ValueError(f"p must have one probability for each of the {count} elements, not shape {given.shape}")
+    weights = cast(given, FLOAT64)
+    return checked_probability(weights, (weights >= 0) & (abs(weights.sum() - 1) <= np.finfo(given.dtype).eps ** 0.5))
 
 
 def _as_given(parameter: Any) -> Tensor | np.ndarray:

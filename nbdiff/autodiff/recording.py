@@ -12,9 +12,15 @@ from nbdiff.autodiff.slices import gathered
 from nbdiff.core.errors import StaleGradientWarning, TapeError, warn
 from nbdiff.core.op import Gradients, Plan, ops
 from nbdiff.core.recorder import EAGER, Recorder, current
+from nbdiff.core.statistics import Statistics
 from nbdiff.core.tensor import Tensor
-from nbdiff.core.variable import Variable, label_of
+from nbdiff.core.variable import Variable, is_statistic, label_of
 from nbdiff.kernels.toolkit.rule_helpers import total
+
+_STALE = (
+    "was assigned after the tape read it. Its gradient is taken at whichever of its values the target used, and does "
+    "not pass through the assignment. To differentiate through an optimizer's step, use the optimizer's `update`."
+)
 
 
 @dataclass(slots=True)
@@ -37,6 +43,7 @@ class Recording(Recorder):
         self.saved: list[Saved] = []  # for each entry
         self.assignments: list[tuple[int, int]] = []  # a value, and what the Variable then held
         self.exits: set[int] = set()  # values that left through numpy() or item()
+        self.statistics: Statistics | None = None
         self.spent = False
         self.is_on = not self.paused
 
@@ -67,8 +74,10 @@ class Recording(Recorder):
         for source in sources:
             if isinstance(source, Variable) and (serials := self.serials_of(source)):
                 if (self.tracer.peek(source) if self.tracer else source).serial != serials[0]:
-                    message = "was assigned after the tape read it, so its gradient is that of the earlier value"
-                    warn(f"{label_of(source)} {message}", StaleGradientWarning)
+                    warn(f"{label_of(source)} {_STALE}", StaleGradientWarning)
+                source._statistics = source._statistics if self.statistics else None
+        if self.statistics:
+            self.statistics.leave_with(x for x in sources if isinstance(x, Variable))
         if not self.persistent:
             self.spent, self.is_on = True, False
 
@@ -174,6 +183,9 @@ class Recording(Recorder):
         return value
 
     def write(self, variable: Variable, value: Tensor) -> Tensor:
+        if is_statistic(variable):
+            self.statistics = self.statistics or Statistics()
+            self.statistics.note(variable)
         stored = self.parent.write(variable, value)
         if value.serial in self.tracked:
             self.assignments.append((value.serial, stored.serial))

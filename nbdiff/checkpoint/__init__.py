@@ -1,5 +1,5 @@
 """Saving and restoring Variables, modules, optimizers and generators."""
 
-from nbdiff.checkpoint.trees import restore, save
+from nbdiff.checkpoint.functions import load, restore, save
 
-__all__ = ["restore", "save"]
+__all__ = ["load", "restore", "save"]

@@ -14,9 +14,34 @@ from typing import Any
 
 import numpy as np
 import safetensors
+from numpy.typing import DTypeLike
 
 MAX_HEADER = 100_000_000  # the format's own limit
 COMPLEX_KEY = "nbdiff.complex"  # the format has no complex128, so these entries are floats with a last axis of 2
+BFLOAT16 = np.dtype([("upper_half", "<u2")])  # of a float32, as NumPy lacks it
+_FLOATS = {"float16": np.dtype("f2"), "bfloat16": BFLOAT16, "float32": np.dtype("f4"), "float64": np.dtype("f8")}
+_CODES = {np.dtype(bool): "BOOL", BFLOAT16: "BF16"}
+
+
+def float_type(dtype: DTypeLike) -> np.dtype:
+    if (name := dtype if isinstance(dtype, str) else np.dtype(dtype).name) not in _FLOATS:
+        raise ValueError(f"a checkpoint's dtype is one of {', '.join(_FLOATS)}, not {name}")
+    return _FLOATS[name]
+
+
+def rounded(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Real floats, to the nearest of a narrower dtype."""
+    if array.dtype.kind != "f" or array.itemsize <= dtype.itemsize:
+        return array
+    with np.errstate(all="ignore"):
+        if dtype == BFLOAT16:
+            last_place = np.maximum(np.frexp(array)[1], -125) - 8
+            narrow = np.asarray(np.ldexp(np.rint(np.ldexp(array, -last_place)), last_place), np.float32)
+        else:
+            narrow = array.astype(dtype)
+    if (lost := np.isinf(narrow) & np.isfinite(array)).any():
+        raise ValueError(f"entry {name!r} holds {array[lost][0]:g}, which is too large for the checkpoint's dtype")
+    return np.asarray(narrow.view(np.uint32) >> np.uint32(16), "<u2").view(dtype) if dtype == BFLOAT16 else narrow
 
 
 def _header(arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> bytes:
@@ -24,7 +49,7 @@ def _header(arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> bytes:
     entries: dict[str, object] = {"__metadata__": metadata}
     ends = itertools.pairwise(itertools.accumulate((x.nbytes for x in arrays.values()), initial=0))
     for (name, x), span in zip(arrays.items(), ends):
-        dtype = "BOOL" if x.dtype == bool else f"{x.dtype.kind.upper()}{8 * x.itemsize}"
+        dtype = _CODES.get(x.dtype, f"{x.dtype.kind.upper()}{8 * x.itemsize}")
         entries[name] = {"dtype": dtype, "shape": x.shape, "data_offsets": span}
     text = json.dumps(entries, ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
@@ -78,7 +103,7 @@ class Reader:
 
     def read(self, name: str) -> np.ndarray:
         dtype = self._file.get_slice(key := self._keys[name]).get_dtype()
-        if dtype == "BF16":  # NumPy lacks it, but it is the upper half of a float32
+        if dtype == "BF16":
             self._raw = self._raw or dict(safetensors.deserialize(self._path.read_bytes()))
             halves = np.frombuffer(self._raw[key]["data"], "<u2").reshape(self.shapes[name])
             return np.asarray(halves.astype(np.uint32) << np.uint32(16)).view(np.float32)

@@ -144,7 +144,7 @@ class Tensor:
     def __format__(self, format_spec: str) -> str:
         return format(concrete(self._read(), "formatting"), format_spec) if format_spec else str(self)
 
-    def __reduce__(self) -> tuple[Callable[..., Tensor], tuple[object, ...]]:
+    def __reduce__(self) -> tuple[object, ...]:
         return from_array, (untracked(self, "pickling").copy(),)
 
     if TYPE_CHECKING:  # `nbdiff.ops.methods` attaches these, and NumPy's other methods

@@ -40,6 +40,7 @@ class Outside:
     handles: dict[int, Tensor] = field(default_factory=dict)  # by serial
     arrays: list[weakref.ref[np.ndarray]] = field(default_factory=list)  # those whose elements were copied
     effects: Variable | None = None  # each print or assertion assigns it, which keeps them all, and in order
+    streams: dict[Variable, Variable] = field(default_factory=dict)  # the key for each counter of random draws
 
 
 class Tracer(Recorder):

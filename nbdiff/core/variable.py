@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from nbdiff.core.aliasing import consume
 from nbdiff.core.op import Mask, ops
 from nbdiff.core.recorder import current
-from nbdiff.core.tensor import Tensor, TensorLike, concrete, from_array, operand, serials, to_array
+from nbdiff.core.tensor import Tensor, TensorLike, concrete, from_array, operand, serials, snapshot, to_array
 from nbdiff.core.updating import updating, wait_for
+
+if TYPE_CHECKING:
+    from nbdiff.core.statistics import Statistics
 
 _trainable_changes = 0  # how often `trainable` has been set, on any Variable
 
@@ -18,7 +22,7 @@ _trainable_changes = 0  # how often `trainable` has been set, on any Variable
 class Variable(Tensor):
     """An array of fixed shape and dtype that tapes watch by default. Assignment stops gradients."""
 
-    __slots__ = ("_trainable", "name")
+    __slots__ = ("_is_weight", "_statistics", "_trainable", "name")
     _is_variable = True
     __hash__ = object.__hash__  # type: ignore[assignment]
     __copy__ = __deepcopy__ = None  # so that `__reduce__` makes another Variable
@@ -29,6 +33,8 @@ class Variable(Tensor):
         tensor = operand(value)
         super().__init__(tensor.payload, tensor.spec.dense)
         self._trainable, self.name = bool(trainable), name
+        self._is_weight = self._trainable  # even once it is frozen, which tells it from a running statistic
+        self._statistics: Statistics | None = None  # those that changed on the way to its latest gradient
         if (tracer := current().tracer) is None:
             current().write(self, tensor)
             return
@@ -45,6 +51,7 @@ class Variable(Tensor):
     def trainable(self, flag: bool) -> None:
         global _trainable_changes
         self._trainable, _trainable_changes = bool(flag), _trainable_changes + 1
+        self._is_weight |= self._trainable
 
     def read_value(self) -> Tensor:
         """The value now, as a Tensor that later assignments leave alone."""
@@ -95,8 +102,19 @@ class Variable(Tensor):
         data = concrete(value, "assigning to a Variable")
         self.payload, self.serial = data if value.spec.contiguous else data.copy(), next(serials)
 
-    def __reduce__(self) -> tuple[type[Variable], tuple[object, ...]]:
-        return Variable, (self.numpy(), self.trainable, self.name)
+    def __reduce__(self) -> tuple[object, ...]:
+        return Variable, (self.numpy(), self.trainable, self.name), (None, {"_is_weight": self._is_weight})
+
+
+def peek(variable: Variable) -> Tensor:
+    """The value, with no tape told."""
+    tracer = current().tracer
+    return tracer.peek(variable) if tracer else snapshot(variable)
+
+
+def is_statistic(variable: Variable) -> bool:
+    """Whether it is state that a forward pass may update, such as a running mean."""
+    return not variable._is_weight and variable.spec.has_derivative
 
 
 def label_of(variable: Variable) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -12,12 +12,12 @@ from nbdiff.autodiff.slices import IndexedSlices
 from nbdiff.core.op import ops
 from nbdiff.core.recorder import current
 from nbdiff.core.tensor import Tensor, operand
-from nbdiff.core.variable import Variable
+from nbdiff.core.variable import Variable, label_of
 from nbdiff.distribute.collectives import broadcast, exchange, size
 from nbdiff.kernels.toolkit.rule_helpers import cast, zeros
 from nbdiff.ops.creation import asarray
 from nbdiff.optim import SAM, Optimizer
-from nbdiff.optim.gradients import as_loss_function, as_variables, check_shape
+from nbdiff.optim.gradients import as_loss_function, as_variables, check_shape, warn_of_frozen
 from nbdiff.optim.wrapper import OptimizerWrapper
 
 
@@ -28,7 +28,7 @@ def _dense_and_rows(gradient: Any, variable: Variable) -> tuple[Tensor, Tensor]:
     rows = asarray(np.zeros(variable.shape[:1] or 0, variable.dtype))
     is_sparse = isinstance(gradient, IndexedSlices)
     dense = gradient.to_dense() if is_sparse else zeros(variable.spec) if gradient is None else operand(gradient)
-    check_shape(dense, variable)
+    check_shape(dense, variable, label_of(variable))
     if is_sparse:
         rows = ops.scatter_add(rows, np.ones(gradient.indices.shape, variable.dtype), gradient.indices, axis=0)
     return cast(dense, variable.dtype), rows
@@ -87,6 +87,7 @@ class DataParallel(OptimizerWrapper):
     def minimize(self, loss_fn: Callable[[], Tensor], variables: Iterable[Variable]) -> Tensor:
         """Take one step down the mean of every rank's gradient, and return the mean loss before the step."""
         variables = as_variables(variables)
+        warn_of_frozen(variables)
         loss, gradients = self._value_and_gradients(as_loss_function(loss_fn), variables)
         self.base.apply_gradients(zip(gradients, variables))
         return loss
@@ -104,6 +105,10 @@ class DataParallel(OptimizerWrapper):
         if size() > 1:
             gradients, _ = _averaged(gradients, variables)
         self.base.apply_gradients(zip(gradients, variables))
+
+    def update(self, gradients: object, state: object, params: object) -> NoReturn:
+        """Refuses, since no derivative passes through an average over ranks."""
+        raise TypeError("update does not average: pass nd.distribute.average(gradients) to the plain optimizer's")
 
 
 def _wrapped(optimizer: Any) -> Any:

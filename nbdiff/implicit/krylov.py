@@ -16,7 +16,7 @@ from nbdiff.kernels.toolkit.rule_helpers import conj, real_part, squared_size, z
 from nbdiff.linalg.systems import solve, solve_triangular
 from nbdiff.ops.creation import eye
 from nbdiff.transforms.control_flow.functions import while_loop
-from nbdiff.transforms.vmap import vmap
+from nbdiff.transforms.vmap import map_vectors
 from nbdiff.tuning import DENSE_UNKNOWNS
 
 Operator = Callable[[Tensor], Tensor]
@@ -115,7 +115,7 @@ def linearised(f: Operator, x: Tensor) -> Operator:
 
 
 def matrix_of(A: Operator, like: Tensor) -> Tensor:
-    return vmap(A, out_axes=1)(eye(len(like), dtype=like.dtype))
+    return map_vectors(A, out_axes=1)(eye(len(like), dtype=like.dtype))
 
 
 def solve_any(A: Operator, b: Tensor) -> Tensor:

@@ -17,11 +17,11 @@ from nbdiff.integrate.adjoint import gradients
 from nbdiff.integrate.problem import FIRST_PARAMETER, Operands, Problem
 from nbdiff.integrate.stepping import solution
 from nbdiff.kernels.toolkit.rule_helpers import cast, dense, total, zeros
-from nbdiff.transforms.vmap import vmap
+from nbdiff.transforms.vmap import map_vectors
 
 
 def _slopes(problem: Problem, given: Operands, ys: Tensor) -> Tensor:
-    return vmap(lambda t, rows: problem.slope_at(t, rows, given.parameters))(given.times, ys)
+    return map_vectors(lambda t, rows: problem.slope_at(t, rows, given.parameters))(given.times, ys)
 
 
 class _OdeOp(Op):

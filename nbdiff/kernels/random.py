@@ -9,7 +9,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from nbdiff.core.protocols import Check
-from nbdiff.core.spec import BOOL, INT64, make_spec
+from nbdiff.core.spec import BOOL, FLOAT64, INT64, make_spec
 from nbdiff.kernels.toolkit.families import elementwise
 from nbdiff.kernels.toolkit.opaque import opaque
 from nbdiff.kernels.toolkit.scalar import Bits, Definition, kernel, like, select
@@ -80,6 +80,22 @@ def scaled_below(valid: bool, count: int, upper: int, lower: int) -> int:
     part = upper * count
     carry = like(count, part + _high_product(lower, count) < part)
     return select(count == like(count, 0), upper, _high_product(upper, count) + carry)
+
+
+@elementwise(
+    lambda *specs: ([FLOAT64, BOOL], FLOAT64),
+    None,
+    None,
+    check=Check(
+        kernel(lambda weight, valid: valid),
+        "b",
+        ValueError,
+        "cannot draw with these probabilities. `p` must add up to 1, with none negative and enough above 0. "
+        "Each row of logits must have a finite maximum",
+    ),
+)
+def checked_probability(weight: float, valid: bool) -> float:
+    return weight
 
 
 @opaque(lambda bits: make_spec(bits.shape, INT64), None, cores=lambda n: [(n,)])

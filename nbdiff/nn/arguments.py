@@ -16,6 +16,7 @@ from nbdiff.nn import activations, initializers
 from nbdiff.ops.creation import asarray
 from nbdiff.random import Generator, default_rng
 
+Sizes = int | tuple[int, ...]
 Initializer = str | Callable[[Generator, Shape, DType], Any]
 Activation = str | Callable[[Tensor], Tensor] | None
 
@@ -26,6 +27,17 @@ def positive(name: str, value: Any) -> int:
     if value < 1:
         raise ValueError(f"{name} must be at least 1, not {value}")
     return operator.index(value)
+
+
+def per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
+    values = tuple(value) if np.iterable(value) else (value,) * rank
+    if len(values) != rank:
+        raise ValueError(f"{name} must be one number, or a sequence of length {rank}, not {value!r}")
+    return values
+
+
+def sizes_of(name: str, value: Any, rank: int) -> Shape:
+    return tuple(positive(name, n) for n in per_axis(name, value, rank))
 
 
 def between(name: str, value: float, low: float, high: float) -> float:
@@ -76,6 +88,16 @@ def features(layer: object, x: TensorLike, size: int, dtype: DType, ndim: int = 
         form = ", ".join(["...", *["n"] * (ndim - 1), str(size)])
         raise ValueError(f"this {type(layer).__name__} takes inputs of shape ({form}), not {x.shape}")
     return cast(x, dtype)
+
+
+def flags(name: str, value: TensorLike, shape: Shape, meaning: str) -> Tensor:
+    """A mask with an entry for each position of each sequence."""
+    mask = operand(value)
+    if mask.dtype.kind != "b":
+        raise TypeError(f"{name} holds booleans, true {meaning}, and not {mask.dtype}")
+    if mask.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, not {mask.shape}")
+    return mask
 
 
 def float_input(x: TensorLike) -> Tensor:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+from nbdiff.core.errors import warn
 from nbdiff.core.op import ops
-from nbdiff.core.spec import broadcast_shapes
+from nbdiff.core.spec import BOOL, INT64, DType, Shape, broadcast_shapes
 from nbdiff.core.tensor import Tensor, TensorLike, operand
-from nbdiff.kernels.toolkit.rule_helpers import broadcast, move_axis, reshape, swapped
+from nbdiff.kernels.toolkit.rule_helpers import broadcast, cast, move_axis, reshape, swapped
 from nbdiff.nn.activations import softmax
-from nbdiff.nn.arguments import generator, positive
+from nbdiff.nn.arguments import flags, generator, positive
 from nbdiff.nn.layers import Dense, Dropout
 from nbdiff.nn.module import Module
+from nbdiff.ops.arguments import as_shape
+from nbdiff.ops.creation import zeros
 from nbdiff.random import Generator
 from nbdiff.transforms.control_flow.functions import recompute_grad, scan
 from nbdiff.transforms.jit import jit
@@ -20,15 +24,66 @@ from nbdiff.transforms.structures import tree_map
 from nbdiff.tuning import CAUSAL_GROUPS, MAX_SCORES, QUERY_BLOCK
 
 
-def _scores(q: Tensor, k: Tensor, mask: Tensor | None, first: Tensor | int | None) -> Tensor:
+class KVCache(NamedTuple):
+    """The keys and values so far, of shape (..., heads, capacity, key_dim), and how many there are."""
+
+    keys: Tensor
+    values: Tensor
+    length: Tensor
+
+
+def _appended(cache: KVCache, k: Tensor, v: Tensor) -> KVCache:
+    if not isinstance(cache, KVCache):
+        raise TypeError(f"a cache comes from the layer's init_cache, and is no {type(cache).__name__}")
+    keys, values, length = map(operand, cache)
+    if (*keys.shape[:-2], keys.shape[-1]) != (*k.shape[:-2], k.shape[-1]):
+        raise ValueError(f"a cache of shape {keys.shape} does not fit keys of shape {k.shape}")
+    places, axis = length + ops.iota(size=k.shape[-2]), k.ndim - 2
+    keys, values = (ops.scatter_set(old, new, places, axis=axis) for old, new in [(keys, k), (values, v)])
+    return KVCache(keys, values, length + k.shape[-2])
+
+
+def _is_past(queries: int, keys: int, first: Tensor | int) -> Tensor:
+    return ops.iota(size=keys) <= reshape(ops.iota(size=queries), (queries, 1)) + first
+
+
+def _scores(
+    q: Tensor, k: Tensor, masks: Sequence[Tensor | None], bias: Tensor | None, first: Tensor | int | None
+) -> Tensor:
     """If attention is causal, `first` is the position of the first query."""
-    logits = q @ swapped(k)
-    if first is not None:
-        queries, keys = logits.shape[-2:]
-        logits = ops.where(
-            ops.iota(size=keys) <= reshape(ops.iota(size=queries), (queries, 1)) + first, logits, -math.inf
+    logits = q @ swapped(k) if bias is None else q @ swapped(k) + bias
+    for mask in masks if first is None else [*masks, _is_past(q.shape[-2], k.shape[-2], first)]:
+        logits = ops.where(mask, logits, -math.inf)
+    return softmax(logits)
+
+
+def _fitted(name: str, x: Tensor, shape: Shape) -> Tensor:
+    """With as many axes as the shape that it broadcasts to."""
+    if x.ndim > len(shape) or any(n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1])):
+        hint = ". A mask of shape (batch, keys) is a key_padding_mask, with true for padding." * (x.ndim == 2)
+        raise ValueError(f"an {name} of shape {x.shape} does not broadcast to {shape}{hint}")
+    return reshape(x, (1,) * (len(shape) - x.ndim) + x.shape)
+
+
+def _attention_mask(mask: Tensor, shape: Shape) -> Tensor:
+    """For scores of this shape. A mask without an axis for the heads serves them all."""
+    if mask.dtype.kind == "f":
+        raise TypeError("a mask holds booleans, true where a query may look. Pass floats as attention_bias.")
+    if mask.ndim >= len(shape):
+        return _fitted("attention_mask", cast(mask, BOOL), shape)
+    fitted = _fitted("attention_mask", cast(mask, BOOL), (*shape[:-3], *shape[-2:]))
+    if mask.ndim == 2 and len(shape) == 4 and len(mask) == shape[0] > 1:
+        warn(
+            f"an attention_mask of shape {mask.shape} is read as (queries, keys), but could be (batch, keys). "
+            "For padding, pass key_padding_mask, with true for padding. Otherwise pass mask[None]."
         )
-    return softmax(logits, mask=mask)
+    return fitted[..., None, :, :]
+
+
+def _bias(bias: Tensor, shape: Shape, dtype: DType) -> Tensor:
+    if bias.dtype.kind not in "fiu":
+        raise TypeError(f"attention_bias holds real numbers, not {bias.dtype}. Pass booleans as attention_mask.")
+    return _fitted("attention_bias", cast(bias, dtype), shape)
 
 
 def _in_blocks(x: Tensor, count: int, size: int) -> Tensor:
@@ -40,22 +95,24 @@ def _in_blocks(x: Tensor, count: int, size: int) -> Tensor:
 
 
 @jit
-def attention_in_blocks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, dropout: Dropout) -> Tensor:
+def attention_in_blocks(
+    q: Tensor, k: Tensor, v: Tensor, masks: Sequence[Tensor], bias: Tensor | None, causal: bool, dropout: Dropout
+) -> Tensor:
     """Only one block of queries has its scores at a time, and the backward pass computes them again."""
     count = -(-q.shape[-2] // QUERY_BLOCK)
-    size = -(-q.shape[-2] // count)
-    masks = _in_blocks(mask, count, size) if mask is not None and mask.shape[-2] > 1 else None
-    blocks = _in_blocks(q, count, size), ops.iota(size=count) * size, masks
+    size, terms = -(-q.shape[-2] // count), [bias, *masks]
+    by_query = [_in_blocks(x, count, size) if x is not None and x.shape[-2] > 1 else None for x in terms]
+    blocks = _in_blocks(q, count, size), ops.iota(size=count) * size, by_query
 
     def some_blocks(start: int, stop: int) -> Tensor:
         seen = stop * size if causal else None
         keys, values = k[..., :seen, :], v[..., :seen, :]
 
         @recompute_grad
-        def attend(queries: Tensor, first: Tensor, rows: Tensor | None) -> Tensor:
-            rows = mask if rows is None else rows
-            scores = _scores(queries, keys, None if rows is None else rows[..., :seen], first if causal else None)
-            return dropout(scores) @ values
+        def attend(queries: Tensor, first: Tensor, rows: Sequence[Tensor | None]) -> Tensor:
+            parts = [whole if part is None else part for whole, part in zip(terms, rows)]
+            added, *allowed = (None if x is None else x[..., :seen] for x in parts)
+            return dropout(_scores(queries, keys, allowed, added, first if causal else None)) @ values
 
         return scan(lambda _, block: (None, attend(*block)), None, tree_map(lambda x: x[start:stop], blocks))[1]
 
@@ -91,6 +148,12 @@ class MultiHeadAttention(Module):
         self.output = Dense(width, input_size, rng, **options)
         self.dropout = Dropout(dropout, rng)
 
+    def init_cache(self, batch_shape: int | Shape, max_length: int) -> KVCache:
+        """An empty cache with room for `max_length` positions of each sequence."""
+        kernel, heads = self.key.kernel, self.num_heads
+        shape = *as_shape(batch_shape), heads, positive("max_length", max_length), kernel.shape[1] // heads
+        return KVCache(zeros(shape, kernel.dtype), zeros(shape, kernel.dtype), zeros((), INT64))
+
     def call(
         self,
         query: TensorLike,
@@ -98,32 +161,48 @@ class MultiHeadAttention(Module):
         key: TensorLike | None = None,
         *,
         attention_mask: TensorLike | None = None,
+        key_padding_mask: TensorLike | None = None,
+        attention_bias: TensorLike | None = None,
+        cache: KVCache | None = None,
         use_causal_mask: bool = False,
         return_attention_scores: bool = False,
     ) -> Any:
         """`value` defaults to `query`, and `key` to `value`.
 
-        `attention_mask` broadcasts to (..., queries, keys), and is true where a query may look. A query that may look
-        nowhere gets zero weights. The scores have shape (..., heads, queries, keys). Unless they are asked for, long
-        sequences never hold them all, so memory is linear in the length.
+        The scores have shape (..., heads, queries, keys). Unless they are asked for, long sequences never hold them
+        all. `attention_mask` is true where a query may look, and has that shape or (..., queries, keys), with 1 for
+        any axis. `key_padding_mask`, of shape (..., keys), is true for padding. A query that may look nowhere gets zero
+        weights. `attention_bias` is added to the logits.
+
+        With a `cache`, the new keys and values follow those in it, and the longer cache is the last result.
+        Masks then have an entry for each key that it has room for.
         """
         value = query if value is None else value
         q, k = self._heads(self.query(query)), self._heads(self.key(value if key is None else key))
         q, v = q * q.shape[-1] ** -0.5, self._heads(self.value(value))
-        mask, full = None, (*broadcast_shapes(q.shape[:-3], k.shape[:-3]), q.shape[-2], k.shape[-2])
+        masks, causal = [], bool(use_causal_mask)
+        if cache is not None:
+            first, cache = cache[-1], _appended(cache, k, v)
+            k, v, room = cache.keys, cache.values, cache.keys.shape[-2]
+            masks.append(_is_past(1, room, cache.length - 1))
+            masks, causal = [*masks, _is_past(q.shape[-2], room, operand(first))] if causal else masks, False
+        shape = *broadcast_shapes(q.shape[:-2], k.shape[:-2]), q.shape[-2], k.shape[-2]
         if attention_mask is not None:
-            mask = operand(attention_mask)
-            if broadcast_shapes(mask.shape, full) != full:
-                raise ValueError(f"an attention_mask of shape {mask.shape} does not broadcast to {full}")
-            mask = reshape(mask, (*mask.shape[:-2], 1, *(1, 1, *mask.shape)[-2:]))
-        if return_attention_scores or full[-2] * full[-1] <= MAX_SCORES or full[-2] <= QUERY_BLOCK:
-            scores = _scores(q, k, mask, 0 if use_causal_mask else None)
+            masks.append(_attention_mask(operand(attention_mask), shape))
+        if key_padding_mask is not None:
+            padding = flags("key_padding_mask", key_padding_mask, (*k.shape[:-3], shape[-1]), "for padding")
+            masks.append(~padding[..., None, None, :])
+        bias = None if attention_bias is None else _bias(operand(attention_bias), shape, q.dtype)
+
+        if return_attention_scores or shape[-2] * shape[-1] <= MAX_SCORES or shape[-2] <= QUERY_BLOCK:
+            scores = _scores(q, k, masks, bias, 0 if causal else None)
             mixed = self.dropout(scores) @ v
         else:
-            mixed = attention_in_blocks(q, k, v, mask, bool(use_causal_mask), self.dropout)
+            mixed = attention_in_blocks(q, k, v, masks, bias, causal, self.dropout)
         mixed = move_axis(mixed, -3, -2)
         y = self.output(reshape(mixed, (*mixed.shape[:-2], self.num_heads * mixed.shape[-1])))
-        return (y, scores) if return_attention_scores else y
+        extras = ([scores] if return_attention_scores else []) + ([] if cache is None else [cache])
+        return (y, *extras) if extras else y
 
     def _heads(self, x: Tensor) -> Tensor:
         if x.ndim < 2:

@@ -37,6 +37,7 @@ class KernelLayer(Module):
     def __init__(
         self,
         shape: Shape,
+        units: int,
         rng: Generator,
         *,
         activation: Activation = None,
@@ -47,7 +48,7 @@ class KernelLayer(Module):
     ) -> None:
         self.activation, rng = activation_function(activation), generator(rng)
         self.kernel = weight("kernel", kernel_initializer, rng, shape, dtype)
-        self.bias = weight("bias", bias_initializer, rng, shape[-1:], dtype) if use_bias else None
+        self.bias = weight("bias", bias_initializer, rng, (units,), dtype) if use_bias else None
 
     def _finish(self, y: Tensor) -> Tensor:
         y = y if self.bias is None else y + self.bias
@@ -61,7 +62,7 @@ class Dense(KernelLayer):
     """
 
     def __init__(self, input_size: int, units: int, rng: Generator, **options: Any) -> None:
-        super().__init__((positive("input_size", input_size), positive("units", units)), rng, **options)
+        super().__init__((positive("input_size", input_size), positive("units", units)), units, rng, **options)
 
     def call(self, x: TensorLike) -> Tensor:
         kernel = self.kernel

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import is_dataclass
 from functools import partial
 from types import FunctionType, MethodType, NoneType, SimpleNamespace
 from typing import Any, NamedTuple, Self, SupportsIndex
 
+import numpy as np
+
 from nbdiff.core.errors import warn
 from nbdiff.core.graph import Scope
-from nbdiff.core.recorder import STALE, current
+from nbdiff.core.paths import holders
+from nbdiff.core.recorder import EAGER, STALE, current, under
 from nbdiff.core.tensor import TensorLike, serials
 from nbdiff.core.tracer import Tracer
 from nbdiff.core.variable import Variable, trainable_flags
@@ -79,14 +83,16 @@ class Module:
 
     A subclass sets attributes in `__init__` and defines `call`. Rebinding an attribute, or changing the mode,
     selects a new trace of any `jit` function that has read from the module.
+    Setting `trainable` freezes or thaws all the weights that it holds at that time.
     """
 
     __slots__ = ("__dict__", "__weakref__", "_watch")
-    training = True
+    training = trainable = True
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         module = super().__new__(cls)
         object.__setattr__(module, "_watch", _Watch(_lookup(module, "__dict__")))
+        holders[id(module)] = module
         return module
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -99,7 +105,7 @@ class Module:
     @property
     def variables(self) -> list[Variable]:
         """Every Variable in this module and in those it holds, once each, in the order of assignment."""
-        return list(self._named_variables().values())
+        return list(named_variables(self).values())
 
     @property
     def trainable_variables(self) -> list[Variable]:
@@ -107,6 +113,18 @@ class Module:
         variables = self.variables
         current().depend_on(trainable_flags(variables))
         return [variable for variable in variables if variable.trainable]
+
+    def named_variables(self, trainable_only: bool = False) -> dict[str, Variable]:
+        """The `variables` by their paths, such as "layers.0.kernel". These are their names in a checkpoint."""
+        named = named_variables(self)
+        if trainable_only:
+            current().depend_on(trainable_flags(list(named.values())))
+        return {path: x for path, x in named.items() if x.trainable or not trainable_only}
+
+    def clone(self) -> Self:
+        """A deep copy that draws random numbers of its own. Its weights start equal to these."""
+        generators = (x for _, x in members(self) if isinstance(x, Generator | np.random.Generator))
+        return copy.deepcopy(self, {id(x): x.spawn(1)[0] for x in generators})
 
     def train(self, mode: bool = True) -> Self:
         """Put this module, and those it holds, in train mode."""
@@ -119,12 +137,19 @@ class Module:
         """Put this module, and those it holds, in eval mode: no dropout, and frozen running statistics."""
         return self.train(False)
 
-    def _named_variables(self, directly: bool = False) -> dict[str, Variable]:
-        named: dict[str, Variable] = {}
-        for path, member in members(self, directly):
-            if isinstance(member, Variable) and named.setdefault(name := ".".join(path), member) is not member:
-                raise ValueError(f"two Variables of {type(self).__name__} have the path {name!r}: rename a key")
-        return named
+    def _set_trainable(self, flag: bool) -> None:
+        for _, member in members(self):
+            if isinstance(member, Variable) and member._is_weight:
+                member.trainable = flag
+            elif isinstance(member, Module) and _is_flag(member.trainable) and member.trainable != flag:
+                vars(member)["trainable"], member._watch.version = flag, object()
+
+    def _paths(self) -> dict[Variable, str]:
+        return {x: ".".join(path) for path, x in members(self) if isinstance(x, Variable)}
+
+    def __repr__(self) -> str:
+        with under(EAGER):
+            return "\n".join(_outline(self))
 
     def __getattribute__(self, name: str) -> Any:
         if tracer := current().tracer:
@@ -146,6 +171,8 @@ class Module:
                 watch.set_by(tracer, name)
             watch.version = object()
         object.__setattr__(self, name, value)
+        if name == "trainable" and _is_flag(value):
+            self._set_trainable(bool(value))
 
     def __delattr__(self, name: str) -> None:
         object.__delattr__(self, name)
@@ -156,6 +183,11 @@ class Module:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return super().__reduce_ex__(2)  # older protocols would skip `__new__`
+
+
+def _is_flag(value: object) -> bool:
+    """A subclass may keep something else under the name `trainable`, such as a list."""
+    return isinstance(value, int | np.bool_)
 
 
 def _attributes(holder: object) -> dict[str, Any]:
@@ -211,6 +243,38 @@ def members(root: Any, directly: bool = False) -> list[tuple[Path, Any]]:
             if (behind := _behind(value)) is not None and not _holds(behind, root):
                 pending.append((path, behind))  # so that wrapping a layer renames nothing in a checkpoint
     return list(found.values())
+
+
+def named_variables(root: object, directly: bool = False) -> dict[str, Variable]:
+    named: dict[str, Variable] = {}
+    for path, member in members(root, directly):
+        if isinstance(member, Variable) and named.setdefault(name := ".".join(path), member) is not member:
+            raise ValueError(f"two Variables of {type(root).__name__} have the path {name!r}: rename a key")
+    return named
+
+
+def _outline(root: Module) -> Iterator[str]:
+    """A line for each module and Variable, below the module that holds it."""
+    found = members(root)
+    weights = [(path, x) for path, x in found if isinstance(x, Variable) and x._is_weight]
+    streams = {path for path, x in found if isinstance(x, Generator)}
+    above: list[Path] = []
+    for path, member in found:
+        if isinstance(member, Module):
+            own = [x for inner, x in weights if inner[: len(path)] == path]
+            count, trainable = sum(x.size for x in own), sum(x.size for x in own if x.trainable)
+            text = type(member).__name__ + f", {count:,} weights" * bool(own)
+            text += f", {trainable:,} trainable" * (trainable < count)
+        elif isinstance(member, Variable) and path[:-1] not in streams:
+            note = "" if member.trainable else ", frozen" if member._is_weight else ", state"
+            text = f"{member.dtype} {member.shape}{note}"
+        elif isinstance(member, FunctionType) and path[-1].isdigit():  # a step of a Sequential
+            text = member.__name__
+        else:
+            continue
+        above = [outer for outer in above if path[: len(outer)] == outer]
+        yield f"{'  ' * len(above)}{'.'.join(path[len(above[-1]) :])}: {text}" if above else text
+        above += [path] * isinstance(member, Module)
 
 
 class Sequential(Module):

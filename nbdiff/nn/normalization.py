@@ -1,4 +1,4 @@
-"""Batch and layer normalization."""
+"""Normalization layers."""
 
 import math
 from typing import Any
@@ -10,6 +10,7 @@ from nbdiff.core.op import ops
 from nbdiff.core.spec import Shape
 from nbdiff.core.tensor import Tensor, TensorLike
 from nbdiff.core.variable import Variable
+from nbdiff.kernels.toolkit.rule_helpers import reshape
 from nbdiff.nn.arguments import between, features, layer_dtype, positive
 from nbdiff.nn.module import Module
 from nbdiff.ops.reductions import mean
@@ -32,19 +33,19 @@ class _Normalization(Module):
         self.beta = Variable(np.zeros(input_size, self.dtype), name="beta") if center else None
 
     def _standardize(self, x: Tensor, axes: Shape, keepdims: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """The result for the statistics of `x` itself, and its mean and variance."""
+        """`x` with mean 0 and variance 1, and the mean and variance that it had."""
         average = mean(x, axes, keepdims=keepdims)
-        squares = sum_of_squares(x - average, axes, keepdims, least_scale=math.sqrt(self.epsilon))
-        variance, scale = squares.total / float(math.prod(x.shape[axis] for axis in axes)), squares.scale
-        epsilon = self.epsilon if scale is None else self.epsilon / scale / scale
-        return (
-            self._normalize(squares.scaled, variance + epsilon),
-            average,
-            squares.unscaled(squares.unscaled(variance)),
-        )
+        y, variance = self._rescale(x - average, axes, keepdims)
+        return y, average, variance
 
-    def _normalize(self, deviations: Tensor, variance: Tensor) -> Tensor:
-        y = deviations * (1 / ops.sqrt(variance))
+    def _rescale(self, x: Tensor, axes: Shape, keepdims: bool) -> tuple[Tensor, Tensor]:
+        """`x` over its root mean square, and its mean square."""
+        squares = sum_of_squares(x, axes, keepdims, least_scale=math.sqrt(self.epsilon))
+        square, scale = squares.total / float(math.prod(x.shape[axis] for axis in axes)), squares.scale
+        epsilon = self.epsilon if scale is None else self.epsilon / scale / scale
+        return squares.scaled * (1 / ops.sqrt(square + epsilon)), squares.unscaled(squares.unscaled(square))
+
+    def _affine(self, y: Tensor) -> Tensor:
         y = y if self.gamma is None else y * self.gamma
         return y if self.beta is None else y + self.beta
 
@@ -57,15 +58,46 @@ class LayerNorm(_Normalization):
 
     def call(self, x: TensorLike) -> Tensor:
         x = features(self, x, self.input_size, self.dtype)
-        return self._standardize(x, (x.ndim - 1,), keepdims=True)[0]
+        return self._affine(self._standardize(x, (x.ndim - 1,), keepdims=True)[0])
+
+
+class RMSNorm(_Normalization):
+    """Divides the last axis by its root mean square, then scales by `gamma` (Zhang and Sennrich, 2019)."""
+
+    def __init__(
+        self, input_size: int, *, epsilon: float = 1e-6, scale: bool = True, dtype: DTypeLike = np.float32
+    ) -> None:
+        super().__init__(input_size, epsilon=epsilon, center=False, scale=scale, dtype=dtype)
+
+    def call(self, x: TensorLike) -> Tensor:
+        x = features(self, x, self.input_size, self.dtype)
+        return self._affine(self._rescale(x, (x.ndim - 1,), keepdims=True)[0])
+
+
+class GroupNorm(_Normalization):
+    """Gives each group of channels of each example mean 0 and variance 1 (Wu and He, 2018).
+
+    The input is (examples, ..., channels). `gamma`, `beta` and the other options are those of `LayerNorm`.
+    """
+
+    def __init__(self, input_size: int, groups: int = 32, **options: Any) -> None:
+        super().__init__(input_size, **options)
+        self.groups = positive("groups", groups)
+        if self.input_size % self.groups:
+            raise ValueError(f"{groups} groups must divide the {input_size} channels")
+
+    def call(self, x: TensorLike) -> Tensor:
+        x = features(self, x, self.input_size, self.dtype, ndim=2)
+        grouped = reshape(x, (len(x), math.prod(x.shape[1:-1]), self.groups, self.input_size // self.groups))
+        return self._affine(reshape(self._standardize(grouped, (1, 3), keepdims=True)[0], x.shape))
 
 
 class BatchNorm(_Normalization):
     """Gives each channel mean 0 and variance 1 over all other axes, then scales by `gamma` and shifts by `beta`.
 
     In train mode it uses the batch's statistics, and `moving_mean` and `moving_variance` move `1 - momentum` of the way
-    towards them. In eval mode it uses those two. Variances are the biased ones. The other options are
-    those of `LayerNorm`.
+    towards them, if they are finite. In eval mode, or with `trainable` false, it uses those two. Variances are the
+    biased ones. The other options are those of `LayerNorm`.
     """
 
     def __init__(self, input_size: int, *, momentum: float = 0.99, **options: Any) -> None:
@@ -76,9 +108,11 @@ class BatchNorm(_Normalization):
 
     def call(self, x: TensorLike) -> Tensor:
         x = features(self, x, self.input_size, self.dtype, ndim=2)
-        if not self.training or not x.size:  # an empty batch has no statistics
-            return self._normalize(x - self.moving_mean, self.moving_variance + self.epsilon)
+        if not (self.training and self.trainable and x.size):  # an empty batch has no statistics
+            return self._affine((x - self.moving_mean) * (1 / ops.sqrt(self.moving_variance + self.epsilon)))
         y, *moments = self._standardize(x, tuple(range(x.ndim - 1)), keepdims=False)
-        for moving, now in zip((self.moving_mean, self.moving_variance), moments):
-            moving.assign(self.momentum * moving + (1 - self.momentum) * ops.stop_gradient(now))
-        return y
+        average, variance = map(ops.stop_gradient, moments)
+        is_finite = ops.isfinite(variance)
+        for moving, now in (self.moving_mean, average), (self.moving_variance, variance):
+            moving.assign(ops.where(is_finite, self.momentum * moving + (1 - self.momentum) * now, moving))
+        return self._affine(y)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from nbdiff.core.recorder import current
 from nbdiff.core.spec import make_spec
 from nbdiff.core.tensor import Tensor, TensorLike
 from nbdiff.kernels.toolkit.rule_helpers import broadcast, move_axis, zeros
-from nbdiff.nn.arguments import Initializer, features, generator, positive, weight
+from nbdiff.nn.arguments import Initializer, features, flags, generator, positive, weight
 from nbdiff.nn.layers import project
 from nbdiff.nn.module import Module
 from nbdiff.random import Generator
@@ -21,43 +21,106 @@ from nbdiff.transforms.control_flow.functions import scan
 from nbdiff.transforms.jit import jit
 from nbdiff.tuning import COMPILED_STEPS
 
-State = tuple[Tensor, Tensor]
-Step = Callable[[State, Tensor, Tensor], tuple[State, Tensor]]
+State = tuple[Tensor, ...]  # the first is the output
+Weights = tuple[Tensor, ...]
+Step = Callable[[State, Tensor, Weights], State]
 
 
 def _open_forget_gate(rng: Generator, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     return np.repeat([0.0, 1.0, 0.0, 0.0], shape[0] // 4)
 
 
-def _lstm_step(state: State, drive: Tensor, recurrent: Tensor) -> tuple[State, Tensor]:
-    gates, units = drive + project(state[0], recurrent), len(recurrent)
-    admit, forget, candidate, emit = (gates[..., i * units : (i + 1) * units] for i in range(4))
+def _gates(x: Tensor, count: int) -> list[Tensor]:
+    units = x.shape[-1] // count
+    return [x[..., i * units : (i + 1) * units] for i in range(count)]
+
+
+def _lstm_step(state: State, drive: Tensor, weights: Weights) -> State:
+    admit, forget, candidate, emit = _gates(drive + project(state[0], weights[0]), 4)
     cell = ops.sigmoid(forget) * state[1] + ops.sigmoid(admit) * ops.tanh(candidate)
-    hidden = ops.sigmoid(emit) * ops.tanh(cell)
-    return (hidden, cell), hidden
+    return ops.sigmoid(emit) * ops.tanh(cell), cell
 
 
-def recurrent_steps(step: Step, state: State, drives: Tensor, weights: Tensor) -> tuple[State, Tensor]:
-    return scan(lambda state, drive: step(state, drive, weights), state, drives)
+def _gru_step(state: State, drive: Tensor, weights: Weights) -> State:
+    (hidden,), (recurrent, bias) = state, weights
+    given, recalled = _gates(drive, 3), _gates(project(hidden, recurrent) + bias, 3)
+    keep, reset = ops.sigmoid(given[0] + recalled[0]), ops.sigmoid(given[1] + recalled[1])
+    return (keep * hidden + (1 - keep) * ops.tanh(given[2] + reset * recalled[2]),)
+
+
+def recurrent_steps(
+    step: Step, state: State, drives: Tensor, mask: Tensor | None, weights: Weights
+) -> tuple[State, Tensor]:
+    def advance(old: State, inputs: tuple[Tensor, Tensor | None]) -> tuple[State, Tensor]:
+        new, counts = step(old, inputs[0], weights), inputs[1]
+        if counts is None:
+            return new, new[0]
+        return tuple(ops.where(counts, x, y) for x, y in zip(new, old)), ops.where(counts, new[0], 0)
+
+    return scan(advance, state, (drives, mask))
 
 
 _compiled_steps = jit(recurrent_steps)
 
 
-def unroll(step: Step, state: State, drives: Tensor, weights: Tensor) -> tuple[State, Tensor]:
+def unroll(step: Step, state: State, drives: Tensor, mask: Tensor | None, weights: Weights) -> tuple[State, Tensor]:
     """A scan of `step`. Eager code runs it in compiled stretches of one length, and the rest step by step."""
     whole = len(drives) - len(drives) % COMPILED_STEPS
     if current().tracer or not whole:
-        return recurrent_steps(step, state, drives, weights)
+        return recurrent_steps(step, state, drives, mask, weights)
     stretches = []
     for start in range(0, len(drives), COMPILED_STEPS):
-        run = _compiled_steps if start < whole else recurrent_steps
-        state, outputs = run(step, state, drives[start : start + COMPILED_STEPS], weights)
+        run, span = _compiled_steps if start < whole else recurrent_steps, slice(start, start + COMPILED_STEPS)
+        state, outputs = run(step, state, drives[span], None if mask is None else mask[span], weights)
         stretches.append(outputs)
     return state, ops.concatenate(*stretches, axis=0)
 
 
-class LSTM(Module):
+class _Recurrent(Module):
+    def __init__(
+        self,
+        input_size: int,
+        units: int,
+        gates: int,
+        rng: Generator,
+        return_sequences: bool,
+        return_state: bool,
+        kernel_initializer: Initializer,
+        recurrent_initializer: Initializer,
+        dtype: DTypeLike,
+    ) -> None:
+        input_size, units = positive("input_size", input_size), positive("units", units)
+        self.kernel = weight("kernel", kernel_initializer, rng, (input_size, gates * units), dtype)
+        self.recurrent_kernel = weight("recurrent_kernel", recurrent_initializer, rng, (units, gates * units), dtype)
+        self.return_sequences, self.return_state = bool(return_sequences), bool(return_state)
+
+    def _run(
+        self,
+        step: Step,
+        x: TensorLike,
+        initial: Sequence[TensorLike | None],
+        mask: TensorLike | None,
+        bias: Tensor,
+        *others: Tensor,
+    ) -> Any:
+        kernel, recurrent = self.kernel, self.recurrent_kernel.read_value()
+        x, units = features(self, x, kernel.shape[0], kernel.dtype, ndim=2), recurrent.shape[0]
+        blank = zeros(make_spec((*x.shape[:-2], units), x.dtype))
+        state = tuple(
+            blank if s is None else broadcast(features(self, s, units, x.dtype), blank.shape) for s in initial
+        )
+        counts = None
+        if mask is not None:
+            counts = flags("mask", mask, x.shape[:-1], "where a step counts")[..., None]
+            x, counts = ops.where(counts, x, 0), move_axis(counts, -2, 0)  # so that padding may be NaN
+
+        # The inputs of all time steps go through one large product, outside the loop.
+        state, outputs = unroll(step, state, project(move_axis(x, -2, 0), kernel) + bias, counts, (recurrent, *others))
+        y = move_axis(outputs, 0, -2) if self.return_sequences else ops.alias(state[0])
+        return (y, *state) if self.return_state else y
+
+
+class LSTM(_Recurrent):
     """Long short-term memory over (..., time, features). The weights hold the input, forget, cell and output gates.
 
     It returns the last output, or all of them with `return_sequences`. With `return_state`, it returns
@@ -77,25 +140,41 @@ class LSTM(Module):
         recurrent_initializer: Initializer = "orthogonal",
         dtype: DTypeLike = np.float32,
     ) -> None:
-        input_size, units, rng = positive("input_size", input_size), positive("units", units), generator(rng)
-        self.kernel = weight("kernel", kernel_initializer, rng, (input_size, 4 * units), dtype)
-        self.recurrent_kernel = weight("recurrent_kernel", recurrent_initializer, rng, (units, 4 * units), dtype)
+        options = return_sequences, return_state, kernel_initializer, recurrent_initializer, dtype
+        super().__init__(input_size, units, 4, rng := generator(rng), *options)
         self.bias = weight("bias", _open_forget_gate if unit_forget_bias else "zeros", rng, (4 * units,), dtype)
-        self.return_sequences, self.return_state = bool(return_sequences), bool(return_state)
 
-    def call(self, x: TensorLike, initial_state: TensorLike | None = None) -> Any:
-        kernel, recurrent = self.kernel, self.recurrent_kernel.read_value()
-        x, units = features(self, x, kernel.shape[0], kernel.dtype, ndim=2), recurrent.shape[0]
-        blank = zeros(make_spec((*x.shape[:-2], units), x.dtype))
-        if initial_state is None:
-            initial_state = blank, blank
-        if not isinstance(initial_state, tuple | list) or len(initial_state) != 2:  # an array would unpack into rows
+    def call(self, x: TensorLike, initial_state: TensorLike | None = None, *, mask: TensorLike | None = None) -> Any:
+        """Where `mask`, of shape (..., time), is false, the state stays as it is and the output is zero."""
+        initial = (None, None) if initial_state is None else initial_state
+        if not isinstance(initial, tuple | list) or len(initial) != 2:  # an array would unpack into rows
             raise TypeError("an LSTM's initial_state is the pair (hidden, cell)")
-        hidden, cell = (broadcast(features(self, part, units, x.dtype), blank.shape) for part in initial_state)
+        return self._run(_lstm_step, x, initial, mask, self.bias)
 
-        # The inputs of all time steps go through one large product, outside the loop.
-        (hidden, cell), outputs = unroll(
-            _lstm_step, (hidden, cell), project(move_axis(x, -2, 0), kernel) + self.bias, recurrent
-        )
-        y = move_axis(outputs, 0, -2) if self.return_sequences else ops.alias(hidden)
-        return (y, hidden, cell) if self.return_state else y
+
+class GRU(_Recurrent):
+    """Gated recurrent units (Cho et al., 2014), used as `LSTM` is, with one array of state.
+
+    The weights hold the update, reset and candidate gates. `bias` has a row for each kernel, since the reset gate
+    applies after the recurrent one.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        units: int,
+        rng: Generator,
+        *,
+        return_sequences: bool = False,
+        return_state: bool = False,
+        kernel_initializer: Initializer = "glorot_uniform",
+        recurrent_initializer: Initializer = "orthogonal",
+        dtype: DTypeLike = np.float32,
+    ) -> None:
+        options = return_sequences, return_state, kernel_initializer, recurrent_initializer, dtype
+        super().__init__(input_size, units, 3, rng := generator(rng), *options)
+        self.bias = weight("bias", "zeros", rng, (2, 3 * units), dtype)
+
+    def call(self, x: TensorLike, initial_state: TensorLike | None = None, *, mask: TensorLike | None = None) -> Any:
+        """Where `mask`, of shape (..., time), is false, the state stays as it is and the output is zero."""
+        return self._run(_gru_step, x, [initial_state], mask, *self.bias.read_value())

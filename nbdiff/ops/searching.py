@@ -91,6 +91,34 @@ def partition(a: TensorLike, kth: int | Sequence[int], axis: int | None = -1, ki
     return take_along_axis(a, argpartition(a, kth, axis), axis)
 
 
+class TopK(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+@numpy_function()
+def top_k(a: TensorLike, k: int, /, *, axis: int = -1, mode: str = "largest") -> TopK:
+    """The `values` and `indices` of the `k` largest or "smallest" elements, in order. NaN counts as largest.
+
+    Of equal elements, the first comes first.
+    """
+    if mode not in ("largest", "smallest"):
+        raise ValueError(f'`mode` must be "largest" or "smallest", not {mode!r}')
+    a = tensor(a)
+    rows, k = move_axis(a, axis := one_axis(axis, a.ndim), -1), operator.index(k)
+    if not 0 <= k <= (n := rows.shape[-1]):
+        raise ValueError(f"k={k} is out of bounds for an axis of size {n}")
+    if not k or n < SELECTED_LENGTH or not a.size:
+        order = argsort(rows, descending=mode == "largest")[..., :k]
+    else:
+        is_top = mode == "largest"  # then the rows are reversed, so that the first of equal elements ranks highest
+        chosen = argpartition(rows[..., ::-1], n - k)[..., n - k :] if is_top else argpartition(rows, k - 1)[..., :k]
+        chosen = sort(n - 1 - chosen if is_top else chosen)
+        order = take_along_axis(chosen, argsort(take_along_axis(rows, chosen, -1), descending=is_top), -1)
+    order = dense(move_axis(order, -1, axis))
+    return TopK(take_along_axis(a, order, axis), order)
+
+
 @numpy_function()
 def searchsorted(a: TensorLike, v: TensorLike, side: str = "left", sorter: TensorLike | None = None) -> Tensor:
     """Where each of `v` would go in the sorted vector `a`."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from nbdiff.autodiff.slices import IndexedSlices
 from nbdiff.core.aliasing import consume
-from nbdiff.core.errors import GradientError
+from nbdiff.core.errors import GradientError, warn
 from nbdiff.core.op import ops
 from nbdiff.core.spec import FLOAT32, FLOAT64
 from nbdiff.core.tensor import Tensor, literal, operand
@@ -30,7 +30,7 @@ class SparseGradient:
         """The total at every occurrence, so that all writes to one row agree."""
         return ops.gather(self.summed, self.first, axis=0)
 
-    def read(self, table: Variable) -> Tensor:
+    def read(self, table: Tensor) -> Tensor:
         return ops.gather(table, self.indices, axis=0)
 
     def write(self, table: Variable, values: Tensor) -> None:
@@ -65,6 +65,15 @@ def as_variables(variables: Any) -> list[Variable]:
     return found
 
 
+def warn_of_frozen(variables: Iterable[Variable]) -> None:
+    if frozen := [x for x in variables if not x.trainable]:
+        others = f" and {len(frozen) - 1} more" * (len(frozen) > 1)
+        warn(
+            f"minimize updates all that it is given, and that includes {label_of(frozen[0])} of shape "
+            f"{frozen[0].shape}{others}, frozen or not trainable. Read `trainable_variables` after you freeze a layer."
+        )
+
+
 def checked(pairs: Iterable[tuple[Any, Variable]]) -> list[Pair]:
     """The pairs that have a gradient. Whatever is wrong with any pair raises here, before an update."""
     found: list[Pair] = []
@@ -78,7 +87,7 @@ def checked(pairs: Iterable[tuple[Any, Variable]]) -> list[Pair]:
         if type(gradient) is not Tensor or gradient.spec is not variable.spec or not gradient.spec.has_derivative:
             if gradient is None:
                 continue
-            gradient = _converted(gradient, variable)
+            gradient = converted(gradient, variable, label_of(variable))
         found.append((gradient, variable))
     if not seen:
         raise ValueError("got no variables to update. An iterator such as zip() can be used only once.")
@@ -87,21 +96,19 @@ def checked(pairs: Iterable[tuple[Any, Variable]]) -> list[Pair]:
     return found
 
 
-def check_shape(gradient: Tensor | IndexedSlices, variable: Variable) -> None:
-    if gradient.shape != variable.shape:
-        raise ValueError(
-            f"a gradient of shape {gradient.shape} does not fit {label_of(variable)} of shape {variable.shape}"
-        )
+def check_shape(gradient: Tensor | IndexedSlices, weight: Tensor, label: str) -> None:
+    if gradient.shape != weight.shape:
+        raise ValueError(f"a gradient of shape {gradient.shape} does not fit {label} of shape {weight.shape}")
 
 
-def _converted(gradient: Any, variable: Variable) -> Tensor | SparseGradient:
-    if not variable.spec.has_derivative:
-        raise TypeError(f"cannot apply a gradient to {label_of(variable)} of dtype {variable.dtype}")
+def converted(gradient: Any, weight: Tensor, label: str) -> Tensor | SparseGradient:
+    if not weight.spec.has_derivative:
+        raise TypeError(f"cannot apply a gradient to {label} of dtype {weight.dtype}")
     if not isinstance(gradient, IndexedSlices):
         gradient = operand(gradient, borrow=True)
-    check_shape(gradient, variable)
-    if gradient.dtype.kind == "c" and not variable.spec.is_complex:
-        raise TypeError(f"cannot apply a complex gradient to {label_of(variable)} of dtype {variable.dtype}")
+    check_shape(gradient, weight, label)
+    if gradient.dtype.kind == "c" and not weight.spec.is_complex:
+        raise TypeError(f"cannot apply a complex gradient to {label} of dtype {weight.dtype}")
     return SparseGradient(gradient) if isinstance(gradient, IndexedSlices) else gradient
 
 
@@ -123,6 +130,13 @@ def squares(arrays: Iterable[Tensor]) -> Sequence[Tensor]:
     for array in arrays:
         sums = _add_squares((), (array, *sums))
     return sums
+
+
+@InPlace
+def norm(*values: Tensor) -> Sequence[Tensor]:
+    """From the `squares`, which come last."""
+    *_, ordinary, huge = values
+    return [ops.where(huge > 0, ops.sqrt(huge + ordinary * _SHRINK * _SHRINK) / _SHRINK, ops.sqrt(ordinary + huge))]
 
 
 def over_norm(length: Tensor, ordinary: Tensor, huge: Tensor) -> Tensor:

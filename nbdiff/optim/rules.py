@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 
 from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor
-from nbdiff.optim.base import LearningRate, Optimizer
+from nbdiff.optim.base import Optimizer
+from nbdiff.optim.groups import LearningRate
 from nbdiff.optim.settings import FRACTION, NOT_NEGATIVE, Range
 
 Outputs = Sequence[Tensor]

@@ -12,7 +12,7 @@ from nbdiff.core.spec import FLOAT64
 from nbdiff.core.tensor import Tensor, literal, value_of
 from nbdiff.core.variable import Variable
 from nbdiff.kernels.toolkit.rule_helpers import by_parts, cast
-from nbdiff.optim.base import LearningRate, Optimizer
+from nbdiff.optim.base import Optimizer
 from nbdiff.optim.gradients import (
     Pair,
     SparseGradient,
@@ -23,7 +23,9 @@ from nbdiff.optim.gradients import (
     over_norm,
     scaled,
     squares,
+    warn_of_frozen,
 )
+from nbdiff.optim.groups import LearningRate
 from nbdiff.optim.settings import number
 from nbdiff.optim.wrapper import OptimizerWrapper, innermost
 from nbdiff.transforms.update import InPlace
@@ -118,6 +120,7 @@ class SAM(OptimizerWrapper):
     def minimize(self, loss_fn: Callable[[], Tensor], variables: Iterable[Variable]) -> Tensor:
         """Take one step, which calls `loss_fn()` twice, and return the loss before the step."""
         loss_fn, variables = as_loss_function(loss_fn), as_variables(variables)
+        warn_of_frozen(variables)
         current().depend_on(lambda: (self.base, self.rho, self.adaptive))
         first = _Statistics()
         loss, gradients = self.base._value_and_gradients(partial(first.run, loss_fn), variables)

@@ -90,12 +90,19 @@ def update(*inputs: Tensor, recipe: Recipe) -> Sequence[Tensor]:
     return [ops.where(shared.is_finite, after, before) for after, before in zip(new, old)] if recipe.skips else new
 
 
+def new_rows(
+    rows: SparseGradient, arrays: Sequence[Tensor], inputs: Sequence[Tensor], recipe: Recipe
+) -> Sequence[Tensor]:
+    """The `update` of only the rows that a sparse gradient names. `inputs` are those after the gradient."""
+    old = [rows.read(x) if x.ndim else value_of(x) for x in arrays]
+    return update((), (*old, rows.values(), *inputs), recipe=recipe)
+
+
 def prepare_rows(
     rows: SparseGradient, variables: Sequence[Variable], inputs: Sequence[Tensor], recipe: Recipe
 ) -> list[Callable[[], object]]:
-    """The writes that `update` only the rows that a sparse gradient names. `inputs` are those after the gradient."""
-    old = [rows.read(x) if x.ndim else value_of(x) for x in variables]
-    new = update((), (*old, rows.values(), *inputs), recipe=recipe)
+    """The writes of `new_rows`."""
+    new = new_rows(rows, variables, inputs, recipe)
     return [partial(rows.write, x, value) if x.ndim else partial(x.assign, value) for x, value in zip(variables, new)]
 
 

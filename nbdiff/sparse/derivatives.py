@@ -23,7 +23,7 @@ from nbdiff.transforms.closures import Closure, closure
 from nbdiff.transforms.functional import grad
 from nbdiff.transforms.jit.function import jit
 from nbdiff.transforms.trees import ravel_tree
-from nbdiff.transforms.vmap import vmap
+from nbdiff.transforms.vmap import map_vectors
 from nbdiff.transforms.wrappers import Function, transform
 
 
@@ -47,7 +47,7 @@ def _entries(f: Closure, x: Tensor, pattern: Pattern) -> Tensor:
         if chosen.any():
             colours = column_colours(Pattern.of_coordinates(rows[chosen], columns[chosen], shape)[0])
             places[chosen] = sum(map(len, products)) + colours[columns[chosen]] * shape[0] + rows[chosen]
-            products.append(cast(vmap(product)(cast(asarray(seeds(colours)), dtype)).reshape(-1), out.dtype))
+            products.append(cast(map_vectors(product)(cast(asarray(seeds(colours)), dtype)).reshape(-1), out.dtype))
     return (products[1] if len(products) == 2 else ops.concatenate(*products, axis=0))[index_tensor(places)]
 
 

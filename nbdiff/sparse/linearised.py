@@ -19,7 +19,7 @@ from nbdiff.sparse.dependence import TooDense, Value, jacobian_rows
 from nbdiff.sparse.pattern import Pattern, index_tensor
 from nbdiff.sparse.superlu import Factorisation
 from nbdiff.transforms.closures import Closure
-from nbdiff.transforms.vmap import vmap
+from nbdiff.transforms.vmap import map_vectors
 from nbdiff.tuning import SPARSE_DENSITY, SPARSE_UNKNOWNS
 
 
@@ -69,7 +69,7 @@ class SparseJacobian(NamedTuple):
         )
 
     def entries(self, product: Operator, like: Tensor) -> Tensor:
-        return vmap(product)(cast(self.seeds, like.dtype)).reshape(-1)[self.places]
+        return map_vectors(product)(cast(self.seeds, like.dtype)).reshape(-1)[self.places]
 
     def factorised(self, product: Operator, like: Tensor) -> Callable[..., Tensor]:
         return Factorisation(self.indptr, self.indices, self.entries(product, like))

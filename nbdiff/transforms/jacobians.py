@@ -17,7 +17,7 @@ from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.toolkit.rule_helpers import broadcast, cast, conj, move_axis, reshape, zeros
 from nbdiff.ops.creation import eye
 from nbdiff.ops.shapes import stack
-from nbdiff.transforms.vmap import vmap
+from nbdiff.transforms.vmap import map_vectors
 
 Pull = Callable[[Gradients], Gradients]  # from the results' cotangents to the sources' gradients
 
@@ -27,7 +27,7 @@ def over_basis(linear: Callable[[Tensor], Gradients], shape: Shape, dtype: DType
     size = math.prod(shape)
     basis = reshape(eye(size, dtype=dtype), (size, *shape))
     try:
-        return vmap(linear)(basis)
+        return map_vectors(linear)(basis)
     except TracingError:
         if current().tracer or not size:
             raise

@@ -9,11 +9,10 @@ from typing import Any
 
 from nbdiff.core.graph import Graph, Var
 from nbdiff.core.op import ops
-from nbdiff.core.recorder import current
 from nbdiff.core.spec import Spec
-from nbdiff.core.tensor import Tensor, TensorLike, operand, snapshot, value_of
+from nbdiff.core.tensor import Tensor, TensorLike, operand, value_of
 from nbdiff.core.tracer import Tracer
-from nbdiff.core.variable import Variable, trainable_flags
+from nbdiff.core.variable import Variable, peek, trainable_flags
 from nbdiff.transforms.structures import flatten
 
 FlatFunction = Callable[..., Sequence[Tensor]]
@@ -93,7 +92,7 @@ class Staged:
         unchanged = [x for x in outside if not any(x in values for values in assigned)]
         self.hidden: list[Tensor] = [*unchanged, *(x for x, _ in tracer.captured.values())]
         self.started_from = tracer.started_from
-        self._outside = tracer.outside
+        self.outside = tracer.outside
         self._unread = {state.variable for state in tracer.variables.values() if not state.read}
         self.is_first_call = bool(tracer.created) and not created_are_local
         self.dependencies = [*tracer.dependencies, *([trainable_flags(list(outside))] if outside else [])]
@@ -107,7 +106,7 @@ class Staged:
     @property
     def changes_state(self) -> bool:
         """Whether it does more than to print and assert."""
-        return any(x is not self._outside.effects for x in self.written)
+        return any(x is not self.outside.effects for x in self.written)
 
     @property
     def graph(self) -> Graph:
@@ -115,14 +114,12 @@ class Staged:
 
     def used(self) -> list[object]:
         """The tensors that the functions read or assign, and those of the ndarrays they read that somebody holds."""
-        arrays = [x for reference in self._outside.arrays if (x := reference()) is not None]
-        return [*self.written, *self.hidden, *self._outside.handles.values(), *arrays]
+        arrays = [x for reference in self.outside.arrays if (x := reference()) is not None]
+        return [*self.written, *self.hidden, *self.outside.handles.values(), *arrays]
 
     def operands(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         """The graphs' inputs. Open tapes do not hear of a Variable that is only overwritten."""
-        tracer = current().tracer
-        unheard = tracer.peek if tracer else snapshot
-        written = [unheard(x) if x in self._unread else value_of(x) for x in self.written]
+        written = [peek(x) if x in self._unread else value_of(x) for x in self.written]
         return [*written, *(value_of(x) for x in (*arguments, *self.hidden))]
 
     def finish(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -66,6 +66,12 @@ def flatten(
     return (leaves, structure) if len(_adopted) == known else flatten(tree, is_leaf, none_is_leaf, namespace)
 
 
+def dotted_paths(structure: PyTreeSpec) -> list[str]:
+    """For each leaf, the keys, positions and fields that lead to it."""
+    keys = ([getattr(entry, "field", entry.entry) for entry in accessor] for accessor in structure.accessors())
+    return [".".join(str(key) for key in path if key != "") for path in keys]
+
+
 def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
     leaves, structure = flatten(tree)
     return structure.unflatten(list(map(function, leaves)))

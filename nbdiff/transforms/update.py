@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from operator import attrgetter
@@ -15,7 +15,7 @@ import numpy as np
 from nbdiff.compiler.executable import Program, Refused
 from nbdiff.core.aliasing import owns_buffer
 from nbdiff.core.op import MAX_PLANS
-from nbdiff.core.recorder import EAGER, current
+from nbdiff.core.recorder import EAGER, Recorder, current
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor, concrete, value_of
 from nbdiff.core.tracer import trace
@@ -57,6 +57,11 @@ def _assign(found: Sequence[Update]) -> list[Sequence[Tensor]]:
     return [outs[len(variables) :] for variables, outs in found]
 
 
+def _must_see(recorder: Recorder, updates: Sequence[Update], shared: Sequence[Tensor]) -> bool:
+    inputs = itertools.chain(shared, *(inputs for _, inputs in updates))
+    return recorder.tracer is not None or recorder.inspecting or any(map(recorder.tracks, inputs))
+
+
 def _run(calls: Sequence[_Call], attempts: Iterator[int]) -> list[Sequence[Tensor]]:
     recorder, thread, is_resumed, results = current(), get_ident(), next(attempts), []
     try:
@@ -65,10 +70,9 @@ def _run(calls: Sequence[_Call], attempts: Iterator[int]) -> list[Sequence[Tenso
             if is_resumed and variables and variables[0].serial != serial:  # which the kernel has replaced
                 continue
             results.append(run_updating(kernel, variables, inputs))
-            if recorder is not EAGER:  # a tape that follows an input must learn that an assignment cut it off
-                cause = next((x.serial for x in inputs if recorder.tracks(x)), 0)
+            if recorder is not EAGER:
                 for variable in variables:
-                    recorder.write(variable, Tensor(variable.payload, variable.spec, cause))
+                    recorder.write(variable, Tensor(variable.payload, variable.spec))
     finally:
         updating.pop(thread, None)
     return results
@@ -78,7 +82,7 @@ class InPlace:
     """`rule(*values, *inputs, **options) -> (*new values, *results)` as an update of Variables.
 
     The rule may read nothing but its arguments. Inputs are values, never Variables. Options must be hashable, and
-    select a kernel. Under a tape it is still one kernel, whose results the tape does not follow.
+    select a kernel. If a tape or an accumulator follows an input, the rule runs op by op, in its sight.
     """
 
     def __init__(self, rule: Callable[..., Sequence[Tensor]]) -> None:
@@ -90,14 +94,14 @@ class InPlace:
     ) -> Sequence[Tensor]:
         return self.each([(variables, inputs)], (), **options)[0]
 
-    def each(self, updates: Iterable[Update], shared: Sequence[Tensor], **options: Hashable) -> list[Sequence[Tensor]]:
+    def each(self, updates: Sequence[Update], shared: Sequence[Tensor], **options: Hashable) -> list[Sequence[Tensor]]:
         """The results of many updates, whose inputs all end with `shared`."""
         return self.prepare(updates, shared, **options)()
 
-    def prepare(self, updates: Iterable[Update], shared: Sequence[Tensor], **options: Hashable) -> Commit:
+    def prepare(self, updates: Sequence[Update], shared: Sequence[Tensor], **options: Hashable) -> Commit:
         """Compile the updates, which may raise. The function returned makes those that it has not made yet."""
         recorder = current()
-        if recorder.tracer or recorder.inspecting:
+        if recorder is not EAGER and _must_see(recorder, updates, shared):
             found = [(xs, self._rule(*map(value_of, xs), *inputs, *shared, **options)) for xs, inputs in updates]
             return partial(_assign, found)
         kernels, calls = self._kernels.setdefault((*map(_spec, shared), *options.items()), {}), []

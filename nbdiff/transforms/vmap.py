@@ -18,7 +18,7 @@ from nbdiff.core.tensor import Tensor, operand
 from nbdiff.core.tracer import trace
 from nbdiff.kernels.toolkit.rule_helpers import cast, move_axis, with_batch
 from nbdiff.ops.arguments import one_axis, tensor
-from nbdiff.transforms.staging import Flattened, first_rows, stage
+from nbdiff.transforms.staging import Flattened, Staged, first_rows, stage
 from nbdiff.transforms.structures import flatten
 from nbdiff.transforms.wrappers import transform
 
@@ -102,15 +102,37 @@ def _with_originals(axes: Any, rebuilt: Any, original: Any) -> Any:
     return prefix.unflatten([new if axis is not None else old for axis, new, old in parts])
 
 
+def _replayed(staged: Staged, size: int, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Mask]:
+    """The results for all examples. Each draws under a key of its own, which is a word of the generator's stream."""
+    operands, written, streams = staged.operands(inputs), staged.written, staged.outside.streams
+    batched = [False] * len(written) + [True] * len(inputs) + [False] * len(staged.hidden)
+    places = {id(x): len(written) + len(inputs) + i for i, x in enumerate(staged.hidden)}
+    for counter, position in zip(written, operands):
+        if counter in streams:
+            key = places[id(streams[counter])]
+            operands[key], batched[key] = ops.threefry(operands[key], position + ops.iota(size=size)), True
+    outs, varies = replay_batched(staged.graph, size, batched, operands)
+    # Any other Variable is the one that prints assign. What comes next waits for the prints of all examples.
+    staged.finish([old + size if x in streams else new.sum() for x, old, new in zip(written, operands, outs)])
+    return outs[len(written) :], varies[len(written) :]
+
+
 @transform
 def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
     """A function that maps `f` over an axis of its arguments, with batched kernels.
 
     `in_axes` and `out_axes` hold an axis or None, for all leaves or for parts of the structure.
-    Keyword arguments are mapped over axis 0.
+    Keyword arguments are mapped over axis 0. Each example draws random numbers of its own.
     """
-    in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+    return _mapped(f, tuple(in_axes) if isinstance(in_axes, list) else in_axes, out_axes, may_draw=True)
 
+
+def map_vectors(f: Callable[..., Any], out_axes: int = 0) -> Callable[..., Any]:
+    """`vmap` for a function that must be the same for all its vectors, as a product with a Jacobian is."""
+    return _mapped(f, 0, out_axes, may_draw=False)
+
+
+def _mapped(f: Callable[..., Any], in_axes: Any, out_axes: Any, may_draw: bool) -> Callable[..., Any]:
     def mapped(*args: Any, **kwargs: Any) -> Any:
         arguments: Any = args, kwargs
         leaves, structure = flatten(arguments)
@@ -136,15 +158,14 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
 
         example = Flattened(on_example, tensor)
         staged = stage([example], [example_spec(x) for x in inputs], first_rows(inputs), can_assume=True)
-        if staged.changes_state:
+        if any(x is not staged.outside.effects and x not in staged.outside.streams for x in staged.written):
             raise TracingError(
-                f"{name_of(f)} assigns a Variable or draws random numbers, which under vmap would happen once for "
-                "all examples. Do that outside, and pass the values in."
+                f"{name_of(f)} assigns a Variable, which under vmap would happen once for all examples. Return the "
+                "value instead, put a BatchNorm in eval mode, or use nd.nn.functional_call."
             )
-        batched = [False] * len(staged.written) + [True] * len(inputs) + [False] * len(staged.hidden)
-        outs, varies = replay_batched(staged.graph, size, batched, staged.operands(inputs))
-        if staged.written:  # what comes next waits for the prints of all examples
-            outs, varies = list(staged.finish([outs[0].sum(), *outs[1:]])), varies[1:]
+        if staged.changes_state and not may_draw:
+            raise TracingError("a function draws random numbers, so each of its Jacobian's products would get others")
+        outs, varies = _replayed(staged, size, inputs)
         places = _axes_for(out_axes, example.layout.unflatten(outs), "out_axes")
         if any(compress(varies, (axis is None for axis in places))):
             raise ValueError(f"out_axes is None for a result of {name_of(f)} that differs between examples")

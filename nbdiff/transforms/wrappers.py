@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 from collections.abc import Callable
 from types import MethodType
@@ -48,7 +49,7 @@ class Wrapper:
         for part in getattr(self, "__qualname__", "").split("."):
             found = getattr(found, part, None)
         if found is not self:
-            return self._remake, ()
+            return operator.call, (self._remake,)  # as an argument, a deep copy copies it too
         return (self._from_script, ()) if self.__module__ == "__main__" else self.__qualname__
 
 

@@ -4,6 +4,7 @@ Inputs and weights are stored in nbdiff's layout and under its names. For a case
 `case/kernel` a weight, `case/y` the result, and `case/d:x0` the gradient of `sum(y * case/cotangent)`.
 """
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -103,5 +104,73 @@ case("softmax", lambda x: F.softmax(x, -1), [logits])
 case("log_softmax", lambda x: F.log_softmax(x, -1), [logits])
 case("cross_entropy", F.cross_entropy, [logits, np.array([1, 2, 0])])
 case("binary_cross_entropy_with_logits", F.binary_cross_entropy_with_logits, [*line, np.linspace(1, 0, 9)])
+
+
+def transposed(name, shape, kernel, crop=(0, 0), **options):
+    """`crop` is how many rows and columns to drop at the far end."""
+    run = channels_last(F.conv_transpose2d, **options)
+    weights = {"kernel": kernel, "bias": (kernel[2] * options.get("groups", 1),)}
+    cropped = lambda y: y[:, : y.shape[1] - crop[0], : y.shape[2] - crop[1]]
+    case(name, lambda x, w, b: cropped(run(x, w.permute(3, 2, 0, 1), b)), [shape], weights)
+
+
+def recurrent(layer, weights, x, state, mask):
+    """The outputs and then the last state, of sequences that are padded at their ends."""
+    packed = torch.nn.utils.rnn.pack_padded_sequence(x, mask.sum(1), batch_first=True, enforce_sorted=False)
+    weights = dict(zip(["weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0"], weights))
+    y, state = torch.func.functional_call(layer, weights, (packed, state))
+    y, _ = torch.nn.utils.rnn.pad_packed_sequence(y, batch_first=True, total_length=x.shape[1])
+    return torch.cat([y, *(s[0, :, None] for s in (state if type(state) is tuple else [state]))], 1)
+
+
+def gru(x, mask, hidden, kernel, recurrent_kernel, bias):
+    order = [2, 3, 0, 1, 4, 5]  # PyTorch has the reset gate first
+    weights = [w[order] for w in (kernel.T, recurrent_kernel.T, *bias)]
+    return recurrent(torch.nn.GRU(3, 2, dtype=x.dtype), weights, x, hidden[None], mask)
+
+
+def masked_lstm(x, mask, hidden, cell, kernel, recurrent_kernel, bias):
+    weights = kernel.T, recurrent_kernel.T, bias, 0 * bias
+    return recurrent(torch.nn.LSTM(3, 2, dtype=x.dtype), weights, x, (hidden[None], cell[None]), mask)
+
+
+def biased_attention(x, mask, padding, bias, wq, bq, wk, bk, wv, bv, wo, bo):
+    x = x.transpose(0, 1)
+    y, _ = F.multi_head_attention_forward(
+        *(x, x, x, 6, 2, torch.cat([wq, wk, wv], 1).T, torch.cat([bq, bk, bv]), None, None, False, 0.0, wo.T, bo),
+        key_padding_mask=torch.zeros(padding.shape, dtype=x.dtype).masked_fill(padding, -np.inf),
+        attn_mask=bias.masked_fill(~mask, -np.inf).flatten(0, 1),
+    )
+    return y.transpose(0, 1)
+
+
+transposed("conv2d_transpose", (2, 3, 4, 2), (3, 2, 3, 2), stride=2)
+transposed("conv2d_transpose_same", (1, 3, 4, 2), (3, 3, 3, 2), crop=(1, 1), stride=2)
+spread = {"stride": (3, 2), "padding": (1, 2), "output_padding": (2, 1), "dilation": (1, 2), "groups": 2}
+transposed("conv2d_transpose_grouped", (1, 4, 3, 4), (2, 3, 3, 4), **spread)
+plain = channels_last(F.conv2d, stride=2, padding=1)
+case("conv2d_function", lambda x, w: plain(x, w.permute(3, 2, 0, 1)), [(2, 5, 4, 2), (3, 3, 2, 3)])
+case("conv1d_function", lambda x, w: channels_last(F.conv1d)(x, w.permute(2, 1, 0)), [(2, 5, 2), (3, 2, 3)])
+case("upsampling2d", channels_last(F.interpolate, scale_factor=(2, 3)), [(2, 3, 2, 2)])
+case("upsampling2d_bilinear", channels_last(F.interpolate, scale_factor=(4, 3), mode="bilinear"), [(2, 3, 4, 2)])
+case("upsampling1d_linear", channels_last(F.interpolate, scale_factor=2, mode="linear"), [(2, 3, 2)])
+group_norm = channels_last(lambda x, w, b: F.group_norm(x, 2, w, b, 1e-3))
+case("group_norm", group_norm, [(2, 3, 2, 6)], {"gamma": (6,), "beta": (6,)})
+case("rms_norm", lambda x, w: F.rms_norm(x, (3,), w, 1e-6), [(2, 4, 3)], {"gamma": (3,)})
+
+steps = [(3, 40, 3), np.arange(40) < np.array([[35], [40], [1]]), (3, 2)]
+case("gru", gru, steps, {"kernel": (3, 6), "recurrent_kernel": (2, 6), "bias": (2, 6)})
+case("masked_lstm", masked_lstm, [*steps, (3, 2)], {"kernel": (3, 8), "recurrent_kernel": (2, 8), "bias": (8,)})
+by_head, padding = (rng.random((3, 2, 4, 4)) < 0.6) | (np.arange(4) == 0), np.arange(4) >= np.array([[4], [2], [3]])
+case("biased_attention", biased_attention, [(3, 4, 6), by_head, padding, (3, 2, 4, 4)], projections(6))
+past = torch.ones(2, 5, 5, dtype=torch.bool).tril()
+case("cached_attention", lambda x, *weights: attention(x, x, past, *weights), [(2, 5, 6)], projections(6))
+
+shares, labels = torch.tensor([0.5, 2.0, 0.0, 1.0], dtype=torch.float64), np.array([1, -100, 3, 0, 2, -100])
+for reduction in "mean", "sum", "none":
+    loss = partial(F.cross_entropy, weight=shares, reduction=reduction, label_smoothing=0.1)
+    case(f"weighted_labels_{reduction}", loss, [(6, 4), labels])
+    case(f"weighted_probabilities_{reduction}", loss, [(6, 4), rng.dirichlet(np.ones(4), 6)])
+case("ignored_labels", F.cross_entropy, [(6, 4), labels])
 
 np.savez_compressed(Path(__file__).with_name("layers.npz"), **arrays)

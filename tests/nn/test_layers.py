@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import scipy.special
@@ -23,7 +25,69 @@ class MaskedAttention(nn.MultiHeadAttention):
         return super().call(query, value, attention_mask=mask, use_causal_mask=mask is None)
 
 
+class Padded:
+    def call(self, x, mask, *state):
+        y, *state = super().call(x, state if len(state) > 1 else state[0], mask=mask)
+        return nd.concatenate([y, *(s[:, None] for s in state)], 1)
+
+
+class PaddedGRU(Padded, nn.GRU):
+    pass
+
+
+class PaddedLSTM(Padded, nn.LSTM):
+    pass
+
+
+class BiasedAttention(nn.MultiHeadAttention):
+    def call(self, x, mask, padding, bias):
+        return super().call(x, attention_mask=mask, key_padding_mask=padding, attention_bias=bias)
+
+
+class CachedAttention(nn.MultiHeadAttention):
+    def call(self, x):
+        cache, outputs = self.init_cache(len(x), 7), []
+        for part in x[:, :2], x[:, 2:3], x[:, 3:]:
+            y, cache = super().call(part, cache=cache, use_causal_mask=True)
+            outputs.append(y)
+        return nd.concatenate(outputs, 1)
+
+
+def weighted(reduction, **options):
+    loss = partial(nn.cross_entropy, weight=[0.5, 2, 0, 1], reduction=reduction, label_smoothing=0.1, **options)
+    return lambda rng: loss
+
+
+REDUCTIONS = "mean", "sum", "none"
 CASES = {
+    "conv2d_transpose": lambda rng: nn.Conv2DTranspose(2, 3, (3, 2), rng, strides=2, **DOUBLE),
+    "conv2d_transpose_same": lambda rng: nn.Conv2DTranspose(2, 3, 3, rng, strides=2, padding="same", **DOUBLE),
+    "conv2d_transpose_grouped": lambda rng: nn.Conv2DTranspose(
+        4,
+        6,
+        (2, 3),
+        rng,
+        strides=(3, 2),
+        padding=(1, 2),
+        output_padding=(2, 1),
+        dilation_rate=(1, 2),
+        groups=2,
+        **DOUBLE,
+    ),
+    "conv2d_function": lambda rng: partial(nn.conv2d, strides=2, padding=1),
+    "conv1d_function": lambda rng: nn.conv1d,
+    "upsampling2d": lambda rng: nn.UpSampling2D((2, 3)),
+    "upsampling2d_bilinear": lambda rng: nn.UpSampling2D((4, 3), "bilinear"),
+    "upsampling1d_linear": lambda rng: nn.UpSampling1D(2, "linear"),
+    "group_norm": lambda rng: nn.GroupNorm(6, 2, **DOUBLE),
+    "rms_norm": lambda rng: nn.RMSNorm(3, **DOUBLE),
+    "gru": lambda rng: PaddedGRU(3, 2, rng, return_sequences=True, return_state=True, **DOUBLE),
+    "masked_lstm": lambda rng: PaddedLSTM(3, 2, rng, return_sequences=True, return_state=True, **DOUBLE),
+    "biased_attention": lambda rng: BiasedAttention(6, 2, 3, rng, **DOUBLE),
+    "cached_attention": lambda rng: CachedAttention(6, 2, 3, rng, **DOUBLE),
+    "ignored_labels": lambda rng: partial(nn.cross_entropy, ignore_index=-100),
+    **{f"weighted_labels_{name}": weighted(name, ignore_index=-100) for name in REDUCTIONS},
+    **{f"weighted_probabilities_{name}": weighted(name) for name in REDUCTIONS},
     "dense": lambda rng: nn.Dense(4, 5, rng, activation="tanh", **DOUBLE),
     "embedding": lambda rng: nn.Embedding(5, 3, rng, **DOUBLE),
     "conv2d": lambda rng: nn.Conv2D(2, 3, (3, 2), rng, **DOUBLE),
@@ -57,7 +121,7 @@ def rng():
 def test_values_and_gradients_match_pytorch(name, mode, rng):
     stored = {key.split("/")[1]: REFERENCES[key] for key in REFERENCES if key.startswith(f"{name}/")}
     layer = CASES[name](rng) if name in CASES else getattr(nn, name)
-    named = layer._named_variables() if isinstance(layer, nn.Module) else {}
+    named = layer.named_variables() if isinstance(layer, nn.Module) else {}
     weights = {key: variable.assign(stored[key]) for key, variable in named.items() if variable.trainable}
 
     @mode

@@ -30,7 +30,7 @@ def test_variables_are_found_once_under_their_first_path():
     model.tied, model.itself, model.constant = shared.kernel, model, nd.ones(2)
     norm = [f"blocks.1.norm.0.{name}" for name in ("gamma", "moving_mean", "moving_variance")]
     names = ["blocks.0.kernel", "blocks.0.bias", *norm, "blocks.2.rng.key", "blocks.2.rng.counter"]
-    assert list(model._named_variables()) == names
+    assert list(model.named_variables()) == names
     assert [v.name for v in model.trainable_variables] == ["kernel", "bias", "gamma"]
     assert not model.eval().blocks[1]["norm"][0].training
     assert model.train().blocks[2].training
@@ -63,7 +63,7 @@ class Slotted(nn.Module):
 def test_a_layer_is_found_however_it_is_held(hold, path):
     model, layer = nn.Module(), nn.Dense(2, 2, default_rng(0))
     model.held = hold(layer)
-    assert list(model._named_variables()) == [f"held.{path}kernel", f"held.{path}bias"]
+    assert list(model.named_variables()) == [f"held.{path}kernel", f"held.{path}bias"]
     model.eval()
     assert not layer.training
 
@@ -81,7 +81,7 @@ def test_two_variables_cannot_share_a_path():
     model = nn.Module()
     model.table = {1: nd.Variable(0.0), "1": nd.Variable(0.0)}
     with pytest.raises(ValueError, match=r"table\.1"):
-        model._named_variables()
+        model.named_variables()
 
 
 def test_sequential_takes_modules_and_functions():
