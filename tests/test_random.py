@@ -152,3 +152,60 @@ def test_bad_arguments_raise_and_draw_nothing(draw, error):
     with pytest.raises(error):
         draw(rng)
     assert rng.random() == default_rng(0).random()
+
+
+def fits(draws, probabilities):
+    counts, possible = np.bincount(np.ravel(draws.numpy()), minlength=len(probabilities)), np.array(probabilities) > 0
+    expected = counts.sum() * np.array(probabilities)
+    return not counts[~possible].any() and scipy.stats.chisquare(counts[possible], expected[possible]).pvalue > 1e-3
+
+
+def test_choice_and_categorical_follow_their_probabilities(mode):
+    rng, p = default_rng(0), np.array([0, 0.1, 0.6, 0, 0.3, 0])
+    assert fits(mode(lambda: rng.choice(4, 4000))(), [0.25] * 4)
+    assert fits(mode(lambda p: rng.choice(6, (40, 100), p=p))(p), p)
+    drawn = mode(lambda p: rng.categorical(1000 + nd.log(p), axis=0, size=(4000, 2)))(np.stack([p, p[::-1]], 1))
+    assert fits(drawn[:, 0], p) and fits(drawn[:, 1], p[::-1])
+
+
+def test_choice_without_replacement_draws_in_turn():
+    rng, p = default_rng(0), np.array([0.2, 0.5, 0.3])
+    pairs = nd.vmap(lambda _: rng.choice(3, 2, replace=False, p=p))(np.arange(6000))
+    assert fits(3 * pairs[:, 0] + pairs[:, 1], ((1 - np.eye(3)) * np.outer(p / (1 - p), p)).ravel())
+    assert sorted(rng.choice([[5, 6, 7]], 3, replace=False, axis=1)[0].tolist()) == [5, 6, 7]
+
+
+@pytest.mark.parametrize(
+    "attempt",
+    [
+        lambda rng: rng.choice(2, 3, replace=False),
+        lambda rng: rng.choice(0),
+        lambda rng: rng.choice(2, p=[0.5, 0.6]),
+        lambda rng: rng.choice(2, p=[1.5, -0.5]),
+        lambda rng: rng.choice(2, p=[1.0]),
+        lambda rng: rng.choice(2, 2, replace=False, p=[1.0, 0.0]),
+        lambda rng: rng.categorical([np.nan, 0.0]),
+        lambda rng: rng.categorical([-np.inf, -np.inf]),
+    ],
+)
+def test_an_impossible_choice_raises(attempt, mode):
+    rng = default_rng(0)
+    with pytest.raises(ValueError):
+        mode(lambda: attempt(rng))()
+
+
+def test_every_example_of_every_call_has_a_stream_of_its_own():
+    def calls(mode):
+        rng = default_rng(0)
+        draw = mode(nd.vmap(nd.vmap(lambda _: nd.concatenate([rng.random(5), rng.random(5)]))))
+        return np.concatenate([draw(np.zeros((20, 10))).numpy().ravel() for _ in range(2)] + [rng.random(50).numpy()])
+
+    numbers = calls(lambda f: f)
+    assert len(set(numbers)) == len(numbers) and scipy.stats.kstest(numbers, "uniform").pvalue > 1e-3
+    assert_array_equal(calls(nd.jit), numbers)
+
+
+def test_spawned_generators_differ_and_leave_their_parent_alone():
+    rng = default_rng(0)
+    assert len({child.random().item() for child in [*rng.spawn(2), *rng.spawn(2), default_rng(0)]}) == 5
+    assert rng.random().item() == default_rng(0).random().item()

@@ -65,7 +65,7 @@ def mean():
 
 
 def upsample():
-    return lambda x: nd.repeat(nd.repeat(x, 2, 1), 2, 2)
+    return nn.UpSampling2D(2)
 
 
 def training_step(network, compiled):

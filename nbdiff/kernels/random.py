@@ -88,7 +88,7 @@ def scaled_below(valid: bool, count: int, upper: int, lower: int) -> int:
     None,
     check=Check(
         kernel(lambda weight, valid: valid),
-        "b",
+        "f",
         ValueError,
         "cannot draw with these probabilities. `p` must add up to 1, with none negative and enough above 0. "
         "Each row of logits must have a finite maximum",

@@ -104,7 +104,7 @@ def test_a_file_from_another_library_restores_by_key(path):
         (lambda arrays, _: arrays.pop("optimizer.state.w.step"), "'optimizer.state.w.step' is missing"),
         (lambda arrays, _: arrays.update(bias=np.ones(1)), "'bias' is extra"),
         (lambda arrays, _: arrays.update({"optimizer.state.w.mean": np.ones(3)}), r"w.mean' has shape \(3,\)"),
-        (lambda arrays, _: arrays.update(w=np.ones(2, int)), "'w' .* has dtype int64"),
+        (lambda arrays, _: arrays.update(w=np.ones(2, int)), "'w' has dtype int64"),
         (lambda _, metadata: metadata.update({"nbdiff.version": "2"}), "version 2"),
         (lambda _, metadata: metadata.update({"nbdiff.stepped": "[]"}), "damaged"),
     ],

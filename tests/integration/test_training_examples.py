@@ -4,11 +4,15 @@ import re
 import runpy
 import sys
 
+import numpy as np
 import pytest
+from numpy.testing import assert_allclose, assert_equal
 
-from support import ROOT
+import nbdiff as nd
+from support import ROOT, examples
 
 EXAMPLES = ROOT / "examples"
+MINILM_FEATURES = []  # the mean over the tokens of transformers' BertModel
 
 
 @pytest.fixture
@@ -37,3 +41,35 @@ def test_both_methods_learn_from_noisy_labels(percentages, tmp_path):
 def test_the_data_parallel_example_runs_as_one_rank(capsys):
     runpy.run_path(str(EXAMPLES / "data_parallel.py"), run_name="__main__")
     assert float(re.findall(r"accuracy ([\d.]+)% on 1 rank", capsys.readouterr().out)[0]) > 90
+
+
+def test_meta_learning_makes_one_step_enough(monkeypatch, capsys, tmp_path):
+    examples.run("maml.py", monkeypatch, "--steps=4000", f"--plot={tmp_path / 'maml.png'}")
+    from_random, from_learned = map(float, re.findall(r"weights: ([\d.]+)", capsys.readouterr().out))
+    assert from_learned < from_random / 3
+    assert (tmp_path / "maml.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.downloads
+def test_fine_tuning_resumes_as_if_it_had_not_stopped(monkeypatch, capsys, tmp_path):
+    def after(steps, name):
+        examples.run(
+            "fine_tune.py", monkeypatch, f"--steps={steps}", "--held-out=50", f"--checkpoint={tmp_path / name}"
+        )
+        return nd.load(tmp_path / name)
+
+    halfway, resumed, straight = after(2, "stopped"), after(4, "stopped"), after(4, "straight")
+    assert "resuming at step 2" in capsys.readouterr().out
+    assert_equal(resumed, straight)
+    changed = {name for name in halfway if not np.array_equal(halfway[name], resumed[name])}
+    assert "model.blocks.0.up.kernel" in changed and "model.words.embeddings" not in changed
+
+
+@pytest.mark.downloads
+def test_the_pretrained_encoder_gives_pytorchs_numbers():
+    example = runpy.run_path(str(EXAMPLES / "fine_tune.py"))
+    model = example["Classifier"](2, nd.random.default_rng(0)).eval()
+    skipped = example["load_pretrained"](model)
+    assert [name for name in skipped.missing if ".rng." not in name] == ["head.kernel", "head.bias"]
+    tokens = np.array([[101, 2307, 5572, 999, 102, 0, 0]])  # "Great tea!"
+    assert_allclose(model.encode(tokens)[0, :4], MINILM_FEATURES, atol=1e-5)

@@ -158,3 +158,58 @@ def test_a_callback_to_the_parent_does_not_make_it_a_member():
     child = parent.layers[0]
     child.callback = parent.call
     assert len(child.eval().variables) == 2 and parent.training
+
+
+def small_model():
+    rng = nd.random.default_rng(0)
+    return nn.Sequential(nn.Dense(3, 4, rng), nn.relu, nn.BatchNorm(4), nn.Dropout(0.5, rng), nn.Dense(4, 50, rng))
+
+
+def test_a_model_prints_as_a_tree():
+    model = small_model()
+    model.layers[0].trainable = False
+    assert str(model).splitlines() == [
+        "Sequential, 274 weights, 258 trainable",
+        "  layers.0: Dense, 16 weights, 0 trainable",
+        "    kernel: float32 (3, 4), frozen",
+        "    bias: float32 (4,), frozen",
+        "  layers.1: relu",
+        "  layers.2: BatchNorm, 8 weights",
+        "    gamma: float32 (4,)",
+        "    beta: float32 (4,)",
+        "    moving_mean: float32 (4,), state",
+        "    moving_variance: float32 (4,), state",
+        "  layers.3: Dropout",
+        "  layers.4: Dense, 250 weights",
+        "    kernel: float32 (4, 50)",
+        "    bias: float32 (50,)",
+    ]
+
+
+def test_a_frozen_layer_stands_still_in_a_step_that_is_already_traced(mode):
+    model, optimizer, x = small_model(), nd.optim.SGD(0.1, weight_decay=1), np.eye(3)
+    step = mode(lambda: optimizer.minimize(lambda: nd.sum(model(x)), model.trainable_variables))
+    for flag in True, False, True:
+        model.layers[0].trainable, before = flag, model.layers[0].kernel.tolist()
+        step()
+        assert (model.layers[0].kernel.tolist() != before) == flag
+
+
+def test_thawing_leaves_statistics_and_generators_untrainable():
+    model = small_model()
+    weights = list(model.named_variables(trainable_only=True))
+    model.trainable = False
+    assert not model.trainable_variables and not model.layers[2].trainable
+    model.trainable = True
+    assert list(model.named_variables(trainable_only=True)) == weights and len(weights) == 6
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, nd.jit], ids=["plain", "jit"])
+def test_clones_share_no_weight_and_no_random_stream(wrap):
+    model, x = nn.Sequential(wrap(small_model())), np.eye(3)
+    model(x)
+    models = model, model.clone(), model.clone()
+    assert len({str(m(x).tolist()) for m in models}) == 3
+    assert len({str(m.eval()(x).tolist()) for m in models}) == 1
+    models[1].trainable_variables[-1].assign_add(1)
+    np.testing.assert_allclose(models[1](x), model(x) + 1, atol=1e-6)

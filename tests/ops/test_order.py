@@ -103,3 +103,21 @@ def test_integer_division_over_the_whole_range(dtype):
         for dividend in x, x // y * y, x // y * y - 1:
             assert_array_equal(nd.floor_divide(dividend, y), dividend // y)
             assert_array_equal(nd.remainder(dividend, y), dividend % y)
+
+
+@pytest.mark.parametrize("length", [9, 3000])
+def test_top_k_prefers_the_first_of_equals(length, mode):
+    x = np.random.default_rng(0).integers(0, 5, (length, 2)).astype("u1")
+    for kind, keys in ("largest", -x.astype(int)), ("smallest", x):
+        found = mode(lambda x, kind=kind: nd.top_k(x, 4, axis=0, mode=kind))(x)
+        assert found.indices.tolist() == np.argsort(keys, 0, kind="stable")[:4].tolist()
+
+
+def test_segments_may_be_empty_or_tied_but_not_out_of_range(mode):
+    x, ids = np.array([3.0, 1.0, 3.0, 2.0]), np.array([2, 2, 2, 0])
+    assert (nd.segment_sum(x, ids).tolist(), nd.segment_max(x, ids).tolist()) == ([2, 0, 7], [2, -np.inf, 3])
+    assert mode(nd.grad(lambda x: nd.segment_max(x, ids, 3)[2]))(x).tolist() == [0.5, 0, 0.5, 0]
+    for reduce in nd.segment_sum, nd.segment_max:
+        for wrong in ids + 1, ids - 1:
+            with pytest.raises(IndexError):
+                mode(lambda ids, reduce=reduce: reduce(x, ids, 3))(wrong)

@@ -83,7 +83,8 @@ def test_a_faulty_rule_is_named(mode, rule, message):
 
 def test_minimize_returns_the_loss_and_decay_stays_out_of_the_gradients(mode):
     a, b, optimizer = nd.Variable(2.0), nd.Variable(3.0, trainable=False), SGD(0.25, weight_decay=2)
-    assert mode(lambda: optimizer.minimize(lambda: a * b, {"a": a, "b": b}))().item() == 6
+    with pytest.warns(UserWarning, match="trainable"):
+        assert mode(lambda: optimizer.minimize(lambda: a * b, {"a": a, "b": b}))().item() == 6
     assert (a.item(), b.item()) == (1 - 0.75, 1.5 - 0.5)
 
 

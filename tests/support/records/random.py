@@ -1,7 +1,7 @@
 import numpy as np
 
 import nbdiff as nd
-from support.records import Record
+from support.records import Record, positive
 
 TOP = 2**64 - 1
 
@@ -37,6 +37,14 @@ def shuffled_range(bits):
 
 
 RECORDS = [
+    Record(
+        "checked_probability",
+        lambda xp, weights: nd.registry["checked_probability"](weights, weights >= 0),
+        [[(2, 3)], [(67,)], [(0,)]],
+        positive,
+        lambda weights: weights,
+        differentiable=False,
+    ),
     Record(
         "threefry",
         lambda xp, *x: nd.registry["threefry"](*x),

@@ -1,9 +1,34 @@
 import numpy as np
 
 import nbdiff as nd
-from support.records import Record
+from support.records import INF, NAN, Record, normal
 
 ROWS = 6
+
+
+def segment_ids(rng, shape):
+    return rng.permutation(np.arange(shape[0]) % 3 * 2)
+
+
+def by_segment(ufunc, start):
+    def reference(data, ids):
+        out = np.full((5, *data.shape[1:]), start, data.dtype)
+        ufunc.at(out, ids, data)
+        return out
+
+    return reference
+
+
+def segments(name, ufunc, start):
+    """Only the even segments have rows. The others are left out, as their maximum has no derivative."""
+    return Record(
+        name,
+        lambda xp, data, ids: getattr(nd, name)(data, ids, 5)[::2],
+        [[(7, 2), (7,)], [(70,), (70,)], [(0, 2), (0,)], [(4, 2, 67), (4,)]],
+        [normal, segment_ids],
+        lambda data, ids: by_segment(ufunc, start)(data, ids)[::2],
+        points=[[[1.0, NAN, 2.0, -INF, 3.0], [0, 0, 0, 2, 4]]],
+    )
 
 
 def first_positions(indices):
@@ -20,5 +45,14 @@ RECORDS = [
         reference=first_positions,
         points=[[[0, -ROWS, ROWS - 1, -1, 0]]],
         differentiable=False,
-    )
+    ),
+    segments("segment_sum", np.add, 0),
+    segments("segment_max", np.maximum, -INF),
+    Record(
+        "top_k",
+        lambda xp, x: nd.top_k(x, 2).values,
+        [[(3, 5)], [(2,)], [(0, 4)], [(2, 700)]],
+        reference=lambda x: np.sort(x)[..., :-3:-1],
+        points=[[[1.0, NAN, INF, 1.0]]],
+    ),
 ]
