@@ -10,6 +10,7 @@ _MOVED = {
     "autodiff.functional": "transforms.functional",
     "autodiff.tape": "transforms.tape",
     "autodiff.trees": "transforms.trees",
+    "checkpoint.trees": "checkpoint",
     "transforms.to_numba": "njit.to_numba",
     "transforms.user_ops": "njit.user_ops",
     "stats.distributions": "stats",

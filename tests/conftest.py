@@ -4,9 +4,15 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import nbdiff as nd
+from support.processes import HAS_AMD_AVX512
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if HAS_AMD_AVX512 and item.get_closest_marker("avx2_on_amd"):
+        pytest.skip("tests/nn/test_with_avx2.py runs it")
 
 
 @pytest.fixture(params=["eager", "jit"])

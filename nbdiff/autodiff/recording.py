@@ -12,7 +12,7 @@ from nbdiff.autodiff.slices import gathered
 from nbdiff.core.errors import StaleGradientWarning, TapeError, warn
 from nbdiff.core.op import Gradients, Plan, ops
 from nbdiff.core.recorder import EAGER, Recorder, current
-from nbdiff.core.statistics import Statistics
+from nbdiff.core.statistics import Statistics, forget_statistics
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.variable import Variable, is_statistic, label_of
 from nbdiff.kernels.toolkit.rule_helpers import total
@@ -75,7 +75,8 @@ class Recording(Recorder):
             if isinstance(source, Variable) and (serials := self.serials_of(source)):
                 if (self.tracer.peek(source) if self.tracer else source).serial != serials[0]:
                     warn(f"{label_of(source)} {_STALE}", StaleGradientWarning)
-                source._statistics = source._statistics if self.statistics else None
+                if not self.statistics:
+                    forget_statistics(source)
         if self.statistics:
             self.statistics.leave_with(x for x in sources if isinstance(x, Variable))
         if not self.persistent:

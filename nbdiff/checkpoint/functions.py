@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from nbdiff.checkpoint import files
+from nbdiff.checkpoint.entries import Stepped, Tree
 from nbdiff.checkpoint.matching import Match, Rename, renamed
-from nbdiff.checkpoint.trees import Stepped, Tree
 from nbdiff.core.errors import warn
 from nbdiff.core.interrupts import whole
 from nbdiff.core.spec import Spec

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from nbdiff.checkpoint.trees import Stepped, Tree, joined, state_name
+from nbdiff.checkpoint.entries import Stepped, Tree, joined, state_name
 from nbdiff.core.spec import Shape
 from nbdiff.nn.module import Module
 from nbdiff.random import Generator

@@ -41,6 +41,11 @@ class Statistics:
         self._after = {peek(variable).serial for variable in self._before}
 
 
+def forget_statistics(variable: Variable) -> None:
+    """For a gradient from a pass that has changed none."""
+    variable._statistics = None
+
+
 def take_statistics(variables: Iterable[Variable]) -> dict[Variable, Tensor]:
     """The earlier values of the statistics that changed on the way to these Variables' gradients."""
     before: dict[Variable, Tensor] = {}

@@ -59,35 +59,24 @@ class Variable(Tensor):
 
     def assign(self, value: TensorLike) -> Variable:
         """Replace the value with one of the same shape."""
-        value = self._cast(value)
+        value = assignable(self, value)
         if value.shape != self.shape:
             raise ValueError(f"cannot assign a value of shape {value.shape} to {label_of(self)} of shape {self.shape}")
         current().write(self, value)
         return self
 
     def assign_add(self, delta: TensorLike) -> Variable:
-        return self.assign(consume(ops.add, self, self._cast(delta)))
+        return self.assign(consume(ops.add, self, assignable(self, delta)))
 
     def assign_sub(self, delta: TensorLike) -> Variable:
-        return self.assign(consume(ops.subtract, self, self._cast(delta)))
+        return self.assign(consume(ops.subtract, self, assignable(self, delta)))
 
     def scatter_add(self, indices: TensorLike, values: TensorLike) -> Variable:
         """Add `values` to the rows at `indices`. Repeated rows add up."""
-        return self.assign(consume(ops.scatter_add, self, self._cast(values), indices, axis=0))
+        return self.assign(consume(ops.scatter_add, self, assignable(self, values), indices, axis=0))
 
     def scatter_sub(self, indices: TensorLike, values: TensorLike) -> Variable:
-        return self.scatter_add(indices, -self._cast(values))
-
-    def _cast(self, value: TensorLike) -> Tensor:
-        tensor = operand(value)
-        if tensor.dtype == self.dtype and not tensor.spec.weak:
-            return tensor
-        signed_to_unsigned = tensor.dtype.kind == "i" and self.dtype.kind == "u"
-        if not (signed_to_unsigned or np.can_cast(tensor.dtype, self.dtype, "same_kind")):
-            raise TypeError(f"cannot assign {tensor.dtype} values to {label_of(self)} of dtype {self.dtype}")
-        if type(value) in (int, float, bool, complex):
-            return from_array(to_array(value, self.dtype))
-        return ops.astype(tensor, dtype=self.dtype)
+        return self.scatter_add(indices, -assignable(self, values))
 
     def _read(self) -> Tensor:
         return current().read(self)
@@ -104,6 +93,24 @@ class Variable(Tensor):
 
     def __reduce__(self) -> tuple[object, ...]:
         return Variable, (self.numpy(), self.trainable, self.name), (None, {"_is_weight": self._is_weight})
+
+
+def assignable(variable: Variable, value: TensorLike) -> Tensor:
+    """The value in the Variable's dtype, if it is of that kind."""
+    tensor = operand(value)
+    if tensor.dtype == variable.dtype and not tensor.spec.weak:
+        return tensor
+    signed_to_unsigned = tensor.dtype.kind == "i" and variable.dtype.kind == "u"
+    if not (signed_to_unsigned or np.can_cast(tensor.dtype, variable.dtype, "same_kind")):
+        raise TypeError(f"cannot assign {tensor.dtype} values to {label_of(variable)} of dtype {variable.dtype}")
+    if type(value) in (int, float, bool, complex):
+        return from_array(to_array(value, variable.dtype))
+    return ops.astype(tensor, dtype=variable.dtype)
+
+
+def is_weight(variable: Variable) -> bool:
+    """Whether it is trainable, or once was."""
+    return variable._is_weight
 
 
 def peek(variable: Variable) -> Tensor:

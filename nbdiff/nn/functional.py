@@ -10,7 +10,7 @@ from nbdiff.core.errors import name_of, warn
 from nbdiff.core.op import ops
 from nbdiff.core.recorder import Recorder
 from nbdiff.core.tensor import Tensor, TensorLike, snapshot
-from nbdiff.core.variable import Variable
+from nbdiff.core.variable import Variable, assignable
 from nbdiff.nn.module import named_variables
 from nbdiff.transforms.structures import flatten
 
@@ -37,7 +37,7 @@ class _Substitution(Recorder):
 
 def _stand_in(path: str, variable: Variable, given: TensorLike) -> Tensor:
     is_alike = isinstance(given, Variable) and given.dtype == variable.dtype
-    value = given if isinstance(given, Variable) and is_alike else variable._cast(given)
+    value = given if isinstance(given, Variable) and is_alike else assignable(variable, given)
     if value.shape != variable.shape:
         raise ValueError(f"{path!r} has shape {variable.shape}, but was given a value of shape {value.shape}")
     return value

@@ -18,7 +18,7 @@ from nbdiff.core.paths import holders
 from nbdiff.core.recorder import EAGER, STALE, current, under
 from nbdiff.core.tensor import TensorLike, serials
 from nbdiff.core.tracer import Tracer
-from nbdiff.core.variable import Variable, trainable_flags
+from nbdiff.core.variable import Variable, is_weight, trainable_flags
 from nbdiff.random import Generator
 from nbdiff.transforms.wrappers import Wrapper
 
@@ -139,7 +139,7 @@ class Module:
 
     def _set_trainable(self, flag: bool) -> None:
         for _, member in members(self):
-            if isinstance(member, Variable) and member._is_weight:
+            if isinstance(member, Variable) and is_weight(member):
                 member.trainable = flag
             elif isinstance(member, Module) and _is_flag(member.trainable) and member.trainable != flag:
                 vars(member)["trainable"], member._watch.version = flag, object()
@@ -256,7 +256,7 @@ def named_variables(root: object, directly: bool = False) -> dict[str, Variable]
 def _outline(root: Module) -> Iterator[str]:
     """A line for each module and Variable, below the module that holds it."""
     found = members(root)
-    weights = [(path, x) for path, x in found if isinstance(x, Variable) and x._is_weight]
+    weights = [(path, x) for path, x in found if isinstance(x, Variable) and is_weight(x)]
     streams = {path for path, x in found if isinstance(x, Generator)}
     above: list[Path] = []
     for path, member in found:
@@ -266,7 +266,7 @@ def _outline(root: Module) -> Iterator[str]:
             text = type(member).__name__ + f", {count:,} weights" * bool(own)
             text += f", {trainable:,} trainable" * (trainable < count)
         elif isinstance(member, Variable) and path[:-1] not in streams:
-            note = "" if member.trainable else ", frozen" if member._is_weight else ", state"
+            note = "" if member.trainable else ", frozen" if is_weight(member) else ", state"
             text = f"{member.dtype} {member.shape}{note}"
         elif isinstance(member, FunctionType) and path[-1].isdigit():  # a step of a Sequential
             text = member.__name__

@@ -57,7 +57,7 @@ class Target:
 
     @property
     def vector_bytes(self) -> int:
-        return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
+        return 64 if self.has("avx512f") else 32 if self.has("avx") or self.has("avx2") else 16
 
     @property
     def vector_registers(self) -> int:

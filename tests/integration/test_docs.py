@@ -21,7 +21,11 @@ def script_of(page):
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if script_of(page).strip()]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def marked(page):
+    return pytest.param(page, id=page.name, marks=[pytest.mark.avx2_on_amd] * ("init_cache" in script_of(page)))
+
+
+@pytest.mark.parametrize("page", list(map(marked, PAGES)))
 def test_the_snippets_run(page, tmp_path, monkeypatch):
     script = tmp_path / f"{page.stem}_page.py"  # a real file, in which `inspect` and Numba find the source
     script.write_text(script_of(page), encoding="utf-8")

@@ -12,7 +12,7 @@ import nbdiff as nd
 from support import ROOT, examples
 
 EXAMPLES = ROOT / "examples"
-MINILM_FEATURES = []  # the mean over the tokens of transformers' BertModel
+MINILM_FEATURES = [-0.420068, 0.079965, 0.091161, -0.066424]  # the mean over the tokens of transformers' BertModel
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 import nbdiff as nd
 from nbdiff import nn
 
+pytestmark = pytest.mark.avx2_on_amd
 X = np.random.default_rng(0).normal(size=(3, 3, 4))
 
 

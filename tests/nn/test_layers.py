@@ -117,7 +117,11 @@ def rng():
     return default_rng(0)
 
 
-@pytest.mark.parametrize("name", sorted({key.split("/")[0] for key in REFERENCES}))
+def marked(name):
+    return pytest.param(name, marks=[pytest.mark.avx2_on_amd] * (name in ("biased_attention", "cached_attention")))
+
+
+@pytest.mark.parametrize("name", [marked(name) for name in sorted({key.split("/")[0] for key in REFERENCES})])
 def test_values_and_gradients_match_pytorch(name, mode, rng):
     stored = {key.split("/")[1]: REFERENCES[key] for key in REFERENCES if key.startswith(f"{name}/")}
     layer = CASES[name](rng) if name in CASES else getattr(nn, name)

@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 
 import nbdiff as nd
+from nbdiff.runtime.native import target
 
 PRELUDE = "import os, sys, time, numpy as np, nbdiff as nd\n"
 PATIENCE = 600  # seconds; only a hang takes this long
 FULL_SIZE = bool(os.environ.get("NBDIFF_TEST_FULL_SIZE"))
+HAS_AMD_AVX512 = target().has("avx512f") and target().cpu.startswith("znver")
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals or file permissions")
 
 
