@@ -42,7 +42,7 @@ RECORDS = [
         lambda xp, weights: nd.registry["checked_probability"](weights, weights >= 0),
         [[(2, 3)], [(67,)], [(0,)]],
         positive,
-        lambda weights: weights,
+        lambda weights: weights.astype("f8"),
         differentiable=False,
     ),
     Record(
