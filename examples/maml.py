@@ -62,9 +62,9 @@ def plot(path, errors):
     left.plot(x.numpy(), y.numpy(), "ko", label=f"its {SHOTS} known points")
     left.set(xlabel="x", ylabel="y", title="Adapting to one wave")
     for label, curve in errors.items():
-        right.semilogy(list(curve), list(curve.values()), "o-", label=label)
+        right.plot(list(curve), list(curve.values()), "o-", label=label)
     right.set(xlabel="gradient steps", ylabel="mean squared error", title="Adapting to 200 waves")
-    left.legend(fontsize="small"), right.legend()
+    left.legend(fontsize="small", ncols=3, loc="upper center"), left.set_ylim(-4.5, 6.5), right.legend()
     figure.savefig(path, dpi=110)
 
 

@@ -70,6 +70,6 @@ def test_the_pretrained_encoder_gives_pytorchs_numbers():
     example = runpy.run_path(str(EXAMPLES / "fine_tune.py"))
     model = example["Classifier"](2, nd.random.default_rng(0)).eval()
     skipped = example["load_pretrained"](model)
-    assert [name for name in skipped.missing if ".rng." not in name] == ["head.kernel", "head.bias"]
+    assert [name for name in skipped.missing if ".rng." not in name] == ["head.bias", "head.kernel"]
     tokens = np.array([[101, 2307, 5572, 999, 102, 0, 0]])  # "Great tea!"
     assert_allclose(model.encode(tokens)[0, :4], MINILM_FEATURES, atol=1e-5)
