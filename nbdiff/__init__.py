@@ -20,6 +20,7 @@ from nbdiff.core.errors import (
 from nbdiff.core.op import registry
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.variable import Variable
+from nbdiff.core.version import __version__ as __version__
 from nbdiff.njit import tensors as _tensors  # noqa: F401 (teaches Numba about Tensors)
 from nbdiff.ops import namespace as _namespace
 from nbdiff.python import from_python
@@ -47,7 +48,6 @@ if _typing.TYPE_CHECKING:
     from nbdiff.transforms.callbacks import debug_assert, debug_print, pure_callback
     from nbdiff.transforms.jit.function import jit
 
-__version__ = "0.1.0"
 __all__ = [
     "ConvergenceError",
     "Error",

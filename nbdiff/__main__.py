@@ -9,7 +9,7 @@ import numpy
 import scipy
 
 import nbdiff
-from nbdiff.runtime import cache, native, pool
+from nbdiff.runtime import cache, cores, native
 
 
 def info() -> None:
@@ -20,7 +20,7 @@ def info() -> None:
         **{module.__name__: module.__version__ for module in (nbdiff, numba, llvmlite, numpy, scipy)},
         "CPU": f"{target.cpu} ({target.triple}), {8 * target.vector_bytes}-bit vectors",
         "features": " ".join(feature[1:] for feature in target.features.split(",") if feature.startswith("+")),
-        "threads": pool.thread_count(),
+        "threads": cores.thread_count(),
         "cache": f"{cache.folder()}: {len(sizes)} entries, {sum(sizes) / 2**20:.1f} of {cache.MAX_BYTES >> 20} MiB",
     }
     for name, value in rows.items():

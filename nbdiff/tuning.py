@@ -6,7 +6,12 @@ They were chosen on x86-64 cores with AVX2, 32 KiB of first cache and 512 KiB of
 - *Work* is the instructions on 16 bytes for a whole step. A core does one or two in a cycle.
 """
 
+import platform
 import sys
+
+# On macOS, a thread that Python did not start has 512 KiB of stack. A task's scratch, the blocks of a product and a
+# workspace may all be on it at once.
+SMALL_STACKS = platform.machine().lower() in ("arm64", "aarch64") or sys.platform == "darwin"
 
 # The costs of ops
 
@@ -69,8 +74,10 @@ SQUARE_SIDE, STRIP_ROWS = 16, 64  # the most elements along such a square, and t
 
 PARALLEL_WORK = 60_000  # less than this is over before a second thread pays
 CHUNK_WORK, MAX_CHUNKS = 30_000, 64  # the least work in a chunk, and the most chunks that sharing work needs
-CHUNK_BYTES = 192 << 10  # what a chunk of a band streams through, so that it stays in the second cache
-SCRATCH_BYTES = 384 << 10  # of buffers that exist one chunk at a time, on a thread's stack
+SCRATCH_BYTES = (128 if SMALL_STACKS else 384) << 10  # of buffers that exist one chunk at a time, on a thread's stack
+CHUNK_BYTES = min(
+    192 << 10, SCRATCH_BYTES
+)  # what a chunk of a band streams through, so that it stays in the second cache
 KERNEL_WORK = 200  # a guess at a call of an array kernel, and at each element of a user's
 OWN_KERNEL_WORK = 2  # the same for each element of one of ours
 FOURIER_LINES = 16  # in a share of a transform, which computes several lines in each vector
@@ -102,12 +109,15 @@ SINGLE_CHAIN_TERMS = 8  # a longer polynomial is evaluated as two halves side by
 
 TILE_ROWS = 6  # times two vectors, that fills 12 of AVX2's 16 registers
 BLOCK_DEPTH = 256  # terms between two visits to the result, for which a tile's left rows stay in the first cache
-BLOCK_BYTES = 192 << 10  # of the right operand, which stays in the second cache; twice that with AVX-512
+BLOCK_BYTES = (
+    128 if SMALL_STACKS else 192
+) << 10  # of the right operand, which stays in the second cache; twice that with AVX-512
 BLOCK_ROWS = 48  # of a transposed left operand that are copied at once: whole tiles, and whole cache lines
 COMPACT_BYTES = 32 << 10  # up to this, a right operand in C order is read where it is
 # A right operand that several chunks read is packed once for all, if it is within this size and so many results.
 PACKED_BYTES, PACKED_SHARE = 16 << 20, 4
 DEFERRED_PRODUCT = 1024  # elements; a scan that sums products this large leaves them to one product afterwards
+ACCELERATED_PRODUCT = 1 << 16  # multiplications; from here on, macOS uses Accelerate. This one is a guess.
 FAR_STRIDE_BYTES = 256  # from here on, an unpacked panel would crowd a few sets of the cache
 
 # Factorisations

@@ -15,7 +15,7 @@ class Lock(Protocol):
     def release(self) -> object: ...
 
 
-def in_each_child(reset: Callable[[], None]) -> None:
+def in_each_child(reset: Callable[[], object]) -> None:
     _register(after_in_child=reset)
 
 

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from nbdiff.kernels.collective import Summation
-from nbdiff.runtime import launcher, pool
+from nbdiff.runtime import cores, launcher
 
 _FAREWELL, _ANNOUNCEMENT = 0, 1  # tags
+_MESSAGE_BYTES = 1 << 30  # before MPI 4, a count has 32 bits
 _STILL_RUNNING = np.iinfo(np.int64).max
 
 
@@ -32,9 +33,10 @@ class Job:
         self.summation_address = ctypes.cast(self._summation, ctypes.c_void_p).value
 
     def _share_cores(self) -> None:
-        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+        ours = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
         machine = self._world.Split_type(self._mpi.COMM_TYPE_SHARED)
-        pool.limit_threads(len(cores) // sum(bool(cores & theirs) for theirs in machine.allgather(cores)))
+        sharing = sum(bool(ours & theirs) for theirs in machine.allgather(ours))
+        cores.limit_threads(int(min(len(ours), cores.quota())) // sharing)
         machine.Free()
 
     def _leave(self) -> None:
@@ -79,7 +81,9 @@ class Job:
         """Rank 0's array, which must have the same shape and dtype as this one."""
         received = np.array(array, order="C")
         self._begin("broadcast", received)
-        self._wait(self._world.Ibcast(received.reshape(-1).view(np.uint8)))
+        data = received.reshape(-1).view(np.uint8)
+        for start in range(0, len(data), _MESSAGE_BYTES):
+            self._wait(self._world.Ibcast(data[start : start + _MESSAGE_BYTES]))
         return received
 
 

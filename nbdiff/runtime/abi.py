@@ -10,7 +10,7 @@ import ctypes
 import math
 import pickle
 import platform
-import sys
+import sysconfig
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -36,6 +36,12 @@ def incompatible(what: str) -> RuntimeError:
         "Install versions that it was tested with, and please report this."
     )
 
+
+if sysconfig.get_config_var("Py_GIL_DISABLED"):
+    raise ImportError(
+        "nbdiff does not run on free-threaded Python: it reads reference counts, and reuses buffers under the GIL. "
+        "Use a standard build of Python, on which nbdiff's own threads already run in parallel."
+    )
 
 try:
     from numba.core import callconv, cgutils, compiler, inline_closurecall, typed_passes
@@ -363,7 +369,6 @@ def _word(address: int, index: int) -> int:
 def _facts_of_objects() -> Iterator[tuple[str, bool]]:
     """Each assumption, and whether it holds. An earlier one makes it safe to test the later ones."""
     yield "a pointer has 8 bytes", ctypes.sizeof(ctypes.c_void_p) == 8
-    yield "Python has its global interpreter lock", "t" not in getattr(sys, "abiflags", "")
     tensor, number = from_array(np.zeros(3)), 1.5
     pair, array = (tensor, number), id(tensor.payload)
     yield "an object's header ends with its type", _word(array, TYPE) == id(np.ndarray)

@@ -81,6 +81,8 @@ def _store(path: Path, content: bytes) -> None:
     try:
         with open(handle, "wb") as file:
             file.write(content)
+        if not _is_ours(os.stat(temporary)):
+            raise PermissionError(f"other users could change the files in {path.parent}")
         os.replace(temporary, path)  # atomic, so that other processes see all of an entry or none
     finally:
         Path(temporary).unlink(missing_ok=True)

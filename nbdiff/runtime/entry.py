@@ -5,6 +5,7 @@ arguments and from new results, calls the program, and wraps the results as Tens
 """
 
 import ctypes
+import os
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, NoReturn
@@ -27,11 +28,6 @@ PROGRAM, SHAPE_TABLE, ARGUMENTS, VARIABLES, RESULTS, PICKS, SINGLE, RELEASES_GIL
 DTYPE, NDIM, SHAPE, SPEC, NBYTES, RESULT_WORDS = range(6)
 
 
-def _object(f: Function, name: str) -> Value:
-    f.module.declarations[name] = f"@{name} = external global i8"
-    return f.symbol(name)
-
-
 def _shared(f: Function, reference: Value) -> Value:
     f.call("Py_IncRef", "void", reference)
     return reference
@@ -44,7 +40,7 @@ def _write_new_array(module: Unit) -> None:
         previous.set(f.call("set_handler", "ptr", f.arguments[1]))
     dtype, ndim = _shared(f, f.field(result, DTYPE, "ptr")), f.convert("trunc", f.field(result, NDIM), "i32")
     layout = f.field(result, SHAPE, "ptr"), null, null, f.constant(0, "i32"), null
-    array = f.call("new_from_descr", "ptr", _object(f, "ndarray"), dtype, ndim, *layout)
+    array = f.call("new_from_descr", "ptr", f.external("ndarray"), dtype, ndim, *layout)
     with f.when(previous.get() != 0):
         f.call("Py_DecRef", "void", f.call("set_handler", "ptr", previous.get()))
         f.call("Py_DecRef", "void", previous.get())
@@ -53,17 +49,17 @@ def _write_new_array(module: Unit) -> None:
 
 def _write_new_tensor(module: Unit) -> None:
     f = module.define("new_tensor", "ptr", "ptr")
-    array = f.call("new_array", "ptr", f.arguments[0], _object(f, "recycler"))
+    array = f.call("new_array", "ptr", f.arguments[0], f.external("recycler"))
     with f.when(array == 0, rarely=True):
         f.ret(0)
-    tensor = f.call("PyType_GenericAlloc", "ptr", _object(f, "Tensor"), 0)
+    tensor = f.call("PyType_GenericAlloc", "ptr", f.external("Tensor"), 0)
     with f.when(tensor == 0, rarely=True):
         f.call("Py_DecRef", "void", array)
         f.ret(0)
     f.store(array, f.at(tensor, abi.TENSOR_SLOTS["payload"]))
     f.store(_shared(f, f.field(f.arguments[0], SPEC, "ptr")), f.at(tensor, abi.TENSOR_SLOTS["spec"]))
-    f.store(f.call("PyIter_Next", "ptr", _object(f, "serials")), f.at(tensor, abi.TENSOR_SLOTS["serial"]))
-    f.store(_shared(f, _object(f, "none")), f.at(tensor, abi.TENSOR_SLOTS["_links"]))
+    f.store(f.call("PyIter_Next", "ptr", f.external("serials")), f.at(tensor, abi.TENSOR_SLOTS["serial"]))
+    f.store(_shared(f, f.external("none")), f.at(tensor, abi.TENSOR_SLOTS["_links"]))
     f.ret(tensor)
 
 
@@ -72,16 +68,16 @@ def _write_array_of(module: Unit) -> None:
     f = module.define("array_of", "ptr", "ptr", "ptr")
     argument, spec = f.arguments
     cls = f.field(argument, abi.TYPE, "ptr")
-    with f.when((cls == _object(f, "ndarray")) | (cls == _object(f, "float"))):
+    with f.when((cls == f.external("ndarray")) | (cls == f.external("float"))):
         f.ret(argument)
-    with f.when(cls != _object(f, "Tensor")):
-        with f.when(f.call("PyType_IsSubtype", "i32", cls, _object(f, "Tensor")) == 0):
+    with f.when(cls != f.external("Tensor")):
+        with f.when(f.call("PyType_IsSubtype", "i32", cls, f.external("Tensor")) == 0):
             f.ret(0)
-        f.call("Py_DecRef", "void", f.call("PyObject_GetAttr", "ptr", argument, _object(f, "data_name")))  # refreshes
+        f.call("Py_DecRef", "void", f.call("PyObject_GetAttr", "ptr", argument, f.external("data_name")))  # refreshes
     with f.when(f.field(argument, abi.TENSOR_SLOTS["spec"], "ptr") != spec, rarely=True):
         f.ret(0)
     data = f.field(argument, abi.TENSOR_SLOTS["payload"], "ptr")
-    f.ret(f.select(f.field(data, abi.TYPE, "ptr") == _object(f, "ndarray"), data, 0))
+    f.ret(f.select(f.field(data, abi.TYPE, "ptr") == f.external("ndarray"), data, 0))
 
 
 def _write_enter(module: Unit) -> None:
@@ -114,7 +110,7 @@ def _write_enter(module: Unit) -> None:
         with f.when(i < variables):
             fail_if(abi.is_shared(f, array), BAD_ARGUMENT, i)
         hold(_shared(f, array))  # another thread may rebind the Tensor while the GIL is released
-        is_float = f.field(array, abi.TYPE, "ptr") == _object(f, "float")
+        is_float = f.field(array, abi.TYPE, "ptr") == f.external("float")
         f.store(f.select(is_float, f.at(array, abi.FLOAT_VALUE), f.field(array, abi.ARRAY_DATA, "ptr")), f.at(table, i))
     with f.count(0, outputs) as i:
         tensor = f.call("new_tensor", "ptr", f.at(results, i * RESULT_WORDS))
@@ -123,7 +119,7 @@ def _write_enter(module: Unit) -> None:
     size = f.field(record, WORKSPACE)
     workspace = f.cell(f.allocate("i8", f.select(size > STACK_BYTES, 0, size)))
     with f.when(size > STACK_BYTES):
-        array = f.call("new_array", "ptr", f.at(results, outputs * RESULT_WORDS), _object(f, "workspace_recycler"))
+        array = f.call("new_array", "ptr", f.at(results, outputs * RESULT_WORDS), f.external("workspace_recycler"))
         hold(array)
         workspace.set(f.field(array, abi.ARRAY_DATA, "ptr"))
 
@@ -139,13 +135,13 @@ def _write_enter(module: Unit) -> None:
     with f.count(0, variables) as i:
         serial = f.at(f.field(arguments, i, "ptr"), abi.TENSOR_SLOTS["serial"])
         old = f.load(serial, "ptr")
-        f.store(f.call("PyIter_Next", "ptr", _object(f, "serials")), serial)
+        f.store(f.call("PyIter_Next", "ptr", f.external("serials")), serial)
         f.call("Py_DecRef", "void", old)
 
     def pick(position: Int) -> Value:
         index = f.field(record, HEADER + inputs + position)
         source = f.select(index < inputs, arguments, held)
-        chosen = f.cell(_object(f, "none"))
+        chosen = f.cell(f.external("none"))
         with f.when(index >= 0):
             chosen.set(f.field(source, index, "ptr"))
         return _shared(f, chosen.get())
@@ -174,9 +170,12 @@ def _write_poll(module: Unit) -> None:
 
 def _write_clock(module: Unit) -> None:
     f = module.define("clock_ns", "i64", public=True)
-    time, utc = f.record([0, 0]), f.constant(1, "i32")
-    f.call("timespec_get", "i32", time, utc)
-    f.ret(f.field(time, 0) * 10**9 + f.field(time, 1))
+    if os.name == "nt":  # whose C library does not export `timespec_get`
+        f.ret(f.call("GetTickCount64", "i64") * 10**6)
+    else:
+        time, utc = f.record([0, 0]), f.constant(1, "i32")
+        f.call("timespec_get", "i32", time, utc)
+        f.ret(f.field(time, 0) * 10**9 + f.field(time, 1))
 
 
 def _write() -> Unit:
@@ -251,4 +250,4 @@ def bind(
 @lru_cache(1024)
 def allocator(spec: Spec) -> Callable[[], Tensor]:
     """A function that gives a new Tensor to fill. Unlike NumPy's, a large one takes no page faults."""
-    return bind({"program": address("do_nothing")}, results=[spec], returns=0)
+    return bind(native.Library(program=address("do_nothing")), results=[spec], returns=0)

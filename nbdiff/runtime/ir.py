@@ -167,6 +167,11 @@ class Function:
     def symbol(self, name: str) -> Value:
         return Value(self, "@" + name, "ptr")
 
+    def external(self, name: str) -> Value:
+        """The address of data that the linker is given."""
+        self.module.declarations[name] = f"@{name} = external global i8"
+        return self.symbol(name)
+
     def coerce(self, value: Operand, element: str = "i64", lanes: int = 0) -> Value:
         if not isinstance(value, Value):
             return self.constant(value, element, lanes)

@@ -1,25 +1,27 @@
 """From LLVM IR to code that can be called, by way of the disk cache."""
 
 import ctypes
-import itertools
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, lru_cache
-from typing import NamedTuple, Protocol, TypeVar
+from functools import cache
+from typing import NamedTuple, TypeVar
 
 import llvmlite
 import llvmlite.binding as llvm
 import numba
 import numpy as np
+import scipy
 
 from nbdiff.core.forks import hold_across_fork
-from nbdiff.runtime import abi
+from nbdiff.core.version import __version__
+from nbdiff.runtime import abi, cores, linker
 from nbdiff.runtime.abi import get_host_cpu_features, global_compiler_lock
 from nbdiff.runtime.cache import digest, fetch, find, keep, source_digest
+from nbdiff.runtime.linker import Library as Library
 from nbdiff.runtime.waiting import compiling
 from nbdiff.tuning import MAX_COMPILING_THREADS
 
@@ -27,19 +29,11 @@ _FLAGS = "OPT", "BOUNDSCHECK", "DEBUGINFO_DEFAULT", "DEBUG_NRT", "LOOP_VECTORIZE
 # Read now, as the files may change while this process runs.
 _FOLDERS = "core", "runtime", "compiler", "kernels", "autodiff", "transforms/control_flow"
 _SOURCES = source_digest("tuning.py", *(f"{folder}/**/*.py" for folder in _FOLDERS))
-LIBRARIES_PER_LINKER = 128
-_library_numbers = itertools.count()
 hold_across_fork(abi.llvm_lock)
 hold_across_fork(global_compiler_lock)
 
 
 T = TypeVar("T")
-
-
-class Library(Protocol):
-    """The addresses of exported names. The code is unloaded when this is dropped."""
-
-    def __getitem__(self, name: str, /) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -72,6 +66,16 @@ def target() -> Target:
     return Target(llvm.get_process_triple(), name or llvm.get_host_cpu_name(), features)
 
 
+@cache
+def has_accelerate() -> bool:
+    """Whether SciPy's BLAS is Apple's."""
+    return sys.platform == "darwin" and _blas_name().lower() == "accelerate"
+
+
+def _blas_name() -> str:
+    return scipy.show_config(mode="dicts")["Build Dependencies"]["blas"]["name"]
+
+
 def require_numba() -> None:
     if numba.config.DISABLE_JIT:
         raise RuntimeError("nbdiff computes with kernels that Numba compiles, so NUMBA_DISABLE_JIT must not be set")
@@ -80,16 +84,19 @@ def require_numba() -> None:
 @cache
 def environment() -> str:
     """All that compiled code depends on, apart from its own description."""
-    versions = sys.version, numba.__version__, llvmlite.__version__, np.__version__
-    return digest(target(), versions, [repr(getattr(numba.config, flag, None)) for flag in _FLAGS], _SOURCES)
+    versions = __version__, sys.version, numba.__version__, llvmlite.__version__, np.__version__
+    flags = [repr(getattr(numba.config, flag, None)) for flag in _FLAGS]
+    return digest(target(), has_accelerate(), versions, flags, _SOURCES)
 
 
 def _new_machine(quick: bool = False) -> llvm.TargetMachine:
     """A `quick` one takes a tenth of the time, and writes slow code."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    # Numba's settings. Addresses have 64 bits, as the linker may put an object's sections far apart.
+    reloc = "static" if target().is_x86 else "default"
     return llvm.Target.from_triple(target().triple).create_target_machine(
-        target().cpu, target().features, opt=0 if quick else 2, reloc="pic", codemodel="small", jit=True
+        target().cpu, target().features, opt=0 if quick else 2, reloc=reloc, codemodel="jitdefault", jit=True
     )
 
 
@@ -97,17 +104,11 @@ _machine = cache(_new_machine)
 _idle_machines: dict[bool, list[llvm.TargetMachine]] = {False: [], True: []}  # each serves one thread at a time
 
 
-@lru_cache(1)
-def _linker(generation: int) -> llvm.LLJIT:
-    """A linker keeps 9 KB of each library that it unloads. It goes with its last library, so we move on to new ones."""
-    return llvm.create_lljit_compiler(_machine(), use_jit_link=sys.platform != "win32", suppress_errors=True)
-
-
 @contextmanager
 def parsed(text: str) -> Iterator[llvm.ModuleRef]:
     """An LLVM module. Left to the garbage collector, it could be freed after its context, which crashes."""
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        module.triple, module.data_layout = target().triple, str(_machine().target_data)
+        module.triple, module.data_layout = _machine().triple, str(_machine().target_data)
         module.verify()
         yield module
 
@@ -121,7 +122,7 @@ def run_passes(module: llvm.ModuleRef, names: Sequence[str]) -> None:
 
 def optimise(module: llvm.ModuleRef) -> None:
     """LLVM's whole pipeline, loop vectoriser included."""
-    module.triple, module.data_layout = target().triple, str(_machine().target_data)
+    module.triple, module.data_layout = _machine().triple, str(_machine().target_data)
     options = llvm.create_pipeline_tuning_options(speed_level=3)
     options.loop_vectorization, options.slp_vectorization = True, False
     passes = llvm.create_pass_builder(_machine(), options)
@@ -175,7 +176,7 @@ def _side_by_side(jobs: list[tuple[str, Source]]) -> dict[str, bytes]:
         with suppress(Exception):  # the caller meets it again below
             work()
 
-    count = min(len(jobs), numba.config.NUMBA_NUM_THREADS, MAX_COMPILING_THREADS)
+    count = min(len(jobs), cores.thread_count(), MAX_COMPILING_THREADS)
     helpers = [threading.Thread(target=help_out, daemon=True) for _ in range(1, count)]
     try:
         for helper in helpers:
@@ -189,17 +190,7 @@ def _side_by_side(jobs: list[tuple[str, Source]]) -> dict[str, bytes]:
 
 
 def link(code: Sequence[bytes], exports: Sequence[str], imports: Mapping[str, int]) -> Library:
-    abi.verify()
-    builder = llvm.JITLibraryBuilder().add_current_process()
-    for piece in code:
-        builder.add_object_img(piece)
-    for name, address in imports.items():
-        builder.import_symbol(name, address)
-    for name in exports:
-        builder.export_symbol(name)
-    with global_compiler_lock:
-        number = next(_library_numbers)
-        return builder.link(_linker(number // LIBRARIES_PER_LINKER), f"nbdiff{number}")
+    return linker.load(_new_machine(), code, exports, imports)
 
 
 def cached(key: object, build: Callable[[], bytes]) -> bytes:

@@ -3,27 +3,27 @@
 `parallel(task, context, chunks)` calls `task(context, chunk)` for every chunk. Each thread starts on a share of
 its own, which keeps data in one core's cache from loop to loop, and then helps with the others' shares.
 The caller works too and never waits for a worker to wake. It runs alone while the pool is busy.
+
+ARM reorders plain loads and stores, so every hand-over goes through a sequentially consistent atomic. Opening JOB
+publishes the task and the shares, and lowering JOINED publishes a worker's results. A worker raises JOINED and then
+reads JOB, while the caller closes JOB and then reads JOINED, so at least one of them sees the other.
 """
 
 import ctypes
 import os
 
-import numba
-
 from nbdiff.core.forks import in_each_child
-from nbdiff.runtime import native
+from nbdiff.runtime import cores, native
 from nbdiff.runtime.ir import Function, Int, Unit, Value
 from nbdiff.tuning import SPINS, YIELD_EVERY
 
-MAX_THREADS = 256
-
 # Words of the shared state. Those that different threads write are a cache line apart.
-LIMIT, THREADS, STARTED, BUSY = range(4)  # THREADS is the limit as the present job found it
+THREADS, STARTED, BUSY = range(3)  # THREADS is the limit as the present job found it
 JOB, TASK, CONTEXT = 16, 17, 18  # JOB is odd while workers may join
 JOINED = 32
 RECORDS, RECORD_WORDS = 48, 16
 NEXT, END, ASLEEP, LOCK = 0, 1, 8, 9  # within a thread's record
-STATE_WORDS = RECORDS + MAX_THREADS * RECORD_WORDS
+STATE_WORDS = RECORDS + cores.MAX_THREADS * RECORD_WORDS
 
 
 def _state(f: Function, word: Int) -> Value:
@@ -46,6 +46,8 @@ def _relax(f: Function, spins: Value) -> None:
     """Wait a moment. Now and then offer the core to whoever we may be waiting for."""
     if native.target().is_x86:
         f.call("llvm.x86.sse2.pause", "void")
+    elif native.target().triple.startswith(("aarch64", "arm64")):
+        f.call("llvm.aarch64.hint", "void", f.constant(1, "i32"))  # ARM's `yield`
     with f.when((spins & YIELD_EVERY - 1) == 0):
         f.call("SwitchToThread" if os.name == "nt" else "sched_yield", "i32")
 
@@ -69,7 +71,7 @@ def _write_worker(module: Unit) -> None:
     thread, finished, spins = f.arguments[0], f.cell(0), f.cell(0)
     with f.forever():
         job = _load(f, _state(f, JOB))
-        with f.when(((job & 1) == 1) & (job != finished.get()) & (thread < f.load(_state(f, LIMIT)))) as otherwise:
+        with f.when(((job & 1) == 1) & (job != finished.get()) & (thread < f.load(f.external("limit")))) as otherwise:
             _modify(f, "add", _state(f, JOINED), 1)
             with f.when(_load(f, _state(f, JOB)) == job):  # still open, so the caller will wait for us
                 f.call("work", "void", thread)
@@ -89,7 +91,7 @@ def _write_worker(module: Unit) -> None:
 def _write_parallel(module: Unit) -> None:
     f = module.define("parallel", "void", "ptr", "ptr", "i64", public=True)
     task, context, chunks = f.arguments
-    threads = f.load(_state(f, LIMIT))
+    threads = f.load(f.external("limit"))
     alone = f.cell((threads == 1) | (chunks <= 1))
     with f.when(~alone.get()):
         alone.set(_modify(f, "xchg", _state(f, BUSY), 1) == 1)
@@ -133,31 +135,12 @@ def _write() -> Unit:
     return module
 
 
-_limit = MAX_THREADS
-
-
-def thread_count() -> int:
-    return min(numba.config.NUMBA_NUM_THREADS, _limit)
-
-
-def limit_threads(count: int) -> None:
-    """Use at most so many threads from the next job on, for processes that share a machine."""
-    global _limit
-    _limit = max(1, min(count, MAX_THREADS))
-    ctypes.c_int64.from_address(_library()["pool"] + 8 * LIMIT).value = thread_count()
-
-
 @native.once
 def _library() -> native.Library:
-    library = native.library("pool", _write, ["parallel", "pool"], {})
-    state = (ctypes.c_int64 * STATE_WORDS).from_address(library["pool"])
-
-    def reset() -> None:
-        ctypes.memset(state, 0, ctypes.sizeof(state))
-        state[LIMIT] = thread_count()
-
-    reset()
-    in_each_child(reset)  # the workers are gone, so the next job starts new ones
+    native.keep_forever(cores.limit)
+    library = native.library("pool", _write, ["parallel", "pool"], {"limit": ctypes.addressof(cores.limit)})
+    # A child has none of the workers, so its first job starts new ones.
+    in_each_child(lambda: ctypes.memset(library["pool"], 0, 8 * STATE_WORDS))
     return library
 
 

@@ -4,15 +4,17 @@ import ctypes
 import importlib
 import re
 from collections.abc import Callable, Sequence
+from functools import cache
 from types import ModuleType
 from typing import Any
 
 import llvmlite.binding as llvm
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import get_cython_function_address, intrinsic
 
-from nbdiff.runtime.abi import BaseContext, Signature, TypingContext, cgutils
+from nbdiff.runtime.abi import BaseContext, Signature, TypingContext, cgutils, incompatible
 
 _CYTHON, _SPECIAL = "cython:", "scipy.special.cython_special"
 
@@ -23,12 +25,24 @@ def _of_doubles(exporter: ModuleType, name: str) -> str:
     return next(x for x in variants if re.search(r'"double \((double, )+int ', repr(exporter.__pyx_capi__[x])))
 
 
+@cache
+def _verify_lapack() -> None:
+    """SciPy can be built with 64-bit integers, which would overwrite what lies behind ours."""
+    version = np.full((3, 2), -1, np.int32)
+    ilaver = get_cython_function_address("scipy.linalg.cython_lapack", "ilaver")
+    ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(ilaver)(*(row.ctypes.data for row in version))
+    if (version[:, 1] != -1).any():
+        raise incompatible("it assumes that SciPy's cython_lapack has 32-bit integers, as on PyPI and conda-forge")
+
+
 def address_of(symbol: str) -> int | None:
     if symbol.startswith(_CYTHON):
         _, module, name = symbol.split(":")
         exporter = importlib.import_module(module)
         if module.startswith("nbdiff."):
             return exporter.address(name)
+        if module.startswith("scipy.linalg."):
+            _verify_lapack()
         return get_cython_function_address(module, _of_doubles(exporter, name) if module == _SPECIAL else name)
     return llvm.address_of_symbol(symbol) or ctypes.cast(getattr(ctypes.pythonapi, symbol, 0), ctypes.c_void_p).value
 

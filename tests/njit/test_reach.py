@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 
 import nbdiff as nd
 from nbdiff.njit.derive import threads
-from nbdiff.runtime import pool
+from nbdiff.runtime import cores
 
 X = np.array([0.21, 0.93, 0.64, 0.47, 0.75, 1.18])
 Point = collections.namedtuple("Point", "x y")
@@ -370,8 +370,8 @@ def test_prange_gives_the_same_bits_on_any_number_of_threads(f):
     f, x = njit(f, parallel=True), np.random.default_rng(0).uniform(0.2, 0.8, 70)
     assert_agrees(f, x)
     gradient = nd.grad(f)(x).numpy()
-    pool.limit_threads(1)
+    cores.limit_threads(1)
     try:
         assert np.array_equal(nd.grad(f)(x), gradient)
     finally:
-        pool.limit_threads(pool.MAX_THREADS)
+        cores.limit_threads(cores.MAX_THREADS)

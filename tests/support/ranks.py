@@ -87,7 +87,7 @@ def averages_in_compiled_code(rank):
 
 
 def succeed(folder):
-    from nbdiff.runtime import pool
+    from nbdiff.runtime import cores
 
     rank, found = nd.distribute.rank(), {}
     found["shard"] = nd.distribute.shard({"x": np.arange(5), "y": [5, 6, 7, 8, 9]})
@@ -102,7 +102,7 @@ def succeed(folder):
     layer.order, layer.rng = nd.Variable([rank, 1 - rank], trainable=False), nd.random.default_rng(rank)
     nd.distribute.broadcast({"model": layer})
     found["order"], found["draw"] = layer.order.tolist(), layer.rng.random().item()
-    found["kernel"], found["threads"] = layer.kernel.numpy(), pool.thread_count()
+    found["kernel"], found["threads"] = layer.kernel.numpy(), cores.thread_count()
     found["average"] = nd.distribute.average({"count": rank, "single": np.full(2, rank, "f4")})
     Path(folder, str(rank)).write_bytes(pickle.dumps(found))
 

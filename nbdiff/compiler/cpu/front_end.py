@@ -67,7 +67,9 @@ def _resolve(symbol: str) -> int:
         return address
     with abi.global_compiler_lock:
         abi.cpu_target.target_context.refresh()  # registers Numba's runtime and helpers
-    return llvm.address_of_symbol(symbol)
+    if not (address := llvm.address_of_symbol(symbol)):
+        raise abi.incompatible(f"a kernel calls {symbol}, which this process does not have")
+    return address
 
 
 def _scalar_text(kernel: Dispatcher, dtypes: Sequence[DType], result: DType) -> str:

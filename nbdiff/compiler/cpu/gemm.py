@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from nbdiff.compiler.cpu import accelerate
 from nbdiff.compiler.cpu.vectors import copy_ragged, prefetch, transposed
 from nbdiff.core.protocols import NEST_LEVELS
 from nbdiff.core.spec import DType
@@ -34,7 +35,7 @@ class _Gemm:
 
     def __init__(self, dtype: DType, by_column: bool) -> None:
         self.module, self.element, self.itemsize = Unit(), element_type(dtype), dtype.itemsize
-        self.by_column = by_column
+        self.dtype, self.by_column = dtype, by_column
         self.lanes, self.width = native.target().vector_bytes // dtype.itemsize, panel_width(dtype)
         self.is_wide = native.target().vector_bytes == _LINE_BYTES  # such cores have more cache, and loads to spare
         self.block_columns = (
@@ -162,6 +163,8 @@ class _Gemm:
         parameters = "i64", "i64", "i64", "ptr", "ptr", "i64", "ptr", "i64", "i64", "i1", "ptr", "i64"
         f = self.module.define("gemm", "void", *parameters, public=True)
         m, n, k, a, nests, top, b, b_row, b_column, is_packed, c, c_row = f.arguments
+        if native.has_accelerate() and not self.by_column:
+            accelerate.write_short_cut(f, self.dtype)
         width, depth_nest = self.width, f.at(nests, 2 * NEST_LEVELS)
         block = f.allocate(f"[{BLOCK_DEPTH * self.block_columns} x {self.element}]")
         a_columns = f.allocate(f"[{BLOCK_DEPTH + _TABLE_STEP} x i64]")
@@ -262,4 +265,5 @@ def routine_address(name: str) -> int:
 
 @native.once
 def _library(dtype: DType, by_column: bool) -> native.Library:
-    return native.library(("gemm", dtype, by_column), lambda: _Gemm(dtype, by_column).module, ["gemm", "pack"], {})
+    imports = accelerate.imports(dtype) if native.has_accelerate() else {}
+    return native.library(("gemm", dtype, by_column), lambda: _Gemm(dtype, by_column).module, ["gemm", "pack"], imports)

@@ -8,7 +8,8 @@ from dataclasses import replace
 from nbdiff.compiler.cpu.gemm import panel_width
 from nbdiff.compiler.expr import Buffer
 from nbdiff.compiler.steps import Packing, Product, Repeat, Strided
-from nbdiff.tuning import COMPACT_BYTES, LINE_ELEMENTS, PACKED_BYTES, PACKED_SHARE
+from nbdiff.runtime.native import has_accelerate
+from nbdiff.tuning import ACCELERATED_PRODUCT, COMPACT_BYTES, LINE_ELEMENTS, PACKED_BYTES, PACKED_SHARE
 
 
 def _nbytes(view: Strided) -> int:
@@ -23,6 +24,10 @@ def is_compact(right: Strided) -> bool:
 
 def has_room_to_pack(product: Product) -> bool:
     return _nbytes(product.right) <= min(PACKED_BYTES, PACKED_SHARE * _nbytes(product.out))
+
+
+def _is_accelerated(product: Product) -> bool:
+    return has_accelerate() and not product.nests and math.prod(product.extents) >= ACCELERATED_PRODUCT
 
 
 class Packer:
@@ -40,7 +45,7 @@ class Packer:
         if len(right.shape) > 2 or product.by_column:
             return product
         is_fixed = loop is not None and right.buffer in loop.inputs and _nbytes(right) <= PACKED_BYTES
-        if is_compact(right) or not (is_fixed or (shared and has_room_to_pack(product))):
+        if is_compact(right) or _is_accelerated(product) or not (is_fixed or (shared and has_room_to_pack(product))):
             if self.specialised:
                 return product
             right = right._replace(shape=(right.shape[0], 0))  # generic code has the step even so, with nothing to do
