@@ -16,9 +16,9 @@ BATCH = 64
 
 def load():
     """1,347 images to train on and 450 held out, each of shape (8, 8, 1), with their labels."""
-    digits = load_digits()
-    order = np.random.default_rng(0).permutation(len(digits.target))
-    images, labels = (digits.images[order, :, :, None] / 16).astype(np.float32), digits.target[order]
+    pixels, digits = map(np.asarray, load_digits(return_X_y=True))
+    order = np.random.default_rng(0).permutation(len(digits))
+    images, labels = (pixels[order].reshape(-1, 8, 8, 1) / 16).astype(np.float32), digits[order]
     return (images[450:], labels[450:]), (images[:450], labels[:450])
 
 

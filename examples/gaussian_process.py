@@ -15,7 +15,7 @@ import nbdiff as nd
 
 def load_transect():
     """Distances in kilometres and heights in metres, from west to east."""
-    with cbook.get_sample_data("jacksboro_fault_dem.npz") as terrain:
+    with np.load(str(cbook.get_sample_data("jacksboro_fault_dem.npz", asfileobj=False))) as terrain:
         heights = terrain["elevation"][len(terrain["elevation"]) // 2].astype(float)
         spacing = terrain["dx"] * 111.3 * np.cos(np.radians((terrain["ymin"] + terrain["ymax"]) / 2))
     return spacing * np.arange(len(heights)), heights

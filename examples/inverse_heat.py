@@ -43,10 +43,10 @@ def plot(found, path):
 
     figure, both = plt.subplots(1, 2, figsize=(9, 4), layout="constrained")
     for axes, field, title in zip(both, (TRUTH, found), ("true", "recovered")):
-        image = axes.imshow(field, origin="lower", extent=(0, 1, 0, 1), cmap="RdBu_r", vmin=-1.2, vmax=1.2)
+        axes.imshow(field, origin="lower", extent=(0, 1, 0, 1), cmap="RdBu_r", vmin=-1.2, vmax=1.2)
         axes.set(title=title, xlabel="x", ylabel="y")
     both[1].plot(X.ravel()[THERMOMETERS], Y.ravel()[THERMOMETERS], "k.", markersize=2)
-    figure.colorbar(image, ax=both, label="log conductivity")
+    figure.colorbar(both[1].images[0], ax=both, label="log conductivity")
     figure.savefig(path)
 
 

@@ -64,7 +64,9 @@ def plot(path, errors):
     for label, curve in errors.items():
         right.plot(list(curve), list(curve.values()), "o-", label=label)
     right.set(xlabel="gradient steps", ylabel="mean squared error", title="Adapting to 200 waves")
-    left.legend(fontsize="small", ncols=3, loc="upper center"), left.set_ylim(-4.5, 6.5), right.legend()
+    left.legend(fontsize="small", ncols=3, loc="upper center")
+    left.set_ylim(-4.5, 6.5)
+    right.legend()
     figure.savefig(path, dpi=110)
 
 

@@ -4,6 +4,7 @@ The data is that of `digits.py`. The held-out labels are left as they are.
 """
 
 import argparse
+from typing import Any
 
 import numpy as np
 from digits import batches, load
@@ -24,7 +25,7 @@ def train(data, seed, sharpness_aware, epochs):
     labels = truth.copy()
     labels[wrong] = (truth[wrong] + rng.integers(1, 10, len(wrong)).numpy()) % 10
 
-    hidden = {"activation": "relu", "kernel_initializer": "he_uniform"}
+    hidden: dict[str, Any] = {"activation": "relu", "kernel_initializer": "he_uniform"}
     model = nn.Sequential(
         lambda pixels: pixels - 0.3,  # about their mean
         nn.Conv2D(1, 8, 3, rng, padding="same", **hidden),

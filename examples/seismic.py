@@ -66,10 +66,10 @@ def plot(truth, found, path):
 
     figure, panels = pyplot.subplots(1, 2, figsize=(9, 4))
     for panel, speed, title in zip(panels, (truth, found), ("True speed", "Recovered")):
-        image = panel.imshow(speed, vmin=0.44, vmax=0.56, cmap="RdBu_r")
+        panel.imshow(speed, vmin=0.44, vmax=0.56, cmap="RdBu_r")
         panel.plot(SOURCES[:, 1], SOURCES[:, 0], "k*")
         panel.set_title(title)
-    figure.colorbar(image, ax=panels, label="cells per step")
+    figure.colorbar(panels[1].images[0], ax=panels, label="cells per step")
     figure.savefig(path)
 
 

@@ -34,7 +34,16 @@ from nbdiff.transforms.trees import ravel_tree, stop_gradient
 from nbdiff.transforms.vmap import vmap
 
 if _typing.TYPE_CHECKING:
+    from nbdiff import distribute as distribute
+    from nbdiff import fft as fft
+    from nbdiff import integrate as integrate
+    from nbdiff import interpolate as interpolate
     from nbdiff import nn, optim, random, stats
+    from nbdiff import optimize as optimize
+    from nbdiff import scipy as scipy
+    from nbdiff import signal as signal
+    from nbdiff import sparse as sparse
+    from nbdiff._names import *  # noqa: F403
     from nbdiff.checkpoint import load, restore, save
     from nbdiff.debug.anomaly import detect_anomaly
     from nbdiff.debug.check import check_gradients
@@ -147,9 +156,13 @@ def __dir__() -> list[str]:
     return sorted({*__all__, *_ON_FIRST_USE, "__version__"})
 
 
-def __getattr__(name: str) -> _typing.Any:
+def _find(name: str) -> object:
     if name in _ON_FIRST_USE:
         return _loaded(name)
     if name in _HOMES:
         return globals().setdefault(name, getattr(_loaded(_HOMES[name]), name))
     return _namespace.missing(name)
+
+
+if not _typing.TYPE_CHECKING:  # a checker that saw it would accept any misspelt name
+    __getattr__ = _find

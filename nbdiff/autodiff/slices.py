@@ -36,6 +36,7 @@ class IndexedSlices:
         return self.values.dtype
 
     def to_dense(self) -> Tensor:
+        """The whole array, in which repeated rows add up."""
         return ops.scatter_add(zeros(make_spec(self.shape, self.dtype)), self.values, self.indices, axis=0)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:

@@ -266,7 +266,7 @@ def write(handle: Tensor, change: Callable[[Tensor], Tensor], force: bool = Fals
     owned = _owner_links(owner)
     owned.was_written, owned.origin = True, None
     if owner._is_variable:
-        owner.assign(_changed(owner, plans, change))
+        owner.assign(_changed(owner, plans, change))  # type: ignore[attr-defined]
         return
     if not force:
         recorder.check_writable(owner)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
@@ -25,12 +25,11 @@ from nbdiff.core.recorder import EAGER, current, under
 from nbdiff.core.spec import BOOL, COMPLEX128, FLOAT64, INT64, DType, Shape, Spec, array_spec, make_spec, supported
 
 if TYPE_CHECKING:
+    from nbdiff.core._methods import Methods
     from nbdiff.core.aliasing import Origin, OwnerLinks, ViewLinks
     from nbdiff.core.graph import Var
-
-    _Unary = Callable[["Tensor"], "Tensor"]
-    _Binary = Callable[["Tensor", object], "Tensor"]
-    _Method = Callable[..., "Tensor"]
+else:
+    Methods = object  # `nbdiff.ops.methods` attaches the operators, and NumPy's methods
 
 serials = itertools.count(1)
 # Under `from_python`, the errors of values that had no way through. There, Python may also look at traced flags.
@@ -45,7 +44,7 @@ _AVOID_FLOATS = "Or use nbdiff's functions in place of those in `math`, and writ
 _INDEX_WITH_ARRAYS = "Pass an axis or a size as a Python int, and write x[i : i + n] as x[i + nd.arange(n)]."
 
 
-class Tensor:
+class Tensor(Methods):
     """A handle on an immutable array. Make one with `nbdiff.asarray`."""
 
     __slots__ = ("__weakref__", "_links", "payload", "serial", "spec")
@@ -92,6 +91,7 @@ class Tensor:
         return self.numpy().item(*index)
 
     def tolist(self) -> Any:
+        """The elements as nested lists of Python scalars. No gradient flows through them."""
         return self.numpy().tolist()
 
     def _read(self) -> Tensor:
@@ -146,42 +146,6 @@ class Tensor:
 
     def __reduce__(self) -> tuple[object, ...]:
         return from_array, (untracked(self, "pickling").copy(),)
-
-    if TYPE_CHECKING:  # `nbdiff.ops.methods` attaches these, and NumPy's other methods
-        __add__: _Binary
-        __radd__: _Binary
-        __sub__: _Binary
-        __rsub__: _Binary
-        __mul__: _Binary
-        __rmul__: _Binary
-        __truediv__: _Binary
-        __rtruediv__: _Binary
-        __floordiv__: _Binary
-        __mod__: _Binary
-        __pow__: _Binary
-        __rpow__: _Binary
-        __matmul__: _Binary
-        __and__: _Binary
-        __or__: _Binary
-        __xor__: _Binary
-        __lshift__: _Binary
-        __rshift__: _Binary
-        __lt__: _Binary
-        __le__: _Binary
-        __gt__: _Binary
-        __ge__: _Binary
-        __eq__: _Binary  # type: ignore[assignment]
-        __ne__: _Binary  # type: ignore[assignment]
-        __neg__: _Unary
-        __invert__: _Unary
-
-        def __getitem__(self, key: object) -> Tensor: ...
-
-        def __abs__(self) -> Tensor: ...
-
-        def __setitem__(self, key: object, value: object) -> None: ...
-
-        def __getattr__(self, name: str) -> Any: ...
 
 
 TensorLike: TypeAlias = "Tensor | ArrayLike | Sequence[TensorLike]"  # what an op takes

@@ -25,7 +25,7 @@ class Variable(Tensor):
     __slots__ = ("_is_weight", "_statistics", "_trainable", "name")
     _is_variable = True
     __hash__ = object.__hash__  # type: ignore[assignment]
-    __copy__ = __deepcopy__ = None  # so that `__reduce__` makes another Variable
+    __copy__ = __deepcopy__ = None  # type: ignore[assignment]  # so that `__reduce__` makes another Variable
 
     def __init__(self, value: TensorLike, trainable: bool = True, name: str | None = None) -> None:
         if isinstance(trainable, str | type | np.dtype):
@@ -66,9 +66,11 @@ class Variable(Tensor):
         return self
 
     def assign_add(self, delta: TensorLike) -> Variable:
+        """Add to the value, in place if nothing else holds it."""
         return self.assign(consume(ops.add, self, assignable(self, delta)))
 
     def assign_sub(self, delta: TensorLike) -> Variable:
+        """Subtract from the value, in place if nothing else holds it."""
         return self.assign(consume(ops.subtract, self, assignable(self, delta)))
 
     def scatter_add(self, indices: TensorLike, values: TensorLike) -> Variable:
@@ -76,6 +78,7 @@ class Variable(Tensor):
         return self.assign(consume(ops.scatter_add, self, assignable(self, values), indices, axis=0))
 
     def scatter_sub(self, indices: TensorLike, values: TensorLike) -> Variable:
+        """Subtract `values` from the rows at `indices`."""
         return self.scatter_add(indices, -assignable(self, values))
 
     def _read(self) -> Tensor:

@@ -90,7 +90,7 @@ def _eigh_rule(anchor: int, g: Gradients, out: Sequence[Tensor], a: Tensor) -> T
             of_vectors = at_fixed_phase(of_vectors, vectors, phase_slopes(of_vectors, vectors), is_anchor)
         inside = unless_undefined(adjoint(vectors) @ of_vectors, ties(values), is_mixed(of_values, values))
         turned = vectors @ over_gaps(inside, values)
-    return _onto_lower(total([scaled, turned]) @ adjoint(vectors))  # type: ignore[operator]
+    return _onto_lower(total([scaled, turned]) @ adjoint(vectors))
 
 
 @helper
@@ -161,7 +161,7 @@ def _one_side_rule(g: Tensor | None, of_s: Tensor | None, u: Tensor, s: Tensor, 
     if u.shape[-2] > k:
         vanishes = is_negligible(as_row(s), largest(s))
         outside = unless_undefined(g - u @ inside, vanishes) / ops.where(vanishes, 1, as_row(s))
-    return total([total([scaled, outside]) @ vh, through_spare(spare, a)])  # type: ignore[operator]
+    return total([total([scaled, outside]) @ vh, through_spare(spare, a)])
 
 
 def _with_phases(of_u: Tensor, of_v: Tensor, u: Tensor, s: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,5 +1,7 @@
 """Linear algebra on LAPACK, over broadcast batches. `np.linalg` reaches the functions that it shares."""
 
+from typing import TYPE_CHECKING
+
 from numpy.linalg import LinAlgError
 
 from nbdiff.core.lazy import on_first_use
@@ -51,5 +53,10 @@ __all__ = [
     "vecdot",
     "vector_norm",
 ]
-__all__ += "block_diag expm funm logm polar solve_banded solve_sylvester sqrtm".split()
-__getattr__, __dir__ = on_first_use(__name__, __all__, "structured", "functions"), __all__.copy
+_ON_FIRST_USE = "block_diag expm funm logm polar solve_banded solve_sylvester sqrtm".split()
+__all__ += _ON_FIRST_USE
+__dir__ = __all__.copy
+if TYPE_CHECKING:
+    from nbdiff.linalg._names import *  # noqa: F403
+else:
+    __getattr__ = on_first_use(__name__, __all__, "structured", "functions")

@@ -10,7 +10,7 @@ from nbdiff.core.aliasing import consume, view, view_links, write
 from nbdiff.core.foreign import takes_precedence
 from nbdiff.core.op import Op, binary_operator, ops
 from nbdiff.core.spec import BOOL, INT64
-from nbdiff.core.tensor import Tensor, operand, snapshot, value_of
+from nbdiff.core.tensor import Tensor, TensorLike, operand, snapshot, value_of
 from nbdiff.core.variable import Variable
 from nbdiff.kernels.toolkit.rule_helpers import cast
 from nbdiff.ops import complex_parts, dispatch, elementwise, indexing, searching, shapes, sparse, standard
@@ -31,7 +31,8 @@ _COMPARISONS = {
 }
 _COUNTING = ops.add, ops.subtract, ops.multiply, ops.negative
 _UNARY = {"neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert"}
-_METHODS = """all any argmax argmin argpartition argsort astype clip conj conjugate cumprod cumsum diagonal dot max
+# The functions that are methods as well
+SHARED = """all any argmax argmin argpartition argsort astype clip conj conjugate cumprod cumsum diagonal dot max
 mean min nonzero prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var""".split()
 
 
@@ -104,6 +105,7 @@ def _kept(value: Any) -> Any:
 
 
 def _reshape(self: Tensor, *shape: Any, order: str = "C", copy: bool | None = None) -> Tensor:
+    """As `nd.reshape`. The extents may be separate arguments."""
     return shapes.reshape(self, shape[0] if len(shape) == 1 else shape, order, copy=copy)
 
 
@@ -112,15 +114,44 @@ def _round(self: Tensor, ndigits: int | None = None) -> Any:
 
 
 def _sort(self: Tensor, axis: int = -1, kind: str | None = None, *, stable: bool | None = None) -> None:
+    """Sort in place."""
     indexing.set_item(self, ..., searching.sort(self, operator.index(axis), kind, stable=stable))
 
 
 def _transpose(self: Tensor, *axes: Any) -> Tensor:
+    """As `nd.transpose`. The axes may be separate arguments."""
     return shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
 
 def _copy(self: Tensor, memo: Any = None) -> Tensor:
     return ops.astype(self, dtype=self.dtype)
+
+
+def _new_handle(self: Tensor, order: str = "C") -> Tensor:
+    """A copy that keeps the gradient. It shares memory with this tensor until one of them is written."""
+    return ops.alias(self)
+
+
+def _fill(self: Tensor, value: TensorLike) -> None:
+    """Set every element."""
+    indexing.set_item(self, ..., value)
+
+
+def _flatten(self: Tensor, order: str = "C") -> Tensor:
+    """A copy with one axis."""
+    return shapes.reshape(self, self.size, order, copy=True)
+
+
+def _contains(self: Tensor, value: TensorLike) -> bool:
+    return bool(ops.equal(self, value).any())
+
+
+def _rdivmod(self: Tensor, other: TensorLike) -> tuple[Tensor, Tensor]:
+    return elementwise.divmod(other, self)
+
+
+def _dlpack_device(self: Tensor) -> tuple[int, int]:
+    return standard.DLPACK_CPU
 
 
 def _flat(self: Tensor) -> Tensor:
@@ -139,15 +170,15 @@ def _no_part() -> NoReturn:
     raise AttributeError("the parts of a scalar cannot be assigned")
 
 
-def attach() -> None:
-    members: dict[str, Any] = {name: functions[name] for name in _METHODS}
-    members |= {f"__{name}__": _binary(getattr(ops, op)) for name, op in (_ARITHMETIC | _COMPARISONS).items()}
-    members |= {f"__{name}__": _unary(getattr(ops, op)) for name, op in _UNARY.items()}
-    members["__pow__"] = _power
+def members() -> dict[str, Any]:
+    found: dict[str, Any] = {name: functions[name] for name in SHARED}
+    found |= {f"__{name}__": _binary(getattr(ops, op)) for name, op in (_ARITHMETIC | _COMPARISONS).items()}
+    found |= {f"__{name}__": _unary(getattr(ops, op)) for name, op in _UNARY.items()}
+    found["__pow__"] = _power
     for name, op in _ARITHMETIC.items():
-        members[f"__r{name}__"] = _binary(getattr(ops, op), reflected=True)
-        members[f"__i{name}__"] = _in_place(getattr(ops, op), members[f"__{name}__"])
-    members |= {
+        found[f"__r{name}__"] = _binary(getattr(ops, op), reflected=True)
+        found[f"__i{name}__"] = _in_place(getattr(ops, op), found[f"__{name}__"])
+    found |= {
         "__getitem__": indexing.get_item,
         "__setitem__": indexing.set_item,
         "__array__": sparse.as_ndarray,
@@ -157,19 +188,19 @@ def attach() -> None:
         "transpose": _transpose,
         "__array_namespace__": standard.array_namespace,
         "__dlpack__": standard.to_dlpack,
-        "__dlpack_device__": lambda self: standard.DLPACK_CPU,
-        "__contains__": lambda self, value: bool(ops.equal(self, value).any()),
+        "__dlpack_device__": _dlpack_device,
+        "__contains__": _contains,
         "__divmod__": elementwise.divmod,
-        "__rdivmod__": lambda self, other: elementwise.divmod(other, self),
+        "__rdivmod__": _rdivmod,
         "__round__": _round,
         "device": "cpu",
         "to_device": standard.to_device,
         "__copy__": _copy,
         "__deepcopy__": _copy,
-        "copy": lambda self, order="C": ops.alias(self),
-        "fill": lambda self, value: indexing.set_item(self, ..., value),
+        "copy": _new_handle,
+        "fill": _fill,
         "sort": _sort,
-        "flatten": lambda self, order="C": shapes.reshape(self, self.size, order, copy=True),
+        "flatten": _flatten,
         "flat": property(_flat),
         "real": _part(complex_parts.real),
         "imag": _part(complex_parts.imag),
@@ -178,5 +209,9 @@ def attach() -> None:
         "T": property(shapes.transpose),
         "mT": property(lambda self: shapes.swapaxes(self, -1, -2)),
     }
-    for name, member in members.items():
+    return found
+
+
+def attach() -> None:
+    for name, member in members().items():
         setattr(Tensor, name, member)

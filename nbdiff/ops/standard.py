@@ -46,6 +46,7 @@ def array_namespace(self: Tensor, /, *, api_version: str | None = None) -> Modul
 
 
 def to_device(self: Tensor, device: Any, /, *, stream: Any = None) -> Tensor:
+    """This tensor, as the only device is "cpu"."""
     check_device(device)
     if stream is not None:
         raise ValueError("the CPU has no streams")

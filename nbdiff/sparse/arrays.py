@@ -159,30 +159,37 @@ class csr_array:
     todense = toarray
 
     def tocsr(self) -> csr_array:
+        """The same matrix as a `csr_array`."""
         return csr_array(self)
 
     def tocoo(self) -> coo_array:
+        """The same matrix as a `coo_array`."""
         return coo_array(self)
 
     def astype(self, dtype: DTypeLike) -> Self:
+        """With entries of another dtype."""
         return self._of(self._pattern, self.data.astype(dtype))
 
     def conj(self) -> Self:
+        """With conjugated entries."""
         return self._of(self._pattern, self.data.conj())
 
     def transpose(self) -> Self:
+        """With rows and columns swapped."""
         pattern, order = self._pattern.transposed
         return self._of(pattern, self.data[..., order])
 
     T = property(transpose)
 
     def sum(self, axis: int | None = None) -> Tensor:
+        """The sum of all entries, or a dense vector of sums along an axis."""
         if axis is None:
             return self.data.sum(-1)
         kept = 1 - normalize_axis_index(axis, 2)
         return _summed(self.data, (self._pattern.rows, self.indices)[kept], self.shape[kept])
 
     def diagonal(self, k: int = 0) -> Tensor:
+        """The k-th diagonal, as a dense vector."""
         rows, (m, n) = self._pattern.rows, self.shape
         (chosen,) = np.nonzero(self.indices - rows == k)
         return _summed(self.data[..., chosen], rows[chosen] + min(k, 0), max(0, min(m + min(k, 0), n - max(k, 0))))
@@ -271,7 +278,9 @@ class csr_array:
         terms, shape = self.data[ours] * other.data[theirs], (self.shape[0], other.shape[1])
         return assembled(terms, self._pattern.rows[ours], other.indices[theirs], shape)
 
-    dot = __matmul__
+    def dot(self, other: Any) -> Any:
+        """`self @ other`."""
+        return self @ other
 
     def __rmatmul__(self, other: Any) -> Any:
         if is_matrix(other):

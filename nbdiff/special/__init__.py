@@ -1,5 +1,7 @@
 """Special functions with SciPy's names. SciPy's ufuncs of these names accept tensors too."""
 
+from typing import TYPE_CHECKING
+
 from nbdiff.core.lazy import on_first_use
 from nbdiff.special.elementwise import (
     betaln,
@@ -44,8 +46,13 @@ __all__ = [
     "xlog1py",
     "xlogy",
 ]
-__all__ += """
+_ON_FIRST_USE = """
 beta betainc betaincc entr erfcinv erfcx gamma gammainc gammaincc i0 i1 iv ive j0 j1 jv jve k0 k0e k1 k1e kl_div kv
 kve lambertw multigammaln rel_entr rgamma y0 y1 yv yve
 """.split()
-__getattr__, __dir__ = on_first_use(__name__, __all__, "further"), __all__.copy
+__all__ += _ON_FIRST_USE
+__dir__ = __all__.copy
+if TYPE_CHECKING:
+    from nbdiff.special._names import *  # noqa: F403
+else:
+    __getattr__ = on_first_use(__name__, __all__, "further")

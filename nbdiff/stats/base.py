@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from functools import partial, reduce
 from inspect import Parameter, Signature
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from nbdiff.core.op import ops
 from nbdiff.core.spec import FLOAT64
@@ -25,6 +25,10 @@ _MEANINGS = {
     "sf": "`1 - cdf`, accurate in the upper tail.",
     "logsf": "The logarithm of `sf`.",
 }
+
+
+class Published(Protocol):
+    def __call__(self, *args: TensorLike, **kwargs: TensorLike) -> Tensor: ...
 
 
 def promoted(*arguments: TensorLike) -> list[Tensor]:
@@ -59,6 +63,10 @@ class Univariate(Distribution):
     They are `_log_density`, `_cdf` and `_sf`, and where the logarithm of a tail needs care, `_logcdf` and `_logsf`.
     """
 
+    cdf: ClassVar[Published]
+    logcdf: ClassVar[Published]
+    sf: ClassVar[Published]
+    logsf: ClassVar[Published]
     _shapes: ClassVar[tuple[str, ...]] = ()
     _variate: ClassVar[str]
     _placing: ClassVar[dict[str, int]]
@@ -110,7 +118,8 @@ class Univariate(Distribution):
 
 class Continuous(Univariate):
     _functions = "logpdf", "pdf", "cdf", "logcdf", "sf", "logsf"
-    cdf: ClassVar[Function]
+    logpdf: ClassVar[Published]
+    pdf: ClassVar[Published]
     _variate, _placing = "x", {"loc": 0, "scale": 1}
 
     @classmethod
@@ -129,6 +138,8 @@ class Continuous(Univariate):
 
 class Discrete(Univariate):
     _functions = "logpmf", "pmf", "cdf", "logcdf", "sf", "logsf"
+    logpmf: ClassVar[Published]
+    pmf: ClassVar[Published]
     _variate, _placing = "k", {"loc": 0}
 
     @classmethod

@@ -14,6 +14,7 @@ from safetensors.numpy import load_file, save_file
 import nbdiff as nd
 from nbdiff.optim import SAM, SGD, Adam, AdamW
 from support import DATA
+from support.processes import posix_only
 
 FIXTURE = DATA / "version_1.safetensors"
 
@@ -166,6 +167,7 @@ def test_a_crash_leaves_the_old_file(path):
     assert load_file(path) == {"value": 1}
 
 
+@posix_only
 def test_saving_keeps_links_and_permissions(path):
     path.touch(0o600)
     (link := path.with_name("latest")).symlink_to(path)
