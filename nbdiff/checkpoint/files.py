@@ -79,6 +79,8 @@ def write(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None  # the draft's name means nothing to the user
     finally:
+        with suppress(OSError):
+            draft.chmod(0o600)  # Windows keeps a read-only file
         draft.unlink(missing_ok=True)
 
 

@@ -28,7 +28,7 @@ from nbdiff.runtime.waiting import compiling
 from nbdiff.tuning import GIL_WORK, QUICK_GLUE_WORK, STORED_NODES
 
 GUARDED = bool(os.environ.get("NBDIFF_GUARD_BYTES"))
-_SPARSE = 0  # the size of a buffer whose elements are not adjacent
+_NO_SIZE = 0  # no loop has this size, so no pass takes the buffer for one that a loop covers whole
 
 
 class Refused(Exception):
@@ -51,10 +51,10 @@ class Schedule:
         timed: bool = False,
     ) -> None:
         self.graph = graph = simplify(graph, specialised)
-        buffers = [Buffer(spec.dtype, spec.size if spec.contiguous else _SPARSE, not spec.shape) for spec in specs]
+        buffers = [Buffer(spec.dtype, spec.size if spec.contiguous else _NO_SIZE, not spec.shape) for spec in specs]
         views = [Strided(buffer, spec.shape, spec.strides) for buffer, spec in zip(buffers, specs)]
         if timed:
-            buffers.append(Buffer(INT64, _SPARSE))
+            buffers.append(Buffer(INT64, _NO_SIZE))
         self.buffers = buffers  # the arguments, and then the results
         self.places, outputs = list(range(updates)), list(graph.outputs[:updates])  # of each output among the buffers
         destinations = buffers[:updates]

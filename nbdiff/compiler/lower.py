@@ -192,7 +192,8 @@ class Block:
                 results[view.buffer] = destination
         given = {source.buffer for source in inputs if isinstance(source, Strided)}
         late = {buffer: destination for buffer, destination in results.items() if destination in given}
-        for step in reversed(self.steps if self.checks_first else ()):  # as are the writes that lead to those
+        # In a chain of updates that ends by overwriting an input, the earlier updates must wait too.
+        for step in reversed(self.steps if self.checks_first else ()):
             late.update({base: late[buffer] for buffer, base in step.starts_from.items() if buffer in late})
         return place(fuse(self.steps, set(results), late), results, given, protected, self.exprs)
 
@@ -237,12 +238,12 @@ class Block:
         if isinstance(node.op, GatherOp) and node.inputs[0] in demand.updated:
             return True
         if not self.specialised:
-            return size == 1 and not var.spec.shape and var in demand.repeated and lazy.cost > CHEAP
+            return not var.spec.shape and var in demand.repeated and lazy.cost > CHEAP
         if var in demand.repeated and size > 1:
             return True
         if demand.uses[var] == 1:
             return False
-        # Computing again beats an iteration trip through memory if it is cheap, and reads little.
+        # Computing a value again beats storing and reloading it, if it is cheap and reads little.
         read = sum(map(distinct_elements, lazy.inputs))
         return not (size > 1 and any(lazy.cost <= cost and read < share * size for cost, share in RECOMPUTED))
 

@@ -1,1 +1,1 @@
-"""Values, op records, recorders and graphs. Imports nothing else of nbdiff."""
+"""Values, op records, recorders and graphs. It imports nothing else of nbdiff but `tuning`."""

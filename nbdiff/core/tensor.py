@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from nbdiff.core import hooks
 from nbdiff.core.copies import private_copy
-from nbdiff.core.errors import GradientError, TracingError
+from nbdiff.core.errors import GradientError, TracingError, warn
 from nbdiff.core.foreign import warn_of_lost_meaning
 from nbdiff.core.recorder import EAGER, current, under
 from nbdiff.core.spec import BOOL, COMPLEX128, FLOAT64, INT64, DType, Shape, Spec, array_spec, make_spec, supported
@@ -271,6 +271,11 @@ def _still_holds(array: np.ndarray) -> Tensor | None:
             continue
         if filled is array and np.array_equal(array, value.payload, equal_nan=True):
             return snapshot(value)
+        if filled is array and (array == value.payload).any():
+            warn(
+                "this ndarray has changed since an @njit function filled it with differentiated values, so none of it "
+                "has a derivative. Make it with nd.zeros."
+            )
         if filled is not array and np.shares_memory(array, filled):
             raise GradientError(
                 "this is a view of an ndarray that an @njit function has filled with differentiated values. "

@@ -63,7 +63,7 @@ def _by_parameters(graph: Graph, x: Tensor) -> Callable[[Sequence[Tensor]], list
 
 
 def _minus_one(x: Tensor) -> Tensor:
-    """It reads `x`, so that a solver's failure is raised even where the derivative has no other use for the root."""
+    """-1, computed from `x`. A derivative with no other use for the root then still raises the solver's failure."""
     return ops.where(ops.isnan(x), ops.stop_gradient(x), -1)
 
 

@@ -61,7 +61,8 @@ class Method(Protocol):
     def start(self, field: Field, t: Tensor, arrays: Arrays) -> Arrays:
         """The memory for a first step."""
 
-    def step(self, field: Field, t: Tensor, h: Tensor, arrays: Arrays, memory: Arrays, interpolates: bool) -> Step: ...
+    def step(self, field: Field, t: Tensor, h: Tensor, arrays: Arrays, memory: Arrays, interpolates: bool) -> Step:
+        """One attempt of length `h`. With `interpolates`, the error estimate must hold inside the step too."""
 
 
 class Piece(NamedTuple):

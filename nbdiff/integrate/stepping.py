@@ -60,7 +60,7 @@ def advanced(
     note: Callable[[T, Piece, Tensor], T] | None = None,
     wants_more: Callable[[T], Tensor | bool] = lambda notes: True,
 ) -> tuple[Progress, T]:
-    """Step up to `end`, and show `note` each attempt and whether it was good. A branch here would copy the notes."""
+    """Step up to `end`. `note` sees rejected attempts too, with a flag, since under a `cond` it would copy arrays."""
 
     def attempt(state: tuple[Progress, T]) -> tuple[Progress, T]:
         now, notes = state

@@ -42,7 +42,7 @@ def _per_matrix(x: Tensor) -> Tensor:
     return reshape(x, (*x.shape, 1, 1))
 
 
-def _like_last(*specs: Spec, **_: object) -> Spec:
+def like_last(*specs: Spec, **_: object) -> Spec:
     return specs[-1]
 
 
@@ -73,7 +73,7 @@ def _triangular_rule_a(g: Tensor, x: Tensor, a: Tensor, b: Tensor, lower: bool, 
 
 
 @opaque(
-    _like_last,
+    like_last,
     _triangular_rule_a,
     _triangular_rule_b,
     cores=lambda n, k: [(n, n), (n, k)],
@@ -132,7 +132,7 @@ def _solve_tangent(tangents: Gradients, x: Tensor, *inputs: Tensor, transposed: 
 
 
 @opaque(
-    _like_last,
+    like_last,
     _solve_rule_a,
     None,
     None,
@@ -225,7 +225,7 @@ def _cofactors_rule(g: Tensor, out: Tensor, a: Tensor) -> Tensor:
     return ops.sum(ops.where(replaced, 0, cofactors(variants)), axes=(len(batch),), keepdims=False)
 
 
-@opaque(_like_last, _cofactors_rule, cores=SQUARE, unrolled=unrolled.cofactors, holomorphic=True)
+@opaque(like_last, _cofactors_rule, cores=SQUARE, unrolled=unrolled.cofactors, holomorphic=True)
 def cofactors(a: np.ndarray, out: np.ndarray) -> None:
     """`det(a) * inv(a).T`, with no division by a pivot, so that it is right for a singular matrix too."""
     n = len(a)
@@ -255,7 +255,7 @@ def _pseudo_inverse_rule(g: Tensor, p: Tensor, a: Tensor, value: Tensor) -> Tens
     return left - a @ (p @ left) + right - right @ (p @ a) - adjoint(p) @ (g @ adjoint(p))
 
 
-@opaque(_like_last, _pseudo_inverse_rule, None, cores=lambda m, n: [(m, n), (n, m)], takes_complex=True)
+@opaque(like_last, _pseudo_inverse_rule, None, cores=lambda m, n: [(m, n), (n, m)], takes_complex=True)
 def pseudo_inverse(a: np.ndarray, value: np.ndarray, out: np.ndarray) -> None:
     """`value`, differentiated as the pseudo-inverse of `a`. The rule of the SVD would fail at equal singular values."""
     lapack.copy(value, out)

@@ -15,7 +15,7 @@ from nbdiff.kernels.toolkit.rule_helpers import reshape, zeros
 from nbdiff.kernels.toolkit.scalar import kernel, select
 
 _VECTOR: Cores = lambda n: [(n,)]
-_SEARCHES = 256  # that go in step
+_SEARCHES = 256  # values that `searchsorted` bisects for at once
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples sample evenly, and in step with no period
 
 

@@ -92,3 +92,6 @@ def sampled_product(
                 raise ValueError("an index of the sparse matrix is out of range")
             for k in range(left.shape[1]):
                 out[entry] += left[row, k] * right[indices[entry], k]
+
+
+sampled_product.is_unique = True

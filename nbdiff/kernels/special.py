@@ -1,4 +1,7 @@
-"""Special functions besides the error function. Those that call SciPy's routines work in float64, as SciPy does."""
+"""Special functions that load with nbdiff. Others are in `error_function.py` and in `on_demand/`.
+
+Those that call SciPy's routines work in float64, as SciPy does.
+"""
 
 import math
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 import dis
 import enum
 import hashlib
-import sys
 from collections.abc import Iterator
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 
 import numpy as np
 from numba import types
 
+from nbdiff.core.packages import is_standard_library
 from nbdiff.runtime import abi
 from nbdiff.runtime.cache import digest, source_digest
 
 _SOURCES = source_digest("**/*.py")  # read now, as the files may change while this process runs
-_VERSIONED = {"numba", "numpy", "llvmlite", "nbdiff", *sys.stdlib_module_names} - {"__main__"}
+_VERSIONED = {"numba", "numpy", "llvmlite", "nbdiff"}
 _PLAIN = type(None), type(...), bool, int, float, complex, str, bytes, np.generic, np.dtype, slice, range, types.Type
 
 
@@ -46,6 +46,12 @@ class Frozen:
             copy.__qualname__, copy.__kwdefaults__ = function.__qualname__, function.__kwdefaults__
             self._copies[function] = copy
         return self._copies[function]
+
+
+def _is_versioned(module: str) -> bool:
+    """Whether the versions in the cache's key say all there is to know of its code."""
+    package = module.partition(".")[0]
+    return package in _VERSIONED or (package != "__main__" and is_standard_library(package))
 
 
 class Fingerprint:
@@ -80,7 +86,7 @@ class Fingerprint:
 
     def _of_object(self, x: object, names: tuple[str, ...]) -> object:
         module = x.__name__ if isinstance(x, ModuleType) else getattr(x, "__module__", None) or ""
-        is_versioned, overloads = module.split(".")[0] in _VERSIONED, self._of(abi.users_overloads(x), ())
+        is_versioned, overloads = _is_versioned(module), self._of(abi.users_overloads(x), ())
         if isinstance(x, abi.Dispatcher):
             signatures = list(map(str, abi.declared_signatures(x)))
             return self._of((x.py_func, dict(x.targetoptions), dict(x.locals), signatures), ())
@@ -101,7 +107,7 @@ class Fingerprint:
         if isinstance(x, FunctionType):
             return self._of_function(self._frozen(x)), overloads
         definition = getattr(x, "_defn", None)  # of an intrinsic
-        self._is_complete &= getattr(definition, "__module__", "").split(".")[0] in _VERSIONED
+        self._is_complete &= _is_versioned(getattr(definition, "__module__", ""))
         return getattr(definition, "__qualname__", "")
 
     def _of_function(self, function: FunctionType) -> object:

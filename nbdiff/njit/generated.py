@@ -30,10 +30,3 @@ def tuple_of(items: Iterable[str]) -> str:
 
 def scalar_type(dtype: DType) -> str:
     return "np.bool_" if dtype.kind == "b" else f"np.{dtype.name}"
-
-
-def name_for(thing: Any, namespace: dict[str, Any]) -> str:
-    """Put an object into a namespace, under a new name."""
-    name = f"nbdiff_{len(namespace)}_"
-    namespace[name] = thing
-    return name

@@ -45,9 +45,8 @@ from nbdiff.runtime.waiting import compiling
 
 ARGUMENTS, RESULTS = "arguments", "results"
 Kind = tuple[DType, int]  # and a rank
-Layout = (
-    int | None | list["Layout | list[str]"]
-)  # of a result. A tuple starts with its class's name and fields, if any.
+# The structure of a result. A list stands for a tuple, and starts with its class's name and fields, if it has any.
+Layout = int | None | list["Layout | list[str]"]
 
 
 class Mode(NamedTuple):

@@ -77,7 +77,7 @@ class _FromNumba:
         others = tuple([None if i in settings else x for i, x in enumerate(args)])
         leaves, structure = optree.tree_flatten(others, is_leaf=_is_leaf)
         operands = [operand(leaf, borrow=True) for leaf in leaves]
-        kernels = self.kernels_for(operands, structure, tuple(settings.items()))
+        kernels = self._kernels(structure, tuple(settings.items()), tuple([(x.dtype, x.ndim) for x in operands]))
         for i in kernels.written:
             if any(j != i and _overlap(leaves[i], other) for j, other in enumerate(leaves)):
                 raise ValueError(f"{kernels.name} writes to an argument that shares memory with another")
@@ -86,9 +86,6 @@ class _FromNumba:
             name = list(self._signature.parameters)[structure.paths()[position][0]]
             self._write_back(target(leaves[position]), name, value, is_only_result=not count)
         return kernels.layout.unflatten(results[:count])
-
-    def kernels_for(self, operands: Sequence[Tensor], structure: PyTreeSpec, settings: Hashable = ()) -> Kernels:
-        return self._kernels(structure, settings, tuple([(x.dtype, x.ndim) for x in operands]))
 
     def _make_kernels(
         self, structure: PyTreeSpec, settings: Iterable[tuple[int, object]], kinds: Sequence[Kind]

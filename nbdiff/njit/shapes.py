@@ -19,9 +19,8 @@ def result_shapes(kernels: Kernels, operands: Sequence[Tensor]) -> list[Shape]:
     """From the statements that the shapes depend on. Most read nothing but the operands' own shapes."""
     if not any(kernels.ranks):
         return [()] * len(kernels.ranks)
-    arrays = [
-        np.empty(x.shape, x.dtype) for x in operands
-    ]  # their pages are never touched, unless they are filled here
+    # Only the operands whose values decide a shape are filled in. The pages of the others are never touched.
+    arrays = [np.empty(x.shape, x.dtype) for x in operands]
     for i in kernels.needed_for_shapes:
         if (value := first_value(operands[i])) is None:
             raise TracingError(f"the shape of the result of {kernels.name} depends on a value that is not known here")

@@ -45,7 +45,7 @@ def _as_given(kernel: Dispatcher, array: np.ndarray) -> np.ndarray:
 
 
 class Foreign(Opaque):
-    """Its kernel is a user's. We cannot tell what that depends on, so we never cache its code."""
+    """Its kernel is a user's. We cannot tell what that depends on, so it is not cached, unless a subclass can."""
 
     foreign = True
 

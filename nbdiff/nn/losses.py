@@ -10,8 +10,8 @@ from nbdiff.kernels.toolkit.rule_helpers import cast, reshape
 from nbdiff.nn.activations import softplus
 from nbdiff.nn.arguments import between
 from nbdiff.ops import reductions
+from nbdiff.ops.arguments import ufunc_float
 from nbdiff.ops.indexing import take_along_axis
-from nbdiff.special.elementwise import ufunc_float
 
 
 def _reduced(losses: Tensor, reduction: str, shares: Tensor | None = None) -> Tensor:

@@ -112,7 +112,7 @@ def arange(
 ) -> Tensor:
     """Evenly spaced values. The bounds set the shape, so they must be known while tracing."""
     check_device(device)
-    if stop is None and type(start) is int and step == 1 and dtype is None:
+    if stop is None and type(start) is type(step) is int and step == 1 and dtype is None:
         return ops.iota(size=max(start, 0))
     bounds: Any = (np.asarray(x)[()] if isinstance(x, Tensor) else x for x in (start, stop, step))
     return from_array(np.arange(*bounds, dtype=dtype))

@@ -157,7 +157,9 @@ def is_scipys(ufunc: np.ufunc) -> bool:
 def _at(ufunc: np.ufunc, target: Tensor, index: Any, values: Any = None) -> None:
     if ufunc not in (np.add, np.subtract):
         raise TypeError(f"numpy.{ufunc.__name__}.at cannot write into a Tensor")
-    add_at(target, index, values if ufunc is np.add else -tensor(values))
+    if ufunc is np.subtract:  # an unsigned value must widen before it is negated
+        values = -cast(tensor(values), np.promote_types(tensor(values).dtype, target.dtype))
+    add_at(target, index, values)
 
 
 def _in_dtype(inputs: Arguments, options: Keywords) -> tuple[Arguments, Keywords]:
@@ -212,10 +214,14 @@ def written(function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> 
     return args[0] if args else kwargs[_WRITERS[function]]
 
 
+def _ours_for(function: Callable[..., Any]) -> Callable[..., Any] | None:
+    return counterpart(f"{function.__module__}.{function.__name__}".removeprefix("numpy."))
+
+
 @cache
 def _taking_as_is(function: Callable[..., Any], count: int, *keywords: str) -> Callable[..., Any] | None:
     """Our function, if it reads so many arguments and these keywords just as NumPy's does. Most calls are such."""
-    ours = counterpart(f"{function.__module__}.{function.__name__}".removeprefix("numpy."))
+    ours = _ours_for(function)
     if not ours or function in _WRITERS or "out" in (*(_positional(function) or [])[:count], *keywords):
         return None
     args, kwargs = (object(),) * count, dict.fromkeys(keywords, object())
@@ -225,7 +231,7 @@ def _taking_as_is(function: Callable[..., Any], count: int, *keywords: str) -> C
 
 def by_ours(function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
     """The result of one of NumPy's functions, or NotImplemented if we have none that does the same."""
-    ours = counterpart(f"{function.__module__}.{function.__name__}".removeprefix("numpy."))
+    ours = _ours_for(function)
     if "out" in (names := _positional(function) or []):
         args, kwargs = _named_after(names.index("out"), function, args, kwargs)
     out, others = kwargs.get("out"), {key: value for key, value in kwargs.items() if key != "out"}
@@ -244,7 +250,7 @@ def array_function(self: Tensor, function: Callable[..., Any], types: Any, args:
         if id(_NO_VALUE) not in map(id, kwargs.values()):
             return direct(*args, **kwargs)
     name = f"{function.__module__}.{function.__name__}"
-    ours = counterpart(name.removeprefix("numpy."))
+    ours = _ours_for(function)
     if "out" in (names := _positional(function) or []):
         args, kwargs = _named_after(names.index("out"), function, args, kwargs)
     out, target = kwargs.get("out"), written(function, args, kwargs)

@@ -3,15 +3,14 @@
 import math
 import operator
 
-import numpy as np
-
 from nbdiff.core.op import ops
 from nbdiff.core.spec import make_spec
 from nbdiff.core.tensor import Tensor, TensorLike
-from nbdiff.kernels import segments
-from nbdiff.kernels.toolkit.rule_helpers import cast, filled, reshape, zeros
+from nbdiff.kernels import reductions, segments
+from nbdiff.kernels.toolkit.rule_helpers import filled, reshape, zeros
 from nbdiff.ops.arguments import numpy_function, shaping, tensor
 from nbdiff.ops.indexing import index_array
+from nbdiff.ops.reductions import widened
 
 
 def _segments(data: Tensor, segment_ids: TensorLike, num_segments: int | None) -> tuple[Tensor, int]:
@@ -38,7 +37,7 @@ def segment_sum(data: TensorLike, segment_ids: TensorLike, num_segments: int | N
     """
     data = tensor(data)
     ids, count = _segments(data, segment_ids, num_segments)
-    data = cast(data, np.zeros(0, data.dtype).sum().dtype)
+    data = widened(data, None)
     return ops.scatter_add(zeros(make_spec((count, *data.shape[1:]), data.dtype)), data, ids, axis=0)
 
 
@@ -47,7 +46,7 @@ def segment_max(data: TensorLike, segment_ids: TensorLike, num_segments: int | N
     """As `segment_sum`, for the maximum. Ties share the gradient. An empty segment gets -inf, or the least integer."""
     data = tensor(data)
     ids, count = _segments(data, segment_ids, num_segments)
-    lowest = np.iinfo(data.dtype).min if data.dtype.kind in "iu" else -math.inf if data.dtype.kind == "f" else False
+    lowest = reductions.max.identity(data.dtype)
     rows = reshape(data, (len(data), math.prod(data.shape[1:])))
     peaks = segments.segment_max(rows, ids, filled(make_spec((), data.dtype), lowest), count=count)
     return reshape(peaks, (count, *data.shape[1:]))

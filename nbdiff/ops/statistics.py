@@ -108,7 +108,7 @@ def quantile(a: TensorLike, q: TensorLike, axis: Axes = None, *, keepdims: bool 
     found = samples.ranked(ops.minimum(below.reshape(q.size, 1) + ops.iota(size=2), last).reshape(2 * q.size))
     low, high = (found[i::2].reshape((*q.shape, *found.shape[1:])) for i in range(2))
     fraction = cast(position - below, dtype)[(..., *[None] * (found.ndim - 1))]
-    return ops.where(fraction < 0.5, low + (high - low) * fraction, high - (high - low) * (1 - fraction))
+    return ops.where(fraction < 0.5, low + (high - low) * fraction, high - ops.chain(high - low, 1 - fraction))
 
 
 @numpy_function()

@@ -27,7 +27,7 @@ Tree = Any
 
 @dataclass(frozen=True)
 class Roles:
-    """For each parameter, its group and whether it is spared decay. Only a Variable can say, and only at first."""
+    """Each parameter's group, and whether it is spared decay. `init` asks the Variables, as later steps get arrays."""
 
     groups: tuple[int | None, ...]
     excluded: tuple[bool, ...]

@@ -1,4 +1,7 @@
-"""The update rules. Their arithmetic and defaults are PyTorch's; `**options` are the arguments of `Optimizer`."""
+"""The update rules. Their arithmetic and defaults are PyTorch's, except that weight decay is always decoupled.
+
+`**options` are the arguments of `Optimizer`.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar

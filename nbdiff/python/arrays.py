@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial, reduce
+from itertools import count
 from operator import getitem
 from typing import Any
 
@@ -42,13 +43,21 @@ def _array(
     return as_array(creation.array(x, dtype, copy=False if keeps else None, ndmin=ndmin))
 
 
-@replaces("numpy", "asarray", "asanyarray", "asfarray", "asfortranarray")
+@replaces("numpy", "asarray", "asanyarray")
 def _asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None = None, **_: object) -> Any:
     return _array(a, dtype, copy=copy)
 
 
-replaces("numpy", "ascontiguousarray")(lambda a, dtype=None, **_: _array(a, dtype, copy=None, ndmin=1))
-replaces("numpy", "require")(lambda a, dtype=None, requirements=None, **_: _asarray(a, dtype))
+@replaces("numpy")
+def _require(a: Any, dtype: Any = None, requirements: Any = None, *, ndmin: int = 0, **_: object) -> Any:
+    """It copies where NumPy would, so that a later write reaches `a` in just the same cases."""
+    stands_in = laid_out(a)[2] if isinstance(a, Tensor) else None
+    fits = stands_in is not None and np.require(stands_in, None, requirements) is stands_in
+    return _array(a, dtype, copy=None if fits else True, ndmin=ndmin)
+
+
+replaces("numpy", "ascontiguousarray")(lambda a, dtype=None, **_: _require(a, dtype, "C", ndmin=1))
+replaces("numpy", "asfortranarray")(lambda a, dtype=None, **_: _require(a, dtype, "F", ndmin=1))
 replaces("numpy", "fromiter")(lambda iter, dtype, count=-1: _array(list(iter)[: None if count < 0 else count], dtype))
 replaces("numpy", "full")(lambda shape, fill_value, dtype=None, order="C", **_: creation.full(shape, fill_value, dtype))
 replaces("numpy", "full_like")(
@@ -95,7 +104,8 @@ def _share_memory(a: Any, b: Any, *_: object, **__: object) -> bool:
 def _as_strided(x: Any, shape: Any = None, strides: Any = None, subok: bool = False, writeable: bool = True) -> Any:
     owner, whole, part = laid_out(x := tensor(x))
     shape = x.shape if shape is None else tuple(shape)
-    steps = np.empty(shape, x.dtype).strides if strides is None else strides
+    own = np.empty(shape, x.dtype).strides if part.flags.c_contiguous else part.strides
+    steps = own if strides is None else strides
     offsets = sum(
         (step * i for step, i in zip(steps, np.indices(shape, sparse=True))), part.ctypes.data - whole.ctypes.data
     )
@@ -197,5 +207,5 @@ def _vectorized(self: np.vectorize, *args: Any, **kwargs: Any) -> Any:
         return call(self.pyfunc, *(own.pop(i) for i in range(len(args))), **own)
 
     results = [element(index) for index in np.ndindex(shape)]
-    join = lambda column: _array(list(column)).reshape(shape)
-    return tuple(map(join, zip(*results))) if results and isinstance(results[0], tuple) else join(results)
+    join = lambda column, k=0: _array(list(column), self.otypes[k] if self.otypes else None).reshape(shape)
+    return tuple(map(join, zip(*results), count())) if results and isinstance(results[0], tuple) else join(results)

@@ -18,6 +18,7 @@ import numpy as np
 
 from nbdiff.core.errors import name_of, user_line
 from nbdiff.core.foreign import is_labelled
+from nbdiff.core.packages import is_standard_library
 from nbdiff.core.tensor import Tensor, operand, refusal, refusals
 from nbdiff.njit.op import op_for
 from nbdiff.ops import joiners
@@ -25,8 +26,9 @@ from nbdiff.python import from_python, numpy_calls, replacements
 from nbdiff.python.rewrite import SPREAD, Hooks, Operator, rewritten
 from nbdiff.python.shadows import active, each_anew, is_shadowed, promoted, standing_for
 from nbdiff.python.values import attribute_of, is_live, kind_of, known, like_numpy, mapped, tensors_in
+from nbdiff.transforms.wrappers import Function
 
-Function = Callable[..., Any]
+_PLACEHOLDER = getattr(functools, "Placeholder", object())  # since Python 3.14
 MAX_SEARCH = 300  # objects that are searched for a tensor before we assume that there is one
 _ATOMS = frozenset([int, float, complex, bool, str, bytes, type(None), slice, range, np.float64, np.int64, type])
 _NEVER_FOLLOWED = (
@@ -51,7 +53,7 @@ def _package(function: object) -> str:
 
 @functools.cache
 def _is_library(package: str) -> bool:
-    return package in sys.stdlib_module_names or "-packages" in str(getattr(sys.modules.get(package), "__file__", ""))
+    return is_standard_library(package) or "-packages" in str(getattr(sys.modules.get(package), "__file__", ""))
 
 
 def _reaches_tensor(*roots: object) -> bool:
@@ -113,7 +115,7 @@ def _compiled(f: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
     """Code that we cannot enter gets an ndarray for each tensor that has no derivative to lose."""
     owner = getattr(f, "__self__", None)
     package = _package(f) or _package(owner if isinstance(owner, type) else type(owner))
-    is_standard = package in sys.stdlib_module_names  # which mostly just holds what it is given
+    is_standard = is_standard_library(package)  # which mostly just holds what it is given
     tensors = [] if is_standard or package == "nbdiff" else tensors_in((args, kwargs))
     if any(x.spec.has_derivative and is_live(x) for x in tensors):
         tensors = []
@@ -169,7 +171,9 @@ def _called(f: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if type(f) is FunctionType:
         return _of_python(f, args, kwargs)
     if type(f) is functools.partial:
-        return call(f.func, *f.args, *args, **f.keywords | kwargs)
+        rest = iter(args)
+        given = [next(rest) if x is _PLACEHOLDER else x for x in f.args]
+        return call(f.func, *given, *rest, **f.keywords | kwargs)
     if id(f) in _OF_ITERABLES:
         return _of_iterables(f, args, kwargs)
     if f is getattr and len(args) > 1 and (isinstance(args[0], Tensor) or hasattr(args[0], args[1])):

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-Function = Callable[..., Any]
+from nbdiff.transforms.wrappers import Function
 
 _replacements: dict[int, tuple[object, Function]] = {}
 _waiting: list[tuple[str, str, Function]] = []

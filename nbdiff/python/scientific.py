@@ -56,13 +56,19 @@ _ALIKE = {
     ("interpolate", "interpolate"): "CubicSpline",
     ("ndimage", "interpolate"): "map_coordinates",
     ("sparse", "sparse"): "coo_array csr_array diags_array kron",
-    ("sparse.linalg", "sparse"): "cg factorized gmres spsolve",
+    ("sparse.linalg", "sparse"): "cg factorized gmres",
 }
 for (_theirs, _ours), _names in _ALIKE.items():
     for _name in _names.split():
         replaces(f"scipy.{_theirs}", _name)(partial(_by_name, _ours, _name))
 replaces("scipy.signal", "oaconvolve")(partial(_by_name, "signal", "fftconvolve"))
 adapts("signal", "convolve2d")(lambda in1, in2, mode="full": _by_name("signal", "convolve", in1, in2, mode))
+
+
+@adapts("sparse.linalg")
+def _spsolve(A: Any, b: Any) -> Any:
+    x = _by_name("sparse", "spsolve", A, b)
+    return x[:, 0] if x.shape[1:] == (1,) else x  # SciPy flattens a single column
 
 
 @replaces("scipy.integrate", "solve_ivp")

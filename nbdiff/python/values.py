@@ -85,7 +85,7 @@ def kind_of(x: Tensor) -> type:
 
 
 def stand_in(x: Any) -> Any:
-    """What NumPy would have in place of a tensor, with zeros for values."""
+    """What NumPy would have in place of a tensor. Only its type, shape and dtype mean anything."""
     if not isinstance(x, Tensor):
         return x
     if x.spec.weak:
@@ -129,6 +129,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "item": lambda x, *index: as_python(x if not index else x.flat[index[0]] if len(index) == 1 else x[index]),
     "tolist": _to_list,
     "view": _view,
+    "compress": lambda x, condition, axis=None: functions["take"](x, np.flatnonzero(like_numpy(condition)), axis),
     "astype": _astype,
     "copy": lambda x, order="C": as_array(x.copy()) if kind_of(x) is np.ndarray else x.copy(),
     "__float__": as_python,
@@ -137,9 +138,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "setflags": lambda x, **_: None,
     "is_integer": lambda x: bool(x == ops.floor(x)),
 }
-_AS_FUNCTIONS = (
-    "all any argmax argmin clip compress cumprod cumsum dot max mean min prod round std sum take trace var".split()
-)
+_AS_FUNCTIONS = "all any argmax argmin clip cumprod cumsum dot max mean min prod round std sum take trace var".split()
 
 
 def attribute_of(x: Tensor, name: str) -> Any:

@@ -2,6 +2,7 @@
 
 Its idle threads would spin on the pool's cores, and its rounding depends on their number. The setting is
 process-wide, so the first kernel to enter saves it and the last to leave puts it back. Another BLAS is left alone.
+So is OpenBLAS on Windows, where a library's handle does not find the names of the libraries that it links to.
 """
 
 import ctypes

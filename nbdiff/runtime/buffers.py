@@ -89,7 +89,7 @@ def _write_take(module: Unit) -> None:
 
 
 def _write_take_zeroed(module: Unit) -> None:
-    """The garbage collector may run any Python code while the handler is set."""
+    """The handler's `calloc`. We never ask for zeros, but code that the garbage collector runs meanwhile may."""
     f = module.define("take_zeroed", "ptr", "ptr", "i64", "i64", public=True)
     size = f.arguments[1] * f.arguments[2]
     buffer = f.call("take", "ptr", f.arguments[0], size)

@@ -83,11 +83,16 @@ def _store(path: Path, content: bytes) -> None:
             file.write(content)
         if not _is_ours(os.stat(temporary)):
             raise PermissionError(f"other users could change the files in {path.parent}")
-        os.replace(temporary, path)  # atomic, so that other processes see all of an entry or none
+        try:
+            os.replace(temporary, path)  # atomic, so that other processes see all of an entry or none
+        except PermissionError:  # Windows refuses while another process reads the same entry
+            if find(path.stem) is None:
+                raise
     finally:
         Path(temporary).unlink(missing_ok=True)
     if path.name.startswith("00"):  # listing the folder is slow, so one write in 256 does it
-        trim(MAX_BYTES)
+        with suppress(PermissionError):
+            trim(MAX_BYTES)
 
 
 def trim(limit: int) -> int:

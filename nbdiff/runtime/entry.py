@@ -171,7 +171,8 @@ def _write_poll(module: Unit) -> None:
 def _write_clock(module: Unit) -> None:
     f = module.define("clock_ns", "i64", public=True)
     if os.name == "nt":  # whose C library does not export `timespec_get`
-        f.ret(f.call("GetTickCount64", "i64") * 10**6)
+        f.call("GetSystemTimePreciseAsFileTime", "void", time := f.record([0]))
+        f.ret(f.load(time) * 100)  # this wraps around, which leaves differences right
     else:
         time, utc = f.record([0, 0]), f.constant(1, "i32")
         f.call("timespec_get", "i32", time, utc)

@@ -18,8 +18,9 @@ from nbdiff.tuning import (
     TAPE_POOL_BYTES,
 )
 
-TOP, LIMIT, LAST, USED, STACK_FLOOR = range(5)  # the words of a tape. A mark is a copy of the first four.
-WORDS = 5
+# The words of a tape. STACK_FLOOR is the lowest address that recursion may reach, and a mark copies the others.
+TOP, LIMIT, LAST, USED, STACK_FLOOR = range(5)
+WORDS, MARK_WORDS = 5, 4
 PREVIOUS, RELEASE, OWNER = range(3)  # of a node. A block has no `RELEASE`, and its size class in place of an owner.
 NODE_BYTES = 64
 LOCK, POOLED, FREE = range(3)  # of the pool, which has a list of free blocks for each power of two
@@ -37,12 +38,12 @@ def _pointer(f: Function, address: Int) -> Value:
 def _lock(f: Function) -> Value:
     pool = f.symbol("tape_pool")
     with f.forever() as continue_if:
-        continue_if(f.emit(f"atomicrmw xchg {pool}, i64 1 acquire", "i64") != 0)
+        continue_if(f.emit(f"atomicrmw xchg {f.at(pool, LOCK)}, i64 1 acquire", "i64") != 0)
     return pool
 
 
 def _unlock(f: Function, pool: Value) -> None:
-    f.emit(f"atomicrmw xchg {pool}, i64 0 release", "i64")
+    f.emit(f"atomicrmw xchg {f.at(pool, LOCK)}, i64 0 release", "i64")
 
 
 def _push(f: Function, tape: Value, address: Value, release: Int, owner: Int) -> None:
@@ -114,7 +115,7 @@ def _write_hold(unit: Unit) -> None:
 def _write_marks(unit: Unit) -> None:
     f = unit.define("mark", "i64", "ptr", public=True)
     (tape,) = f.arguments
-    state = [f.field(tape, word) for word in range(STACK_FLOOR)]
+    state = [f.field(tape, word) for word in range(MARK_WORDS)]
     address = f.call("reserve", "i64", tape, 8 * len(state))
     with f.when(address != 0):
         for word, value in enumerate(state):
@@ -133,7 +134,7 @@ def _write_reset(unit: Unit) -> None:
     f = unit.define("reset", "i64", "ptr", "i64", public=True)
     tape, mark = f.arguments
     source = f.select(mark == 0, f.zeros(), _pointer(f, mark))
-    state = [f.field(source, word) for word in range(STACK_FLOOR)]
+    state = [f.field(source, word) for word in range(MARK_WORDS)]
     with f.forever() as continue_if:
         address = f.field(tape, LAST)
         continue_if(address != state[LAST])

@@ -3,6 +3,8 @@
 import math
 import operator
 
+import numpy as np
+
 from nbdiff.core.op import ops
 from nbdiff.core.spec import INT64, complex_dtype
 from nbdiff.core.tensor import Tensor, TensorLike, operand
@@ -51,7 +53,9 @@ def rel_entr(x: TensorLike, y: TensorLike, /) -> Tensor:
     x, y = operand(x), operand(y)
     ratio = ops.where(x == 0, 0, x / y)
     is_near = abs(x - y) < 0.5 * y  # where the logarithm would lose the digits that rounding takes from the ratio
-    value = ops.where(is_near, ops.xlog1py(x, (x - y) / y), ops.xlogy(x, ratio))
+    is_extreme = (x > 0) & ((ratio < np.finfo(ratio.dtype).tiny) | ops.isinf(ratio)) & ops.isfinite(x)
+    apart = ops.where(is_extreme, ops.xlogy(x, x) - ops.xlogy(x, y), ops.xlogy(x, ratio))
+    value = ops.where(is_near, ops.xlog1py(x, (x - y) / y), apart)
     return ops.where(
         ops.isnan(x) | ops.isnan(y), math.nan, ops.where((x < 0) | (y < 0) | ((y == 0) & (x > 0)), math.inf, value)
     )

@@ -44,7 +44,7 @@ def if_valid(value: Tensor, valid: Tensor) -> Tensor:
 
 
 class Distribution:
-    """The class has the public functions. An instance is frozen: its functions take just the variate."""
+    """The class has the public functions. An instance is frozen: it adds its own arguments after those of a call."""
 
     _functions: ClassVar[tuple[str, ...]]
 

@@ -375,3 +375,25 @@ def test_prange_gives_the_same_bits_on_any_number_of_threads(f):
         assert np.array_equal(nd.grad(f)(x), gradient)
     finally:
         cores.limit_threads(cores.MAX_THREADS)
+
+
+def test_a_callee_may_belong_to_no_module():
+    exec("def square(x): return x * x", namespace := {})
+    square = njit(namespace["square"])
+    assert nd.grad(njit(lambda x: square(x)))(2.0) == 4
+
+
+def test_changing_part_of_a_filled_ndarray_warns():
+    @njit
+    def fill(x, out):
+        out[:] = 2 * x
+        return 0.0
+
+    def f(x):
+        nd.from_numba(fill)(x, out := np.zeros(2))
+        out[0] = 0.0
+        return np.sum(out * x)
+
+    with pytest.warns(UserWarning) as caught:
+        nd.grad(f)(np.array([1.0, 3.0]))
+    assert any("none of it has a derivative" in str(x.message) for x in caught)

@@ -105,3 +105,10 @@ def test_a_transpose_converts_without_a_copy():
 def test_complex_steps_are_refused():
     with pytest.raises(ValueError, match="complex"):
         nd.scipy.least_squares(lambda x: x**2 - 4, np.ones(1), jac="cs")
+
+
+def test_corners_in_which_a_dtype_or_an_infinity_decides():
+    np.subtract.at(total := nd.zeros(2), [0], np.array([1], np.uint8))
+    assert total.tolist() == [-1, 0]
+    assert nd.quantile([-np.inf, 1.0], 1.0) == 1
+    assert nd.arange(5, step=1.0).dtype == np.float64

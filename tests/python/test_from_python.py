@@ -18,6 +18,7 @@ import scipy.linalg
 import scipy.ndimage
 import scipy.optimize
 import scipy.signal
+import scipy.sparse.linalg
 import scipy.special
 import scipy.stats
 from numpy.testing import assert_allclose, assert_array_equal
@@ -389,3 +390,30 @@ def test_following_scipys_ode_solver_points_to_ours():
     f = nd.from_python(lambda y0: solve_ivp(lambda t, y: -y, (0, 1), y0).y[0, -1])
     with pytest.warns(UserWarning, match=r"nd\.integrate"):
         assert_allclose(nd.grad(f)(np.ones(1)), np.exp(-1), rtol=1e-2)
+
+
+def written_through(convert):
+    def f(x):
+        a = np.outer(x, x + 1)
+        convert(a)[0, 1] = 0.0
+        return a.sum()
+
+    return f
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x.compress([True, False, True]).sum(),
+        lambda x: (scipy.sparse.linalg.spsolve(scipy.sparse.eye_array(3, format="csr"), x[:, None]) * x).sum(),
+        lambda x: np.lib.stride_tricks.as_strided(x[::2], shape=(2,)).prod(),
+        lambda x: (np.vectorize(lambda v: v * 1.5, otypes=[int])(x) * x).sum(),
+        *(written_through(lambda a, g=g: g(a.T)) for g in (np.ascontiguousarray, np.asfortranarray)),
+        *(written_through(lambda a, flags=flags: np.require(a, requirements=flags)) for flags in ("C", "F")),
+    ],
+)
+def test_stand_ins_keep_the_corners_of_their_originals(f):
+    x = np.array([1.1, 2.3, 3.7])
+    value, gradient = nd.value_and_grad(nd.from_python(f))(x)
+    assert_allclose(value, f(x))
+    assert_allclose(gradient, [(f(x + h) - f(x - h)) / 2e-6 for h in 1e-6 * np.eye(3)], atol=1e-6)

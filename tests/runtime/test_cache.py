@@ -151,3 +151,18 @@ def test_clear_cache_removes_only_our_files(warm):
 def test_numba_switched_off_is_named():
     script = f"import pytest\nwith pytest.raises(RuntimeError, match='NUMBA_DISABLE_JIT'): {SCRIPT}"
     assert run_script(script, NUMBA_DISABLE_JIT=1) == ""
+
+
+def test_a_users_module_with_a_standard_name_is_not_taken_for_pythons(tmp_path):
+    script = f"""
+        sys.path.insert(0, {str(tmp_path)!r})
+        import wave
+        scaled = nd.jit(wave.scaled)
+        scaled(1.0)
+        wave.gain = 5.0
+        print(nd.grad(wave.energy)(3.0), scaled(1.0))
+    """
+    module = "import numba\ngain = 1.0\nscaled = lambda x: gain * x\nenergy = numba.njit(lambda x: {})"
+    for formula, expected in ("x * x", "6.0 5.0\n"), ("x * x * x", "27.0 5.0\n"):
+        (tmp_path / "wave.py").write_text(module.format(formula))
+        assert run_script(script) == expected

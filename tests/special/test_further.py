@@ -89,3 +89,8 @@ def test_scipys_ufuncs_reach_ours(name):
 def test_a_derivative_by_the_order_raises(mode):
     with pytest.raises(nd.GradientError, match="order"):
         mode(nd.grad(nd.special.kv))(1.5, 2.0)
+
+
+def test_relative_entropy_survives_a_ratio_out_of_range():
+    x, y = np.array([1e-200, 1e200, 1e-160]), np.array([1e200, 1e-200, 1e160])
+    np.testing.assert_allclose(nd.special.rel_entr(x, y), x * (np.log(x) - np.log(y)), rtol=1e-14)

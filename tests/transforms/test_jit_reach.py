@@ -1,6 +1,7 @@
 """State that a `jit` function reaches through objects, containers and arrays, and other libraries' arguments."""
 
 import dataclasses
+import sys
 import types
 
 import numpy as np
@@ -192,3 +193,29 @@ def test_a_dataclass_of_settings_stays_a_python_object():
     line = Line(2.0, 1.0)
     assert nd.jit(lambda x, p: x * 3 if p.slope > 1 else x)(1.0, line) == 3
     assert nd.vmap(lambda x, p: x * (p is line), (0, None))(np.ones(1), line) == 1
+
+
+def test_a_changed_set_selects_a_trace():
+    terms = {"a"}
+    f = nd.jit(lambda x: 2 * x if "b" in terms else x)
+    assert f(1.0) == 1
+    terms ^= {"a", "b"}
+    assert f(1.0) == 2
+
+
+def test_a_module_that_is_imported_inside_is_watched(tmp_path, monkeypatch):
+    (tmp_path / "late_settings.py").write_text("gain, shift = 2.0, 0.0")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    @nd.jit
+    def f(x):
+        import late_settings
+        from late_settings import shift
+
+        return late_settings.gain * x + shift
+
+    assert f(1.0) == 2
+    sys.modules["late_settings"].gain = 5.0
+    assert f(1.0) == 5
+    sys.modules["late_settings"].shift = 1.0
+    assert f(1.0) == 6

@@ -308,16 +308,14 @@ def _staged(
     return write._replace(target=target._replace(buffer=partials), accumulates=not direct, chunk_stride=pitch * split)
 
 
-def keep_scratch(block: Sequence[Step], outside: set[Buffer], specialised: bool = True) -> None:
+def keep_scratch(block: Sequence[Step], outside: set[Buffer], is_allowed: bool) -> None:
     """Keep as per-chunk scratch only the buffers that nothing outside their band touches."""
     users = Counter(buffer for step in block for buffer in storages(step))
     for step in block:
         for inner in step.blocks:
-            keep_scratch(inner, storages(step) | {row.buffer for row in step.rows})
+            keep_scratch(inner, storages(step) | {row.buffer for row in step.rows}, is_allowed)
         if isinstance(step, Band):
-            private = [
-                buffer for buffer in step.scratch if specialised and users[buffer] == 1 and buffer not in outside
-            ]
+            private = [buffer for buffer in step.scratch if is_allowed and users[buffer] == 1 and buffer not in outside]
             candidates, step.scratch, total = step.scratch, {}, 0
             for buffer in sorted(private, key=lambda buffer: buffer.number):
                 if (total := total + candidates[buffer] * buffer.dtype.itemsize) <= SCRATCH_BYTES:

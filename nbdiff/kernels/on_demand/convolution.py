@@ -19,7 +19,8 @@ from nbdiff.kernels.patches import Slide
 from nbdiff.kernels.toolkit.rule_helpers import broadcast, move_axis, reshape, swapped, total, with_batch, zeros
 from nbdiff.tuning import FEW_FILTERS, KERNEL_PARTS, LINE_ELEMENTS, MAX_UNROLLED_TAPS
 
-IMAGE, KERNEL, RESULT = range(3)  # of shapes (n, height, width, channels), (*window, channels / groups, filters), ...
+# Their shapes are (n, height, width, channels), (*window, channels / groups, filters) and (n, *positions, filters).
+IMAGE, KERNEL, RESULT = range(3)
 
 
 class NestedProduct(NestedProductOp):

@@ -89,7 +89,10 @@ def _gamma_moment_by_x(g: Tensor, out: Tensor, n: Tensor, is_upper: Tensor, a: T
 
 @elementwise(after_orders(2), None, None, _gamma_moment_by_a, _gamma_moment_by_x, cost=16 * SLOW)
 def gamma_moment(n: int, is_upper: int, a: float, x: float) -> float:
-    """The integral of `(log(t) - digamma(a))**n` times the density, above x or below it. The mode is not there."""
+    """The integral of `(log(t) - digamma(a))**n` times the density, above x or below it.
+
+    The caller chooses the tail without the density's peak, since the quadrature stops where the terms become small.
+    """
     shape, end = np.float64(a), np.float64(x)
     if not (shape > 0 and end >= 0):
         return math.nan

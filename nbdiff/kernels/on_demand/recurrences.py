@@ -10,6 +10,7 @@ from nbdiff.kernels.toolkit import lapack
 from nbdiff.kernels.toolkit.lapack import helper
 from nbdiff.kernels.toolkit.opaque import opaque
 from nbdiff.kernels.toolkit.rule_helpers import reshape, zeros
+from nbdiff.kernels.unrolled import SINGULAR
 
 
 def _by_right_side(g: Tensor, x: Tensor, band: Tensor, b: Tensor, above: int, transposed: bool) -> Tensor:
@@ -48,7 +49,7 @@ def banded_solve(band: np.ndarray, b: np.ndarray, x: np.ndarray, above: int, tra
     if not 0 <= above < len(band):
         raise ValueError("the band does not hold the diagonal")
     if b.size and _solve(band, b, x, above, transposed):
-        raise LinAlgError("Singular matrix")
+        raise LinAlgError(SINGULAR)
 
 
 def _by_signal(g: Tensor, y: Tensor, weights: Tensor, x: Tensor) -> Tensor:

@@ -12,9 +12,8 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from nbdiff.core.op import ops
-from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels.solvers import SQUARE
+from nbdiff.kernels.solvers import SQUARE, like_last
 from nbdiff.kernels.toolkit import lapack
 from nbdiff.kernels.toolkit.lapack import ADJOINT, NO, VECTORS, helper
 from nbdiff.kernels.toolkit.opaque import opaque
@@ -29,10 +28,6 @@ class Schur(NamedTuple):
 
     def product(self) -> Tensor:
         return self.vectors @ self.triangle @ adjoint(self.vectors)
-
-
-def _like_last(*specs: Spec, **_: object) -> Spec:
-    return specs[-1]
 
 
 @helper
@@ -69,7 +64,7 @@ def _substitute(a: np.ndarray, b: np.ndarray, q: np.ndarray, x: np.ndarray, how:
     return info == 0 and scale[0] == 1
 
 
-@opaque(_like_last, None, None, None, cores=lambda m, n: [(m, m), (n, n), (m, n)], takes_complex=True)
+@opaque(like_last, None, None, None, cores=lambda m, n: [(m, m), (n, n), (m, n)], takes_complex=True)
 def triangular_sylvester(a: np.ndarray, b: np.ndarray, q: np.ndarray, x: np.ndarray, of_adjoints: int) -> None:
     if q.size and not _substitute(a, b, q, x, ADJOINT if of_adjoints else NO):
         raise LinAlgError("Singular Sylvester equation. Derivatives of sqrtm, logm and polar need full rank.")
@@ -98,7 +93,7 @@ def _by_b(g: Tensor, x: Tensor, *inputs: Tensor, of_adjoints: bool) -> Tensor:
 
 
 @opaque(
-    _like_last,
+    like_last,
     _by_a,
     _by_b,
     _by_q,
@@ -120,7 +115,7 @@ def sylvester_solution(
     lapack.copy(value, out)
 
 
-@opaque(_like_last, None, cores=SQUARE, takes_complex=True)
+@opaque(like_last, None, cores=SQUARE, takes_complex=True)
 def triangular_root(t: np.ndarray, root: np.ndarray, must_be_real: int) -> None:
     """The principal square root of an upper triangle (Bjorck and Hammarling, 1983)."""
     n, noise = len(t), 0.0
@@ -150,7 +145,7 @@ def square_root(a: Tensor, of_a: Schur) -> tuple[Tensor, Schur]:
 
 
 @opaque(
-    _like_last,
+    like_last,
     lambda g, out, a, *rest: solve(out, out, g, Schur(*rest[:2]), Schur(*rest[:2]), of_adjoints=True),
     *[None] * 3,
     cores=lambda n: [(n, n)] * 4,
@@ -168,7 +163,7 @@ def _polar_rule(g: Tensor, u: Tensor, a: Tensor, triangle: Tensor, vectors: Tens
     return gradient + adjoint(ops.lu_solve(p, *ops.lu_factor(p), adjoint(g - u @ inside), transposed=False))
 
 
-@opaque(_like_last, _polar_rule, *[None] * 3, cores=lambda m, n: [(m, n), (n, n), (n, n), (m, n)], takes_complex=True)
+@opaque(like_last, _polar_rule, *[None] * 3, cores=lambda m, n: [(m, n), (n, n), (n, n), (m, n)], takes_complex=True)
 def polar_factor(a: np.ndarray, triangle: np.ndarray, vectors: np.ndarray, value: np.ndarray, out: np.ndarray) -> None:
     """The unitary factor of a matrix that is not wide, given the Schur form of the other factor."""
     lapack.copy(value, out)

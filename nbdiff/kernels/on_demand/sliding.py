@@ -23,7 +23,7 @@ def _reach(slide: Slide) -> int:
 
 
 def padded(image: Tensor, slides: Slides, channels: int, fill: float = 0) -> Tensor:
-    """Images of so many channels whose first element starts the first window. Negative padding cuts them."""
+    """Pad images to so many channels, and so that the first window starts at element 0. Negative padding crops."""
     if channels == image.shape[3] and all(not s.padding and _reach(s) <= s.extent for s in slides):
         return image
     kept = [range(max(0, -s.padding), min(s.extent, _reach(s) - s.padding)) for s in slides]

@@ -1,7 +1,7 @@
 """The toolkit for scalar kernels that keep their precision and widen to vectors.
 
 Numba turns float32 into float64 on meeting a Python literal, and int32 into int64 on any arithmetic. Short kernels
-avoid that with `like`, `select` and `muladd`. Long formulas are easier to read, and quicker to compile, as a `formula`.
+avoid that with `like` and `select`. Long formulas are easier to read, and quicker to compile, as a `formula`.
 """
 
 from __future__ import annotations
@@ -50,14 +50,6 @@ def select(typing_context: TypingContext, condition: types.Type, a: types.Type, 
     if a != b:
         return None
     return a(types.boolean, a, b), lambda context, builder, signature, args: builder.select(*args)
-
-
-@intrinsic
-def muladd(typing_context: TypingContext, a: types.Type, b: types.Type, c: types.Type) -> Definition:
-    """`a * b + c` in the type of `a`, with one rounding where the processor has FMA and two elsewhere."""
-    if not isinstance(a, types.Float):
-        return None
-    return a(a, a, a), lambda context, builder, signature, args: _call(builder, "llvm.fmuladd", *args)
 
 
 def formula(function: Callable[..., Real]) -> Callable[..., float]:

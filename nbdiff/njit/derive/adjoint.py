@@ -197,7 +197,7 @@ class _Adjoint:
         return Iteration([*b.block, *forward], loop.again, chain, reverse)
 
     def _unless_zero(self, loop: For) -> Block:
-        """A zero beats any factor, so a reversed loop that starts from nothing but zeros can be skipped."""
+        """Skip a reversed loop whose cotangents are all zero. Our rules then add zero, even at an infinite slope."""
         statements = list(walk(loop.body))
         readers = [x for x in statements if isinstance(x, Foreign | Load | Call) and not is_pure(x)]
         # Memory that the function itself does not know may hold cotangents.

@@ -44,9 +44,8 @@ class Shadows:
     def has_one(self, x: Temp | Cell) -> bool:
         return is_reference(x.type) and self.is_active(x)
 
-    def zeros(self, b: Builder, array: Temp) -> Temp:
-        b.add(Allocate(tuple(b.shape(array)), (shadow := self(array),), zeroed=True))
-        return shadow
+    def zeros(self, b: Builder, array: Temp) -> None:
+        b.add(Allocate(tuple(b.shape(array)), (self(array),), zeroed=True))
 
     def mirror(self, b: Builder, statement: Statement) -> None:
         """Give a shadow to each active array or list that a statement names, except in a move between lists."""

@@ -14,7 +14,6 @@ from nbdiff.njit.ir.statements import Function
 from nbdiff.runtime import abi, native
 
 ENTRY = "kernel"
-_COUNTING = "NRT_incref", "NRT_decref"
 
 
 class Code(NamedTuple):

@@ -235,11 +235,11 @@ class Builder:
         self.branch(condition, tuple, lambda: self.fail(exception, message))
 
     @contextmanager
-    def loop(self, count: Temp, backwards: bool = False) -> Iterator[Temp]:
+    def loop(self, count: Temp) -> Iterator[Temp]:
         index = Temp(types.intp)
         with self.nested(repeats=True) as body:
             yield index
-        self.add(For((count,), (), self._hoisted(body, index), index, backwards))
+        self.add(For((count,), (), self._hoisted(body, index), index, False))
 
     @contextmanager
     def loops(self, shape: Sequence[Temp], layout: str = "C") -> Iterator[list[Temp]]:

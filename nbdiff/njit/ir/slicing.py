@@ -20,7 +20,8 @@ def _contents_read(statement: Statement) -> Sequence[Temp]:
 def slice_for(main: Function, target: Temp) -> tuple[Function, list[Temp]]:
     """What it takes to fill one array, and the parameters whose elements that reads.
 
-    The user's checks are left out, so a slice with a loop that they might end is no use. Then it is the whole function.
+    A slice drops the user's `raise` statements, so a `while` loop in it might never end. If it would need such a loop,
+    a call with side effects or a recursive call, the whole function is returned.
     """
     memory, statements = Memory(main), list(walk(main.body))
     names: set[Name] = set()

@@ -22,7 +22,7 @@ from nbdiff.runtime import abi
 
 def of_dispatcher(site: Site, callee: Type, signature: abi.Signature) -> Value:
     owner = (callee.dispatcher_type if isinstance(callee, types.RecursiveCall) else callee).dispatcher
-    if owner.py_func.__module__.startswith("nbdiff.kernels"):
+    if (owner.py_func.__module__ or "").startswith("nbdiff.kernels"):
         return site.leave(Role.CONSTANT, site.args[-1].leaves)  # a stand-in has asked it for positions
     if abi.is_opaque(owner, signature):
         return site.leave(Role.UNKNOWN, references([*site.args, *site.keywords.values()]), has_effects=True)

@@ -87,9 +87,8 @@ class Frame(ABC):
             and not name.startswith("$")
             and not all(map(self._only_loops, self.flow.uses(name)))
         ):
-            value = (
-                value.realise()
-            )  # once, as an iterator has state. Numba's own names start with `$`, and have one use.
+            # An iterator has state, so it is realised once. Numba's own names start with `$`, and have one use.
+            value = value.realise()
         if name in self.flow.changing:
             self._put(name, convert(self.b, real(value), self.typed.types[name]))
         else:

@@ -13,7 +13,7 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import islice
+from itertools import accumulate, islice, product
 from operator import attrgetter, eq, getitem
 from string import digits
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
@@ -21,6 +21,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nbdiff.core.packages import is_standard_library
 from nbdiff.core.recorder import Observer
 from nbdiff.core.tensor import Tensor
 
@@ -31,6 +32,7 @@ UNBOUND = object()
 _ATOMS = Tensor | np.ndarray | np.generic | int | float | complex | str | bytes | None
 _PLAIN = int | float | complex | str | None | np.number
 _COMPUTES_NAMES = frozenset("getattr vars __dict__ attrgetter asdict astuple".split())
+_READS_ATTRIBUTE = "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"
 _CODE = FunctionType | property | staticmethod | classmethod | functools.cached_property
 
 
@@ -46,6 +48,7 @@ class Link(NamedTuple):
 class _Spelt(NamedTuple):
     globals: frozenset[str]
     names: frozenset[str]  # attributes and constant strings, and the globals that look up attributes
+    imports: frozenset[str]  # the modules that it imports as it runs, by their full or relative names
 
 
 @functools.lru_cache(1024)
@@ -54,9 +57,10 @@ def _spelt(code: CodeType) -> _Spelt:
     constants = [y for x in code.co_consts for y in (x if isinstance(x, tuple | frozenset) else [x])]
     instructions = list(dis.get_instructions(code))
     own = frozenset(x.argval for x in instructions if x.opname == "LOAD_GLOBAL")
-    names = frozenset(x.argval for x in instructions if x.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"))
+    names = frozenset(x.argval for x in instructions if x.opname in _READS_ATTRIBUTE)
     names |= {x for x in constants if type(x) is str} | (own & _COMPUTES_NAMES)
-    return _Spelt(own.union(*(x.globals for x in inner)), names.union(*(x.names for x in inner)))
+    imports = frozenset(x.argval for x in instructions if x.opname == "IMPORT_NAME")
+    return _Spelt(*(frozenset().union(*parts) for parts in zip((own, names, imports), *inner)))
 
 
 def _content(cell: CellType) -> object:
@@ -94,7 +98,7 @@ class _Search:
 
     def _is_users(self, module: str | None) -> bool:
         package = (module or "").partition(".")[0]
-        if package == "nbdiff" or package in sys.stdlib_module_names:
+        if package == "nbdiff" or is_standard_library(package):
             return False
         return package == self._home or "-packages" not in str(getattr(sys.modules.get(package), "__file__", ""))
 
@@ -123,6 +127,10 @@ class _Search:
             spelt = _spelt(function.__code__)
             self.names |= spelt.names
             yield from (_entry(function.__globals__, name) for name in spelt.globals)
+            parents = accumulate(module.split("."), "{}.{}".format)
+            for parent, name in product(["", *parents], spelt.imports):
+                if self._is_users(full := f"{parent}.{name}".strip(".")):  # the trace may be the first to import it
+                    yield _entry(sys.modules, full)
             yield from map(Link, (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()))
             for cell in function.__closure__ or ():
                 read = _content if _content(cell) is UNBOUND else attrgetter("cell_contents")  # the second is faster
@@ -147,6 +155,8 @@ class _Search:
         elif isinstance(value, list | tuple | deque):
             keys, get, named = list(range(min(len(value), MAX_LINKS))), partial(getitem, value), set()
         else:
+            if isinstance(value, set):
+                yield _watched(partial(eq, value, value.copy()) if len(value) <= COMPARED_ITEMS else value.__len__)
             return
         named = named or {*keys[:: 1 + len(keys) // WATCHED_ITEMS], *keys[-1:]}
         if not isinstance(value, tuple):
