@@ -129,8 +129,8 @@ class _Search:
             yield from (_entry(function.__globals__, name) for name in spelt.globals)
             parents = accumulate(module.split("."), "{}.{}".format)
             for parent, name in product(["", *parents], spelt.imports):
-                if self._is_users(full := f"{parent}.{name}".strip(".")):  # the trace may be the first to import it
-                    yield _entry(sys.modules, full)
+                if self._is_users(full := f"{parent}.{name}".strip(".")):
+                    yield _watched(partial(sys.modules.get, full))  # a trace that is the first to import it serves once
             yield from map(Link, (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()))
             for cell in function.__closure__ or ():
                 read = _content if _content(cell) is UNBOUND else attrgetter("cell_contents")  # the second is faster
