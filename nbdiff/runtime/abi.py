@@ -99,6 +99,7 @@ __all__ = [
     "get_array_memory_extents",
     "get_host_cpu_features",
     "global_compiler_lock",
+    "mark_try_block",
     "numba_ir",
     "pysignature",
 ]

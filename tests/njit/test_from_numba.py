@@ -356,7 +356,7 @@ def test_a_function_never_runs_on_invented_inputs():
 
 @njit
 def eigenvalues(x):
-    return np.linalg.eigvals(np.diag(x))[0]
+    return np.linalg.eigvals(np.diag(x))[0].real
 
 
 @njit

@@ -1,5 +1,7 @@
 """The registry's kernels, called from `@njit` code that has let go of the GIL."""
 
+import importlib
+import pkgutil
 import sys
 
 import numpy as np
@@ -10,12 +12,18 @@ from numba.extending import is_jitted
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nbdiff as nd
+from nbdiff.kernels import on_demand
 from nbdiff.transforms.staging import stage
 from support.records import STRUCTURAL, all_records
 
 RECORDS = {name: record for record in reversed(all_records()) for name in record.covers}
 RECORDS |= {record.name: record for record in all_records()}
-OPS = sorted(set(nd.registry) - set(STRUCTURAL))
+FOURIER = "fft", "rfft", "irfft", "trigonometric"
+# Another operand of these depends on the first, so finite differences in the first alone mean nothing.
+TIED = "lu_solve log_determinant pseudo_inverse lower_power matrix_root sylvester_solution".split()
+for _module in pkgutil.iter_modules(on_demand.__path__):
+    importlib.import_module(f"{on_demand.__name__}.{_module.name}")
+OPS = sorted(set(nd.registry) - {*STRUCTURAL, *FOURIER})
 
 
 def native(kernel):
@@ -47,17 +55,14 @@ def assert_backward_agrees_with_differences(op, inputs, params, forward):
 
     rng, outs = np.random.default_rng(0), results(*inputs)
     needed = op.plan([nd.asarray(x) for x in inputs], params).differentiable
+    if op.name in ("jv", "yv", "iv", "kv", "scaled_modified"):  # which have no derivative by their order
+        needed = (*[False] * (len(needed) - 1), True)
     if not any(needed) or not any(y.dtype.kind == "f" for y in outs):
         return
     cotangents = [np.asarray(rng.normal(size=y.shape), y.dtype) for y in outs]
     gradients = native(op.backward(needed, **params))(*cotangents, *outs, *inputs)
     assert tuple(gradient is not None for gradient in gradients) == needed
-    if op.name in (
-        "lu_solve",
-        "log_determinant",
-        "pseudo_inverse",
-        "lower_power",
-    ):  # another operand depends on the first
+    if op.name in TIED:
         _, pull = nd.vjp(lambda a: op(a, *inputs[1:], **params), inputs[0])
         return assert_allclose(gradients[0], pull(tuple(cotangents) if op.multiple else cotangents[0])[0], 1e-9, 1e-12)
     direction = lambda x: rng.normal(size=x.shape) + (1j * rng.normal(size=x.shape) if x.dtype.kind == "c" else 0)
@@ -172,3 +177,8 @@ def test_calls_from_python():
 def test_the_backward_kernel_of_a_users_op():
     op = nd.register_op("user_cube", njit(lambda x: x**3), njit(lambda g, out, x: 3 * g * x**2))
     assert_array_equal(native(op.backward((True,)))(np.ones(4), X[0, 0] ** 3, X[0, 0])[0], 3 * X[0, 0] ** 2)
+
+
+def test_the_fft_points_to_to_numba():
+    with pytest.raises(TypeError, match="to_numba"):
+        nd.registry["rfft"].forward(forward=True, norm=0)(np.ones((1, 5, 1)))

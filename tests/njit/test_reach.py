@@ -397,3 +397,17 @@ def test_changing_part_of_a_filled_ndarray_warns():
     with pytest.warns(UserWarning) as caught:
         nd.grad(f)(np.array([1.0, 3.0]))
     assert any("none of it has a derivative" in str(x.message) for x in caught)
+
+
+def test_what_raises_just_before_a_try_is_not_caught():
+    @njit
+    def f(x):
+        root = checked_root(x)
+        try:
+            return root * checked_root(x - 1)
+        except Exception:
+            return x
+
+    assert nd.grad(f)(0.9) == 1
+    with pytest.raises(ValueError):
+        nd.grad(f)(-1.0)

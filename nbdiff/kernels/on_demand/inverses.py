@@ -80,4 +80,4 @@ def _lambertw(z: complex, branch: int) -> complex:
     holomorphic=True,
 )
 def lambertw(z: np.ndarray, branch: np.ndarray, out: np.ndarray) -> None:
-    out[()] = _lambertw(complex(z[()]), branch[()])
+    out[()] = _lambertw(complex(z.item()), branch.item())

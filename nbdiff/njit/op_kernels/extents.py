@@ -38,6 +38,9 @@ class Extents(NamedTuple):
         """`first_two` ranks the first two variables by size."""
         return cls(names, [_SMALLEST * _SPACING**rank for rank in (*first_two, *range(2, len(names)))][: len(names)])
 
+    def went_into(self, number: int) -> bool:
+        return _SMALLEST // 2 <= abs(number) < max(self.stand_ins, default=0) * _SPACING // 2
+
     def spell(self, number: int) -> str:
         terms = []
         for stand_in, name in sorted(dict(zip(self.stand_ins, self.names)).items(), reverse=True):

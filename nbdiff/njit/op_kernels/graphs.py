@@ -32,7 +32,11 @@ def write_graph(source: Source, graph: Graph, inputs: Sequence[Value], extents: 
     values = dict(zip(graph.inputs, inputs))
 
     def value(var: Var) -> Value:
-        return values[var] if var.constant is None else Value(source.refer(var.constant[()]), var.spec.dtype, 0)
+        if var.constant is None:
+            return values[var]
+        if var.spec.dtype == INT64 and extents.went_into(int(var.constant)):  # as in a rule's `rows < n`
+            return Value(source.let(extents.spell(int(var.constant))), INT64, 0)
+        return Value(source.refer(var.constant[()]), var.spec.dtype, 0)
 
     for node in graph.nodes:
         operands = list(map(value, node.inputs))
@@ -106,6 +110,8 @@ def cores_of(op: Op, operands: Sequence[Value], params: Params) -> Cores:
         return Cores(lambda k, *ends: [(*ends[:rows], k), (k, *ends[rows:])], 1 + rows + columns)
     if isinstance(op, Opaque) and op.cores:
         return Cores(lambda *free: op.core_shapes(free, params), op.cores.__code__.co_argcount, are_compared=True)
+    if isinstance(op, Opaque) and type(op).shares is not Opaque.shares:  # the FFT, which divides its lengths
+        raise TypeError(f"{op.name} has no kernel that serves all shapes. Compile it with nd.to_numba.")
     if isinstance(op, Opaque) and not op.foreign:
         return Cores(lambda *shape: [shape], operands[0].ndim)
     raise TypeError(f"{op.name} holds a function, so it has no kernel of its own. Compile that with nd.to_numba.")

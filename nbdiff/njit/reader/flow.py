@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from nbdiff.runtime.abi import compute_cfg_from_blocks, exception_check, numba_ir
+from nbdiff.runtime.abi import compute_cfg_from_blocks, exception_check, mark_try_block, numba_ir
 
 _RAISES = numba_ir.Raise, numba_ir.StaticRaise, numba_ir.DynamicRaise
 _HEADER_OPERATIONS = "iternext", "pair_first", "pair_second"
@@ -23,11 +23,10 @@ def variables_read(statement: numba_ir.Stmt) -> list[str]:
     return [var.name for var in read]
 
 
-def exception_check_in(block: numba_ir.Block) -> int | None:
-    """Inside `try`, Numba ends each block by asking whether it has raised. This is where it starts to ask."""
+def _position_of(function: object, block: numba_ir.Block) -> int | None:
     for position, statement in enumerate(block.body):
         is_global = isinstance(statement, numba_ir.Assign) and isinstance(statement.value, numba_ir.Global)
-        if is_global and statement.value.value is exception_check:
+        if is_global and statement.value.value is function:
             return position
     return None
 
@@ -46,8 +45,15 @@ class Flow:
         self.entries = Counter(
             to for at in self.order for to in self.successors(at) if at not in self.loops.get(to, ())
         )
-        self.tried = {label: end for label in self.order if (end := exception_check_in(blocks[label])) is not None}
+        self.tried = self._tried()
         self.changing = self._changing()
+
+    def _tried(self) -> dict[int, slice]:
+        """The statements of each block that are inside `try`. Numba ends such a block by asking if it has raised."""
+        ends = {at: end for at in self.order if (end := _position_of(exception_check, self.blocks[at])) is not None}
+        continued = {to for at in ends for to in self.successors(at)}  # the others may have a part before the `try`
+        starts = {at: _position_of(mark_try_block, self.blocks[at]) for at in ends.keys() - continued}
+        return {at: slice(starts.get(at) or 0, end) for at, end in ends.items()}
 
     def successors(self, label: int) -> list[int]:
         return list(self.blocks[label].terminator.get_targets())
@@ -107,9 +113,9 @@ class Flow:
             for assignment in self.assignments(label):
                 homes[assignment.target.name].append(label)
         changing = {name for name, labels in homes.items() if len(labels) > 1}
-        for label, end in self.tried.items():  # what a block inside `try` assigns may be needed after it has failed
-            attempt = {x.target.name for x in self.blocks[label].body[:end] if isinstance(x, numba_ir.Assign)}
-            others = [x for at in self.order for x in self.blocks[at].body[end * (at == label) :]]
+        for label, part in self.tried.items():  # what a block inside `try` assigns may be needed after it has failed
+            attempt = {x.target.name for x in self.blocks[label].body[part] if isinstance(x, numba_ir.Assign)}
+            others = [x for at in self.order for x in self.blocks[at].body[part.stop * (at == label) :]]
             changing.update(attempt.intersection(name for x in others for name in variables_read(x)))
         for label in set(self.order) - self.dead_ends:
             names = {name for statement in self.blocks[label].body for name in variables_read(statement)}

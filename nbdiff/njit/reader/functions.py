@@ -100,15 +100,16 @@ class _FunctionFrame(Frame):
         self._failed = self.b.cell(FALSE) if flow.tried else None
 
     def read(self, nodes: Sequence[numba_ir.Stmt]) -> None:
-        if self._failed is None or (end := self.flow.tried.get(self.label)) is None:
+        if self._failed is None or (part := self.flow.tried.get(self.label)) is None:
             return super().read(nodes)
+        super().read(nodes[: part.start])
         self.reading.tries += 1
         with self.b.nested() as attempt:
-            super().read(nodes[:end])
+            super().read(nodes[part])
         self.reading.tries -= 1
         self.b.set(self._failed, FALSE)
         self.b.add(*caught(attempt, self._failed))
-        return super().read(nodes[end:])
+        return super().read(nodes[part.stop :])
 
     def _site(self, node: numba_ir.Inst, result: Type, what: str) -> Site:
         origin = Origin(what, f"{node.loc.filename}:{node.loc.line}", (self.caller.site, id(node)))

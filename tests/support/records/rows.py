@@ -7,12 +7,12 @@ ROWS = 6
 
 
 def segment_ids(rng, shape):
-    return rng.permutation(np.arange(shape[0]) % 3 * 2)
+    return rng.permutation(np.arange(shape[0]) % 3)
 
 
 def by_segment(ufunc, start):
     def reference(data, ids):
-        out = np.full((5, *data.shape[1:]), start, data.dtype)
+        out = np.full((3, *data.shape[1:]), start, data.dtype)
         ufunc.at(out, ids, data)
         return out
 
@@ -20,14 +20,13 @@ def by_segment(ufunc, start):
 
 
 def segments(name, ufunc, start):
-    """Only the even segments have rows. The others are left out, as their maximum has no derivative."""
     return Record(
         name,
-        lambda xp, data, ids: getattr(nd, name)(data, ids, 5)[::2],
+        lambda xp, data, ids: getattr(nd, name)(data, ids, 3),
         [[(7, 2), (7,)], [(70,), (70,)], [(0, 2), (0,)], [(4, 2, 67), (4,)]],
         [normal, segment_ids],
-        lambda data, ids: by_segment(ufunc, start)(data, ids)[::2],
-        points=[[[1.0, NAN, 2.0, -INF, 3.0], [0, 0, 0, 2, 4]]],
+        by_segment(ufunc, start),
+        points=[[[1.0, NAN, 2.0, -INF, 3.0], [0, 0, 0, 1, 2]]],
     )
 
 

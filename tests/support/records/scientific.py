@@ -79,7 +79,7 @@ RECORDS = [
         )
         for name in ("betainc", "betaincc")
     ),
-    *(bessel(name, covers=["scaled_modified"]) for name in "jv yv iv kv ive kve".split()),
+    *(bessel(name, covers=["scaled_modified"] * name.endswith("e")) for name in "jv yv iv kv ive kve".split()),
     matrix_function("expm", normal, ulps=500),
     matrix_function("sqrtm", covers=["schur", "triangular_root", "matrix_root"], ulps=200),
     matrix_function("logm", ulps=500),
