@@ -17,6 +17,8 @@ from support import ranks
 
 def launch(*arguments):
     """mpiexec ends its own ranks when the time is up."""
+    if os.name == "nt":
+        pytest.skip("MPICH has no wheel for Windows")
     command = [Path(sys.executable).with_name("mpiexec"), "-n", "2", sys.executable, ranks.__file__, *arguments]
     environment = {**os.environ, "MPIEXEC_TIMEOUT": "300"}
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=330)
