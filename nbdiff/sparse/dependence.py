@@ -140,7 +140,7 @@ class _Step:
         if (indices := self._indices(count)) is None:
             return self.in_batches()
         sizes = [1, *(spec.size for spec in self.specs[:count])]
-        numbered = map(_counted, self.specs[:count], np.cumsum(sizes))
+        numbered = map(_counted, self.specs[:count], np.cumsum(sizes).tolist())
         found = self._eagerly(self.op, *numbered, *indices).payload.astype(np.intp)
         return [_picked(_stacked([None, *self.rows[:count]], sizes), found)]
 
