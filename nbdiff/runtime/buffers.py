@@ -151,6 +151,6 @@ def handler(of_workspaces: bool) -> object:
         library["refuse"],
         library["give_back" + suffix],
     )
-    native.keep_forever(record)
+    native.keep_forever((record, abi.HANDLER_NAME))  # a capsule only points to its name
     new_capsule = abi.python_api("PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
     return new_capsule(ctypes.addressof(record), abi.HANDLER_NAME, None)

@@ -1,6 +1,6 @@
 """Threads, forks, simultaneous starts, Ctrl-C and idling."""
 
-from support.processes import finish, posix_only, run_script, start_script
+from support.processes import PATIENCE, finish, posix_only, run_script, start_script
 
 # Large enough to use the pool.
 WORK = """
@@ -146,6 +146,13 @@ def test_an_idle_pool_uses_no_cpu_and_lets_the_interpreter_exit():
         print(time.process_time() - before)
     """
     assert float(run_script(WORK + script, NUMBA_NUM_THREADS=3, OPENBLAS_NUM_THREADS=1)) < 0.05
+
+
+def test_a_result_is_freed_after_our_modules_at_exit():
+    script = "np.kept = nd.exp(np.ones(1_000_000)).numpy()"
+    process = start_script(script, PYTHONMALLOC="debug")  # which overwrites what has been freed
+    assert process.communicate(timeout=PATIENCE) == ("", "")
+    assert process.returncode == 0
 
 
 def test_ctrl_c_while_compiling_leaves_the_library_usable(tmp_path):
