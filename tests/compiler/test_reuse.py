@@ -54,11 +54,11 @@ def test_a_new_eager_shape_runs_no_pass(calls):
     assert not schedules
 
 
-def deep(xp, x, w, slope=0.5):
-    for i in range(14):
-        x = xp.tanh(x @ w) * slope ** (i == 3) + x.mean(1, keepdims=True)
+def deep(xp, x, w):
+    for _ in range(14):
+        x = xp.tanh(x @ w - x.mean(1, keepdims=True))
         scores = xp.exp(x @ xp.swapaxes(x, 1, 2) / 64)
-        x = scores / scores.sum(-1, keepdims=True) @ x - x.max(-1, keepdims=True) + x
+        x = scores / scores.sum(-1, keepdims=True) @ x - x.max(-1, keepdims=True) / 8 + x
     return xp.mean(x * x)
 
 
@@ -71,9 +71,9 @@ def test_after_its_second_shape_a_function_compiles_only_glue(calls, tmp_path, m
         x = rng.normal(size=(*shape, 32))
         assembled.clear()
         value, gradient = f(w, x)
-        assert_allclose(value, deep(np, x, w), rtol=1e-11)
+        assert_allclose(value, deep(np, x, w), rtol=1e-11, equal_nan=False)
         slope = (deep(np, x, w + 1e-7 * v) - deep(np, x, w - 1e-7 * v)) / 2e-7
-        assert_allclose(np.sum(gradient.numpy() * v), slope, rtol=1e-5)
+        assert_allclose(np.sum(gradient.numpy() * v), slope, rtol=1e-5, equal_nan=False)
     assert len(assembled) == 1
 
 
