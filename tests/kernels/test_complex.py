@@ -65,6 +65,8 @@ def test_branch_cuts_signed_zeros_and_infinities(name, dtype):
     with np.errstate(all="ignore"):
         found, expected = getattr(nd, name)(z).numpy(), getattr(np, name)(z)
         slack = 30 * np.finfo(dtype).eps * np.nan_to_num(abs(expected), posinf=0) + np.finfo(dtype).tiny
+    if name == "arccosh":  # C17 gives this case a value, which older builds of NumPy lack
+        expected.imag[(z.real == 0) & np.isnan(z.imag)] = np.pi / 2
     for ours, theirs in (found.real, expected.real), (found.imag, expected.imag):
         is_free = ~np.isfinite(z) & (np.isnan(z) | np.isnan(expected) | (theirs == 0))  # C leaves these signs open
         assert np.isclose(abs(ours), abs(theirs), 30 * np.finfo(dtype).eps, slack, equal_nan=True).all()

@@ -169,7 +169,7 @@ def fancy_indices(x):
     y[np.array([0, 0, -1])] = x[1:4] ** 2
     y[x > 0.7] *= x[0]
     m[:, np.array([2, 0])] = x[:2]
-    return y[np.array([[0, 5], [1, 1]])].sum() * m[:, np.array([True, False, True])].sum() + np.sum(y[y > 0.2] ** 2)
+    return y[np.array([0, 5, 1, 1])].sum() * m[:, np.array([True, False, True])].sum() + np.sum(y[y > 0.2] ** 2)
 
 
 def overlapping_assignment(x):
@@ -274,6 +274,15 @@ def assert_agrees(f, x, *rest, forward=True, second_order=False):
 @pytest.mark.parametrize("f", CONSTRUCTS, ids=lambda f: f.__name__)
 def test_constructs(f):
     assert_agrees(njit(f), X, second_order=f in (recursion, rebinding))
+
+
+def test_an_index_with_two_axes():
+    f = njit(lambda x: x[np.array([[0, 5], [1, 1]])] ** 2)
+    try:
+        f(X)
+    except numba.TypingError:
+        pytest.skip("older versions of Numba cannot compile it")
+    assert_agrees(f, X)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -17,7 +17,8 @@ ENDS = ["not-a-knot", "natural", "clamped", "periodic", ((2, np.ones(2)), "not-a
 @pytest.mark.parametrize("ends", ENDS, ids=str)
 def test_cubic_splines(ends, count):
     x, y = np.cumsum(1 + abs(complex_normal(count))), complex_normal(2, count)
-    y[:, -1], points = y[:, 0], np.linspace(-3, 20, 6).reshape(2, 3)
+    y[:, -1] = y[:, 0]
+    points = np.stack([np.linspace(-3, 20, 6), np.linspace(x[0] + 0.1, x[-1] - 0.1, 6)])  # the second row is inside
     ours, theirs = (module.CubicSpline(x, y, 1, ends) for module in (nd.interpolate, scipy.interpolate))
     for use in (
         lambda s: s.c,
