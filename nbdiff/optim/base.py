@@ -6,7 +6,7 @@ import functools
 import inspect
 import re
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -191,10 +191,11 @@ class Optimizer(HasRate):
 
         self._find_paths(variables)
         settings, records, none = self._settings, self._records, literal(0.0)
-        keys = None, *range(len(self._groups))
-        shared = {key: self._shared(recipe, operand(self._owner(key).learning_rate), is_finite) for key in keys}
-        decays, sparse = {key: self._decay(key) for key in keys}, []
-        dense: dict[int | None, list[Update]] = {key: [] for key in keys}
+        shared, decays, sparse = {}, {}, []
+        dense: dict[int | None, list[Update]] = {}
+        for key in None, *range(len(self._groups)):
+            shared[key] = self._shared(recipe, operand(self._owner(key).learning_rate), is_finite)
+            decays[key], dense[key] = self._decay(key), []
         for (gradient, variable), measure in zip(present, self._measures(gradients, sums)):
             record = records.get(id(variable))
             if record is None or record.settings is not settings:
@@ -211,8 +212,10 @@ class Optimizer(HasRate):
             writes.append(norm.prepare([((self._norm,), ())], sums))
         is_skipped = self.skip_nonfinite and not recipe.skips and not is_finite
         if not is_skipped:
-            writes += [update.prepare(dense[key], shared[key], recipe=recipe) for key in keys]
-            writes += [write for parts in sparse for write in prepare_rows(*parts, recipe)]
+            for key, updates in dense.items():
+                writes.append(update.prepare(updates, shared[key], recipe=recipe))
+            for parts in sparse:
+                writes += prepare_rows(*parts, recipe)
         for statistic, before in take_statistics(variables).items():
             if is_skipped or recipe.skips:
                 writes.append(functools.partial(statistic.assign, ops.where(is_finite, statistic, before)))
@@ -232,15 +235,22 @@ class Optimizer(HasRate):
         return [total if self.global_clipnorm else ()] * len(gradients)
 
     def _recipe(self, may_skip: bool) -> Recipe:
-        given = {name: getattr(self, name) for name in _keywords(self.rule) if name not in ("learning_rate", STEP)}
-        numbers = tuple(name for name, value in given.items() if isinstance(value, float))
-        flags = tuple((name, value) for name, value in given.items() if name not in numbers)
+        numbers: list[str] = []
+        flags: list[tuple[str, Hashable]] = []
+        for name in _keywords(self.rule):
+            if name in ("learning_rate", STEP):
+                continue
+            if isinstance(value := getattr(self, name), float):
+                numbers.append(name)
+            else:
+                flags.append((name, value))
         clips = "value" if self.clipvalue else "norm" if self.clipnorm or self.global_clipnorm else ""
-        return Recipe(self.rule, self._state_names(), numbers, flags, clips, bool(self.skip_nonfinite) and may_skip)
+        skips = bool(self.skip_nonfinite) and may_skip
+        return Recipe(self.rule, self._state_names(), tuple(numbers), tuple(flags), clips, skips)
 
     def _shared(self, recipe: Recipe, rate: Tensor, is_finite: Tensor) -> Sequence[Tensor]:
         limit = literal(self.clipvalue or self.clipnorm or self.global_clipnorm or 0.0)
-        return *Shared(limit, is_finite, rate), *(literal(float(getattr(self, name))) for name in recipe.numbers)
+        return *Shared(limit, is_finite, rate), *[literal(float(getattr(self, name))) for name in recipe.numbers]
 
     def _owner(self, key: int | None) -> HasRate:
         """Whose learning rate a group takes."""
