@@ -102,6 +102,7 @@ FEATURE_MULTIPLE, MAX_FEATURES = 32, 4096  # but not an innermost one of this ki
 FEW_IN_FLIGHT, MANY_IN_FLIGHT = 2, 4  # vectors per iteration
 # Many are for a loop that latency bounds: a kernel of more instructions, a body and a count of elements at least these.
 LONG_KERNEL, LONG_CHAIN, LONG_LOOP = 12, 40, 512
+CLOSE_STRIDE = 4  # up to this, a shuffle of whole vectors is quicker than a load for each element
 INLINE_SIZE = 64  # elements; inside a `scan` or `while_loop`, smaller loops are written in line
 SINGLE_CHAIN_TERMS = 8  # a longer polynomial is evaluated as two halves side by side
 

@@ -50,6 +50,11 @@ class Target:
         return self.triple.startswith("x86_64")
 
     @property
+    def has_fast_gather(self) -> bool:
+        """Intel's have, from Alder Lake on. On its earlier ones, the microcode against Downfall makes it slow."""
+        return self.has("avxvnni") and not self.cpu.startswith("znver")
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if self.has("avx512f") else 32 if self.has("avx") or self.has("avx2") else 16
 

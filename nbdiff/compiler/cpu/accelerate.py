@@ -1,6 +1,6 @@
 """Large matrix products on macOS. Apple's matrix units are far faster than NEON, and only Accelerate can use them."""
 
-from nbdiff.core.protocols import NEST_LEVELS
+from nbdiff.compiler.cpu.gemv import plain_strides
 from nbdiff.core.spec import DType
 from nbdiff.runtime.ir import Function, Int, Value, element_type
 from nbdiff.runtime.symbols import address_of
@@ -23,12 +23,10 @@ def _operand(f: Function, rows: Value, columns: Value, row: Value, column: Value
 def write_short_cut(f: Function, dtype: DType) -> None:
     """At the start of `gemm`, hand over a large product of plain matrices, and return."""
     m, n, k, a, nests, top, b, b_row, b_column, is_packed, c, c_row = f.arguments
-    element, (*outer, a_row), (*deeper, a_column) = element_type(dtype), _nest(f, nests, 0), _nest(f, nests, 1)
+    element, (is_plain, a_row, a_column) = element_type(dtype), plain_strides(f, nests)
     a_fits, a_letter, a_leading = _operand(f, m, k, a_row, a_column)
     b_fits, b_letter, b_leading = _operand(f, k, n, b_row, b_column)
-    fits = a_fits & b_fits & ~is_packed & (c_row >= n) & (m * n * k >= ACCELERATED_PRODUCT)
-    for extent in *outer, *deeper:
-        fits &= extent == 1
+    fits = is_plain & a_fits & b_fits & ~is_packed & (c_row >= n) & (m * n * k >= ACCELERATED_PRODUCT)
     with f.when(fits & ((m | n | k | a_leading | b_leading | c_row) < 2**31)):
 
         def given(value: Int, kind: str = "i32") -> Value:
@@ -40,9 +38,3 @@ def write_short_cut(f: Function, dtype: DType) -> None:
         factors = given(1, element), b, given(b_leading), f.at(a, top * a_row, element), given(a_leading)
         f.call("blas_gemm", "void", *sizes, *factors, given(0, element), c, given(c_row))
         f.ret()
-
-
-def _nest(f: Function, nests: Value, which: int) -> list[Value]:
-    """The extents of the outer loops, and then the stride of the innermost."""
-    words = *range(0, 2 * NEST_LEVELS - 2, 2), 2 * NEST_LEVELS - 1
-    return [f.field(nests, 2 * NEST_LEVELS * which + word) for word in words]

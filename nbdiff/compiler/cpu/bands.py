@@ -62,13 +62,8 @@ def work(step: Step) -> int:
         return step.size * (step.length + 2) * max([width, *(load.dtype.itemsize for load in step.loads)]) // 16
     if isinstance(step, Product):
         _, n, k = step.extents
-        return (
-            math.prod(step.out.shape[:-1])
-            * max(n, NARROW_PRODUCT)
-            * (k + PRODUCT_OVERHEAD)
-            * step.out.dtype.itemsize
-            // 16
-        )
+        columns = max(n, NARROW_PRODUCT) if n > 1 else 2  # a vector's work is in its loads
+        return math.prod(step.out.shape[:-1]) * columns * (k + PRODUCT_OVERHEAD) * step.out.dtype.itemsize // 16
     if isinstance(step, Packing | Transposition):
         return step.writes[0].nbytes // 2
     if isinstance(step, KernelCall):  # a guess, since we cannot see inside

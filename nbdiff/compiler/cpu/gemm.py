@@ -12,6 +12,7 @@ from __future__ import annotations
 import numpy as np
 
 from nbdiff.compiler.cpu import accelerate
+from nbdiff.compiler.cpu.gemv import Gemv
 from nbdiff.compiler.cpu.vectors import copy_ragged, prefetch, transposed
 from nbdiff.core.protocols import NEST_LEVELS
 from nbdiff.core.spec import DType
@@ -169,6 +170,8 @@ class _Gemm:
         block = f.allocate(f"[{BLOCK_DEPTH * self.block_columns} x {self.element}]")
         a_columns = f.allocate(f"[{BLOCK_DEPTH + _TABLE_STEP} x i64]")
         depth_step = _even_step(k, BLOCK_DEPTH, self.lanes)
+        if not self.by_column:
+            Gemv(self.module, self.dtype).write_short_cut(f, depth_step)
         # A shallow block has room for more columns.
         column_step = _even_step(n, self.block_columns * f.select(depth_step <= BLOCK_DEPTH // 2, 2, 1), width)
         is_compact = (b_row * depth_step <= BLOCK_DEPTH * width) | (m <= TILE_ROWS) | self.by_column

@@ -19,7 +19,7 @@ def _nbytes(view: Strided) -> int:
 def is_compact(right: Strided) -> bool:
     """Whether a right operand serves as it is."""
     is_close = right.strides[0] <= panel_width(right.dtype) or _nbytes(right) <= COMPACT_BYTES
-    return right.strides[1] == 1 and is_close and not right.shape[1] % LINE_ELEMENTS
+    return right.shape[1] == 1 or (right.strides[1] == 1 and is_close and not right.shape[1] % LINE_ELEMENTS)
 
 
 def has_room_to_pack(product: Product) -> bool:

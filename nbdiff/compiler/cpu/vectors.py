@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from nbdiff.core.spec import DType
+from nbdiff.runtime import native
 from nbdiff.runtime.ir import Function, Int, Value, element_type, mangled
+from nbdiff.tuning import CLOSE_STRIDE
 
 
 class Lanes(NamedTuple):
@@ -85,22 +88,45 @@ def transposed(f: Function, rows: list[Value]) -> list[Value]:
     return rows
 
 
+def _gather(f: Function, pointers: Value, element: str, mask: Value | None) -> Value:
+    """One element from each of a vector of addresses."""
+    if native.target().has_fast_gather:
+        return f.load(pointers, element, mask=mask)
+    pointers = pointers if mask is None else f.select(mask, pointers, f.zeros())
+    return _one_by_one(f, [f.lane(pointers, lane) for lane in range(pointers.lanes)], element)
+
+
+def _one_by_one(f: Function, places: Sequence[Value], element: str) -> Value:
+    result = f.constant(0, element, len(places))
+    for lane, place in enumerate(places):
+        result = f.emit(f"insertelement {result}, {f.load(place, element)}, i32 {lane}", element, len(places))
+    return result
+
+
+def _spaced(f: Function, pointer: Value, stride: int, element: str, width: int) -> Value:
+    """Elements that lie close together are picked out of the whole stretch that they span."""
+    if not 0 < abs(stride) <= CLOSE_STRIDE:
+        return _one_by_one(f, [f.at(pointer, lane * stride, element) for lane in range(width)], element)
+    lowest = min(0, (width - 1) * stride)
+    stretch = f.load(f.at(pointer, lowest, element), element, (width - 1) * abs(stride) + 1)
+    return f.shuffle(stretch, stretch, [lane * stride - lowest for lane in range(width)])
+
+
 def load_vector(f: Function, pointer: Value, stride: Int, element: str, lanes: Lanes, guard: Value | None) -> Value:
     width = lanes.width
     if pointer.lanes:
-        return f.load(pointer, element, mask=_both(lanes.mask(f), guard))
+        return _gather(f, pointer, element, _both(lanes.mask(f), guard))
     if isinstance(stride, int) and stride == 1 and lanes.used is None:
         if guard is not None and not guard.lanes:  # all lanes or none: read something harmless instead
             pointer, guard = f.select(guard, pointer, f.zeros()), None
         return f.load(pointer, element, width, guard)
     if guard is not None or (isinstance(stride, int) and stride != 1):
         mask = _both(lanes.mask(f), guard)
-        if mask is None and stride == -1:
-            backwards = f.load(f.at(pointer, 1 - width, element), element, width)
-            return f.shuffle(backwards, backwards, range(width - 1, -1, -1))
+        if mask is None and isinstance(stride, int):
+            return _spaced(f, pointer, stride, element, width)
         if isinstance(stride, int) and stride == 1:
             return f.load(pointer, element, width, mask)
-        return f.load(_spread(f, pointer, stride, element, width), element, mask=mask)
+        return _gather(f, _spread(f, pointer, stride, element, width), element, mask)
     result = f.cell(0, element, width)
     with f.when(stride == 1) as otherwise:
         with f.when(lanes.used != width, rarely=True) as whole:
