@@ -30,7 +30,7 @@ def cuts(tape: Recording, sources: Iterable[int]) -> dict[int, str]:
 
     for serial in list(reasons):
         note(serial, CONNECTED)
-    for pullback, serials in tape.entries:
+    for pullback, serials in zip(tape.pullbacks, tape.serials):
         plan, count = pullback.plan, len(pullback.tracked)
         met = [(reasons[serial], passes) for serial, passes in zip(serials, pullback.tracked) if serial in reasons]
         for position, (serial, flows) in enumerate(zip(serials[count:], pullback.flows)) if met else ():

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import compress
+from itertools import compress, count
 from typing import Any
 
 from nbdiff.autodiff.derived import pull_back, push_forward
 from nbdiff.autodiff.linearity import first_nonlinear
-from nbdiff.autodiff.rules import TracedRule
+from nbdiff.autodiff.rules import TracedRule, picker
 from nbdiff.core.graph import Graph
-from nbdiff.core.masks import spread
 from nbdiff.core.op import Gradients, Mask, Op, Plan, RuleFunction
 from nbdiff.core.recorder import current
 from nbdiff.core.spec import Spec
@@ -55,4 +54,8 @@ def as_one_op(rule: TracedRule) -> RuleFunction | None:
         return None
     op = Fused(rule.name, Graph(compress(graph.inputs, rule.used), graph.outputs))
     plan, present = Plan(op, tuple(compress(rule.specs, rule.used)), {}), rule.present
-    return lambda *inputs: spread(present, plan.unpack(current().apply(plan, [*compress(inputs, rule.used)])))
+    operands, counted = picker(list(compress(range(len(rule.used)), rule.used))), count()
+    results = picker([next(counted) if is_present else len(graph.outputs) for is_present in present])
+    if op.multiple:
+        return lambda *inputs: results((*current().apply(plan, operands(inputs)), None))
+    return lambda *inputs: results((current().apply(plan, operands(inputs)), None))

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from itertools import compress
 from typing import Any
 
-from nbdiff.autodiff.rules import TracedRule, picker
+from nbdiff.autodiff.rules import TracedRule
 from nbdiff.core.errors import GradientError
 from nbdiff.core.masks import spread
 from nbdiff.core.op import Gradients, Mask, Plan, RuleFunction
@@ -14,34 +14,47 @@ from nbdiff.core.recorder import current
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor
 
-# How a tape records an op: not at all, as one result of one or two operands, or in the general way.
-IDLE, UNARY, BINARY, OTHER = range(4)
-_FORM_BY_ARITY = {1: UNARY, 2: BINARY}
-
 
 class Pullback:
     """`states` says of each operand whether the tape tracks it, or is None if the tape never met it."""
 
+    __slots__ = (
+        "accumulates",
+        "flows",
+        "has_kernel",
+        "is_differentiable",
+        "is_idle",
+        "kernels",
+        "multiple",
+        "onto",
+        "plan",
+        "reads",
+        "rules",
+        "specs",
+        "traced",
+        "tracked",
+        "whole",
+    )
+
     def __init__(self, plan: Plan, states: Sequence[bool | None]) -> None:
         self.tracked = tuple([bool(state) and passes for state, passes in zip(states, plan.differentiable)])
-        self.flows = plan.op.flows(plan, self.tracked) if True in self.tracked else (False,) * len(plan.results)
+        self.flows = tuple(plan.op.flows(plan, self.tracked)) if True in self.tracked else (False,) * len(plan.results)
         self.is_differentiable = True in self.flows
         self.plan = plan.op.recorded_as(plan, self.tracked) if self.is_differentiable else plan
         op = self.plan.op
         if self.plan is not plan:
-            self.flows = op.flows(self.plan, self.tracked)
+            self.flows = tuple(op.flows(self.plan, self.tracked))
         self.specs = (*self.plan.specs, *self.plan.results)
         self.rules: dict[Hashable, TracedRule] = {}
         self.kernels: dict[tuple[Mask, Spec, bool], RuleFunction] = {}
-        # Those for all tracked operands and not in place, by the cotangent's spec.
+        # Those for all tracked operands, by the cotangent's spec: for new gradients, and for adding to one in place.
         self.whole: dict[Spec, RuleFunction] = {}
+        self.onto: dict[Spec, RuleFunction] = {}
         reads = op.reads(self.plan, self.tracked) if self.is_differentiable else ()
         self.traced = reads is None
         self.reads = tuple(self._traced_reads() if reads is None else reads)
-        self.pick = picker(self.reads)
-        self.form = OTHER if op.multiple else _FORM_BY_ARITY.get(len(states), OTHER)
-        if states.count(None) == len(states):
-            self.form = IDLE
+        self.is_idle, self.multiple = states.count(None) == len(states), op.multiple  # if idle, it is not recorded
+        self.accumulates = op.accumulate is not None
         self.has_kernel = (
             self.is_differentiable and not (op.multiple or op.gives_rows) and (self.traced or bool(op.eager_vjp))
         )
@@ -82,8 +95,8 @@ class Pullback:
         else:
             rule = self._accumulating(cotangent) if op.accumulate else self._rule(needed, (cotangent,))
             kernel = rule.compile(in_place=True)
-        if needed == self.tracked and not (op.overwrites or op.accumulate):
-            self.whole[cotangent] = kernel
+        if needed == self.tracked and not op.overwrites:
+            (self.onto if in_place else self.whole)[cotangent] = kernel
         return self.kernels.setdefault(key, kernel)
 
     def _vjp(self, needed: Mask, cotangents: Gradients, values: Sequence[Tensor]) -> Gradients:
@@ -127,3 +140,7 @@ class Pullback:
         tracer, known = current().tracer, dict(zip(self.reads, saved))
         assert tracer is not None
         return [known[i] if i in known else tracer.new_input(spec) for i, spec in enumerate(self.specs)]
+
+
+def pullback_of(plan: Plan, states: tuple[bool | None, ...]) -> Pullback:
+    return plan.pullbacks.get(states) or plan.pullbacks.setdefault(states, Pullback(plan, states))

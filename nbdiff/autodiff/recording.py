@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from nbdiff.autodiff.backward import Entry, Lookup, Saved, reached_from, walk
-from nbdiff.autodiff.pullback import BINARY, IDLE, UNARY, Pullback
+from nbdiff.autodiff.backward import Lookup, Saved, Serials, reached_from, walk
+from nbdiff.autodiff.pullback import Pullback, pullback_of
 from nbdiff.autodiff.slices import gathered
 from nbdiff.core.errors import StaleGradientWarning, TapeError, warn
 from nbdiff.core.op import Gradients, Plan, ops
@@ -16,6 +15,8 @@ from nbdiff.core.statistics import Statistics, forget_statistics
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.variable import Variable, is_statistic, label_of
 from nbdiff.kernels.toolkit.rule_helpers import total
+from nbdiff.runtime import objects
+from nbdiff.runtime.ir import Value
 
 _STALE = (
     "was assigned after the tape read it. Its gradient is taken at whichever of its values the target used, and does "
@@ -30,7 +31,62 @@ class Watched:
     is_computed: bool = False  # from others that the tape follows
 
 
+def _write_apply(py: objects.Frame) -> None:
+    """`Recording.apply`: run a plan, mark its results, and append its entry and the arrays that its pullback reads."""
+    f, (self, plan, given) = py.f, py.parameters(3)
+    parent = py.get(self, "parent", Recording)
+    with f.when(~py.flag(self, "is_on", Recording)):
+        py.ret(py.call_method(parent, "apply", plan, given))
+    operands, tracked = py.items(given), py.get(self, "tracked", Recording)
+
+    def serial(x: Value) -> Value:
+        return py.get(x, "serial", Tensor)
+
+    def state(x: Value) -> Value:
+        found = py.lookup(tracked, serial(x))
+        return f.select(found == 0, py.constant(None), found)
+
+    states = py.pack(operands, state)
+    known = f.cell(py.lookup(py.get(plan, "pullbacks", Plan), states))
+    with f.when(known.get() == 0):
+        known.set(py.call(py.constant(pullback_of), plan, states))
+    pullback = known.get()
+    recorded, result = py.get(pullback, "plan", Pullback), f.cell(0, "ptr")
+    with f.when(py.is_(parent, EAGER)) as otherwise:
+        result.set(py.call(py.get(recorded, "run", Plan), operands))
+        otherwise()
+        result.set(py.call_method(parent, "apply", recorded, given))
+    with f.when(py.flag(pullback, "is_idle", Pullback)):
+        py.ret(result.get())
+
+    first, count = f.cell(py.join(result.get()).first), f.cell(1)
+    with f.when(py.flag(pullback, "multiple", Pullback)):
+        several = py.items(result.get())
+        first.set(several.first)
+        count.set(several.count)
+        result.set(py.call(py.constant(_own_results), plan, result.get()))
+    results, flows = objects.Objects(first.get(), count.get()), py.items(py.get(pullback, "flows", Pullback))
+    with f.count(0, results.count) as i:
+        py.do("PyDict_SetItem", tracked, serial(py.item(results, i)), py.item(flows, i))
+    values = py.join(operands, results)
+
+    def payload(position: Value) -> Value:
+        return py.get(py.item(values, py.integer(position)), "payload", Tensor)
+
+    serials, saved = py.pack(values, serial), py.pack(py.items(py.get(pullback, "reads", Pullback)), payload)
+    for name, part in ("pullbacks", pullback), ("serials", serials), ("saved", saved):
+        py.do("PyList_Append", py.get(self, name, Recording), part)
+    py.ret(result.get())
+
+
+def _own_results(plan: Plan, results: Sequence[Tensor]) -> object:
+    """Any others are only for the backward pass."""
+    return plan.pack(results[: len(plan.results)])
+
+
 class Recording(Recorder):
+    __slots__ = ("is_on", "parent", "pullbacks", "saved", "serials", "tracked")
+
     def __init__(self, sources: Sequence[Tensor] = (), persistent: bool = False, watches_reads: bool = False) -> None:
         self.persistent, self.watches_reads = persistent, watches_reads
         self.reset()
@@ -39,8 +95,10 @@ class Recording(Recorder):
     def reset(self) -> None:
         self.watched: dict[int, Watched] = {}  # by the handle's id
         self.tracked: dict[int, bool] = {}  # False for values that derive from a watched one, but not differentiably
-        self.entries: list[Entry] = []
-        self.saved: list[Saved] = []  # for each entry
+        # The entries, in three lists. Records would each stay in the garbage collector's sight, and keep it busy.
+        self.pullbacks: list[Pullback] = []
+        self.serials: list[Serials] = []
+        self.saved: list[Saved] = []
         self.assignments: list[tuple[int, int]] = []  # a value, and what the Variable then held
         self.exits: set[int] = set()  # values that left through numpy() or item()
         self.statistics: Statistics | None = None
@@ -72,8 +130,8 @@ class Recording(Recorder):
         if self.spent:
             raise TapeError("this tape has already given its gradient. To ask again, make it with persistent=True.")
         for source in sources:
-            if isinstance(source, Variable) and (serials := self.serials_of(source)):
-                if (self.tracer.peek(source) if self.tracer else source).serial != serials[0]:
+            if isinstance(source, Variable) and (watched := self.watched.get(id(source))) and watched.serials:
+                if (self.tracer.peek(source) if self.tracer else source).serial != watched.serials[0]:
                     warn(f"{label_of(source)} {_STALE}", StaleGradientWarning)
                 if not self.statistics:
                     forget_statistics(source)
@@ -99,25 +157,29 @@ class Recording(Recorder):
         for target, seed in zip(targets, seeds):
             if seed is not None and self.tracked.get(target.serial):
                 pending[target.serial] = pending[target.serial] + seed if target.serial in pending else seed
-        groups, wanted = [], set()
+        groups, asks_of_steps = [], False
+        wanted: set[int] = set()
         lookups: dict[int, list[Lookup]] = {}
         for source in sources:
-            groups.append(group := list(self.serials_of(source)))
+            watched = self.watched.get(id(source))
+            groups.append(group := watched.serials[:] if watched else self.serials_of(source))
             wanted.update(group)
-            if sparse and isinstance(source, Variable):
+            if group and (watched is None or watched.is_computed):
+                asks_of_steps = True
+            if sparse and source._is_variable:
                 for serial in group:
                     lookups[serial] = []
-        everything = True
-        for watched in self.watched.values():
-            everything &= wanted.issuperset(watched.serials)
-        entries, saved = self.entries[:], self.saved[:]  # an open tape records its own backward pass
-        for source, group in zip(sources, groups):
-            if group and ((known := self.watched.get(id(source))) is None or known.is_computed):
-                entries = list(map(self._as_written, entries))
-                break
+        steps = self.pullbacks[:], self.serials[:], self.saved[:]  # an open tape records its own backward pass
+        if asks_of_steps:
+            steps[0][:] = map(self._as_written, *steps[:2])
         if release:
             self.saved.clear()
-        found = walk(entries, saved, pending, wanted, None if everything else reached_from(entries, wanted), lookups)
+        reached = None
+        for watched in self.watched.values():
+            if not wanted.issuperset(watched.serials):
+                reached = reached_from(steps, wanted)
+                break
+        found = walk(steps, pending, wanted, reached, lookups)
 
         gradients, plain, has_rows = [], current() is EAGER, any(lookups.values())
         for source, group in zip(sources, groups):
@@ -129,58 +191,25 @@ class Recording(Recorder):
             gradients.append(g)
         return gradients
 
-    def _as_written(self, entry: Entry) -> Entry:
+    def _as_written(self, pullback: Pullback, serials: Serials) -> Pullback:
         """A smooth twin would go round the steps of an expression, and one of those may be a source."""
-        pullback, serials = entry
         if not (plan := pullback.plan).op.has_twin:
-            return entry
+            return pullback
         plan = plan.op.plan([Tensor(None, spec) for spec in plan.specs], {"as_written": True})
-        states = self.tracked.get(serials[0]), False
-        return plan.pullbacks.get(states) or plan.pullbacks.setdefault(states, Pullback(plan, states)), serials
+        return pullback_of(plan, (self.tracked.get(serials[0]), False))
 
     # As a recorder
 
-    def apply(self, plan: Plan, operands: Sequence[Tensor]) -> Any:
-        if not self.is_on:
-            return self.parent.apply(plan, operands)
-        tracked = self.tracked
-        if len(operands) == 2:  # spelt out, since this runs for every op
-            a, b = operands
-            states: tuple[bool | None, ...] = tracked.get(a.serial), tracked.get(b.serial)
-        elif len(operands) == 1:
-            (a,) = operands
-            states = (tracked.get(a.serial),)
-        else:
-            states = tuple([tracked.get(x.serial) for x in operands])
-        pullback = plan.pullbacks.get(states) or plan.pullbacks.setdefault(states, Pullback(plan, states))
-        result = pullback.plan.run(*operands) if self.parent is EAGER else self.parent.apply(pullback.plan, operands)
-        if pullback.form == BINARY:
-            tracked[result.serial] = pullback.is_differentiable
-            entry: Entry = pullback, (a.serial, b.serial, result.serial)
-            saved = pullback.pick((a.payload, b.payload, result.payload))
-        elif pullback.form == UNARY:
-            tracked[result.serial] = pullback.is_differentiable
-            entry, saved = (pullback, (a.serial, result.serial)), pullback.pick((a.payload, result.payload))
-        elif pullback.form != IDLE:
-            results = pullback.plan.unpack(result)
-            tracked.update(zip([x.serial for x in results], pullback.flows))
-            entry = pullback, tuple([x.serial for x in (*operands, *results)])
-            saved = pullback.pick([x.payload for x in (*operands, *results)])
-            result = plan.pack(results[: len(plan.results)])  # any others are only for the backward pass
-        else:
-            return result
-        self.entries += (entry,)  # with no call between these two, neither Ctrl-C nor another thread can part them
-        self.saved += (saved,)
-        return result
+    apply = objects.method(_write_apply)
 
     def read(self, variable: Variable) -> Tensor:
         value = self.parent.read(variable)
-        if self.is_on:
-            watched = self.watched.get(id(variable))
-            if watched is None and self.watches_reads and variable.trainable and value.spec.has_derivative:
-                watched = self.watched[id(variable)] = Watched(variable, [])
-            if watched is not None:
-                self.track(watched, value)
+        if not self.is_on:
+            return value
+        if watched := self.watched.get(id(variable)):
+            self.track(watched, value)
+        elif self.watches_reads and variable._trainable and value.spec.has_derivative:
+            self.watched[id(variable)], self.tracked[value.serial] = Watched(variable, [value.serial]), True
         return value
 
     def write(self, variable: Variable, value: Tensor) -> Tensor:

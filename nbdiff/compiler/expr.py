@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from nbdiff.core.protocols import Position, ScalarFunction
+from nbdiff.core.protocols import ElementwiseOp, Position, ScalarFunction
 from nbdiff.core.spec import BOOL, INT64, DType, real_dtype
 from nbdiff.tuning import LOOKUP_COST
 
@@ -182,6 +182,7 @@ class Apply(Expr):
     def __init__(self, function: ScalarFunction, dtype: DType, args: Sequence[Expr]) -> None:
         super().__init__(dtype, args)
         self.kernel, self.cost = function.kernel, function.cost
+        self.short_cut = function.short_cut if isinstance(function, ElementwiseOp) else None
 
     def key(self) -> Hashable:
         return self.kernel

@@ -6,14 +6,11 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from nbdiff.core import hooks
 from nbdiff.core.errors import GradientError, user_line
 from nbdiff.core.lazy import cached_property
-from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.spec import Spec
-from nbdiff.core.tensor import Tensor, TensorLike, literal, operand
+from nbdiff.core.tensor import Tensor, TensorLike, operand
 
 if TYPE_CHECKING:
     from nbdiff.core.graph import Node
@@ -76,6 +73,7 @@ class Op:
 
     # For derivatives at singular points: see `kernels/smooth_forms.py` and `kernels/degeneracy.py`.
     follow: Callable[..., Tensor] | None = None  # under a recorder, gives the result from it and the operands
+    starts_form = False  # `follow` is called even if no operand has an origin
     has_twin = False  # the result has another's derivative, unless the parameter `as_written` is set
     is_degenerate: Callable[..., Tensor] | None = None  # from the results: whether a tangent may not exist
 
@@ -97,22 +95,9 @@ class Op:
         """The Numba function `(g, out, *inputs) -> gradients`, for just the inputs needed."""
         return hooks.numba_backward(self, tuple(map(bool, needed)), params)
 
-    def __call__(self, *operands: Any, **params: Any) -> Any:
-        for x in operands:
-            if type(x) is not Tensor:
-                operands = self.admit(operands)
-                break
-        key = (operands[0].spec,) if len(operands) == 1 else tuple([x.spec for x in operands])
-        try:
-            plan = self.plans.get((*key, *params.items()) if params else key)
-        except TypeError:
-            raise TypeError(f"{self.name}() takes no array or list by keyword, but got {list(params)}") from None
-        plan = plan or self.plan(operands, params)
-        recorder = current()
-        if recorder is EAGER:
-            return plan.run(*operands)
-        result = recorder.apply(plan, operands)
-        return self.follow(result, *operands, **params) if self.follow else result
+    if TYPE_CHECKING:  # `nbdiff.ops.calls` attaches it
+
+        def __call__(self, *operands: Any, **params: Any) -> Any: ...
 
     def admit(self, operands: Sequence[TensorLike]) -> tuple[Tensor, ...]:
         return tuple([operand(x, not self.aliases) for x in operands])
@@ -198,41 +183,6 @@ class Op:
 
     def __reduce__(self) -> tuple[Callable[[str], Op], tuple[str]]:
         return _registered, (self.name,)
-
-
-def binary_operator(
-    op: Op, otherwise: Callable[[Tensor, object], Tensor], reflected: bool = False
-) -> Callable[[Tensor, object], Tensor]:
-    """`Op.__call__` as a method of Tensor, spelt out for two operands because most eager code runs through it.
-
-    It leaves to `otherwise` a `self` that is a Python scalar, and an `other` that is no array or plain number.
-    """
-    plans = op.plans
-
-    def method(self: Tensor, other: object) -> Tensor:
-        if type(self) is not Tensor:
-            self = self._read()
-        if type(other) is not Tensor:
-            if type(other) is float or (type(other) is int and self.spec.real_floating):
-                other = literal(other)
-            elif type(other) is np.ndarray or isinstance(other, Tensor):
-                other = operand(other, True)
-            else:
-                return otherwise(self, other)
-        if self.spec.weak:
-            return otherwise(self, other)
-        a, b = (other, self) if reflected else (self, other)
-        plan, recorder = plans.get((a.spec, b.spec)) or op.plan((a, b), {}), current()
-        if recorder is EAGER:
-            return plan.run(a, b)
-        result = recorder.apply(plan, (a, b))
-        return (
-            op.follow(result, a, b)
-            if op.follow and ((a._links and a._links.origin) or (b._links and b._links.origin))
-            else result
-        )
-
-    return method
 
 
 def _registered(name: str) -> Op:

@@ -55,6 +55,7 @@ class ElementwiseOp(Op, ABC):
     elementwise = True
     kernel: Dispatcher
     cost: int
+    short_cut: Dispatcher | None = None  # a quicker kernel, which gives the same unless it gives NaN
     only_casts = False  # the promotion is all that it does, so no kernel need be called
 
     @abstractmethod

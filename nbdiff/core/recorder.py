@@ -175,8 +175,8 @@ class _Eager(Recorder):
 
 
 EAGER: Recorder = _Eager()
-_innermost = ContextVar("nbdiff_recorder", default=EAGER)
-current, switch_to = _innermost.get, _innermost.set
+innermost = ContextVar("nbdiff_recorder", default=EAGER)
+current, switch_to = innermost.get, innermost.set
 
 
 class under:

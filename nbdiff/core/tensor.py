@@ -236,7 +236,8 @@ def to_array(value: object, dtype: DTypeLike | None = None, copy: bool | None = 
 
 
 @lru_cache(1024, typed=True)
-def _literal(value: float) -> Tensor:
+def nonzero_literal(value: float) -> Tensor:
+    """The cache takes -0.0 for 0.0."""
     if isinstance(value, bool):
         return Tensor(np.array(value), make_spec((), BOOL, None, True))
     if isinstance(value, int) and -(2**63) <= value < 2**63:
@@ -251,7 +252,7 @@ _NEGATIVE_ZERO = Tensor(np.array(-0.0), WEAK_FLOAT)
 
 def literal(value: float) -> Tensor:
     """A Python scalar as an operand. The tensor is shared, so it must never reach a user."""
-    return _literal(value) if value or math.copysign(1, value) > 0 else _NEGATIVE_ZERO
+    return nonzero_literal(value) if value or math.copysign(1, value) > 0 else _NEGATIVE_ZERO
 
 
 filled_arrays: dict[int, tuple[weakref.ref[np.ndarray], Tensor]] = {}

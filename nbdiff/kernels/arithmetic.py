@@ -15,7 +15,7 @@ from nbdiff.kernels.matmul import matmul
 from nbdiff.kernels.toolkit import complex_math
 from nbdiff.kernels.toolkit.families import Elementwise, copy, elementwise, flat, floating
 from nbdiff.kernels.toolkit.rule_helpers import cast, conj
-from nbdiff.kernels.toolkit.scalar import Number, kernel, like, select
+from nbdiff.kernels.toolkit.scalar import Number, formula, kernel, like, select
 from nbdiff.tuning import LIBM, SMALL_ARRAY_BYTES
 
 
@@ -115,7 +115,7 @@ def _rewrite_multiply(x: Tensor, y: Tensor) -> Tensor | None:
 
 
 _PRODUCT_RULES = (lambda g, out, x, y: chain(g, y)), (lambda g, out, x, y: chain(g, x))
-_QUOTIENT_RULES = (lambda g, out, x, y: chain_divide(g, y)), (lambda g, out, x, y: -chain(g, chain_divide(out, y)))
+_QUOTIENT_RULES = (lambda g, out, x, y: chain_divide(g, y)), (lambda g, out, x, y: -chain(chain_divide(g, y), out))
 
 
 @elementwise(np.multiply, *_PRODUCT_RULES, commutes=True, rewrite=_rewrite_multiply, on_pairs=complex_math.multiply)
@@ -151,6 +151,10 @@ def _rewrite_chain(x: Tensor, y: Tensor) -> Tensor | float | None:
 def chain(x: float, y: float) -> float:
     """The product in the chain rule, in which a zero beats an infinite or NaN factor."""
     return select((x == like(x, 0)) | (y == like(y, 0)), like(x, 0), x * y)
+
+
+_product_plus_zero = formula(lambda x, y: x.muladd(y, 0))  # a zero comes out positive
+chain.short_cut = kernel(lambda x, y: _product_plus_zero(x, y))
 
 
 def _rewrite_chain_divide(x: Tensor, y: Tensor) -> Tensor | float | None:

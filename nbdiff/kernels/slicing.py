@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextvars import Context
 from operator import itemgetter
 from types import EllipsisType
 
@@ -32,9 +33,12 @@ def numpy_index(index: WindowIndex) -> tuple[int | slice | EllipsisType | None, 
     return (*[slice(i.start, i.stop if i.stop >= 0 else None, i.step) if type(i) is range else i for i in index], ...)
 
 
-@np.errstate(all="ignore")
+_QUIET = Context()  # where NumPy warns of nothing. Entering `errstate` would take longer than a short addition.
+_QUIET.run(np.seterr, all="ignore")
+
+
 def _add_into(part: np.ndarray, values: np.ndarray) -> None:
-    np.add(part, values, part)
+    _QUIET.copy().run(np.add, part, values, part)
 
 
 def _is_whole(index: WindowIndex, part: Spec, base: Spec) -> bool:

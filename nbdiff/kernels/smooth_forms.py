@@ -108,7 +108,7 @@ def _with_twin(value: Tensor, twin: Tensor) -> Tensor:
 
 
 def _kept(x: Tensor, result: Tensor) -> Tensor:
-    return snapshot(x) if x.dtype == result.dtype else cast(x, result.dtype)
+    return snapshot(x) if x.spec.dtype is result.spec.dtype else cast(x, result.dtype)
 
 
 # Squares
@@ -226,3 +226,5 @@ transcendental.exp.follow = lambda result, x: set_origin(result, _Exponential(_k
 transcendental.sigmoid.follow = lambda result, x: set_origin(result, _Logistic(_kept(x, result), 1))
 transcendental.log.follow, transcendental.log1p.follow = _after_log, _after_log1p
 transcendental.log2.follow, transcendental.log10.follow = partial(_after_log, base=2), partial(_after_log, base=10)
+for _first in arithmetic.sqrt, arithmetic.absolute, transcendental.hypot, transcendental.exp, transcendental.sigmoid:
+    _first.starts_form = True

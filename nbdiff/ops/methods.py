@@ -8,12 +8,12 @@ import numpy as np
 
 from nbdiff.core.aliasing import consume, view, view_links, write
 from nbdiff.core.foreign import takes_precedence
-from nbdiff.core.op import Op, binary_operator, ops
+from nbdiff.core.op import Op, ops
 from nbdiff.core.spec import BOOL, INT64
 from nbdiff.core.tensor import Tensor, TensorLike, operand, snapshot, value_of
 from nbdiff.core.variable import Variable
 from nbdiff.kernels.toolkit.rule_helpers import cast
-from nbdiff.ops import complex_parts, dispatch, elementwise, indexing, searching, shapes, sparse, standard
+from nbdiff.ops import calls, complex_parts, dispatch, elementwise, indexing, searching, shapes, sparse, standard
 from nbdiff.ops.arguments import functions
 
 _ARITHMETIC = {
@@ -65,7 +65,7 @@ def _binary(op: Op, reflected: bool = False) -> Callable[[Tensor, object], Tenso
             return getattr(np, op.name)(*operands)
         return _like_python(op, *operands) if x.spec.weak else op(*operands)
 
-    return binary_operator(op, in_general, reflected)
+    return calls.binary_operator(op, in_general, reflected)
 
 
 def _unary(op: Op) -> Callable[[Tensor], Tensor]:
@@ -213,5 +213,6 @@ def members() -> dict[str, Any]:
 
 
 def attach() -> None:
+    calls.attach()
     for name, member in members().items():
         setattr(Tensor, name, member)

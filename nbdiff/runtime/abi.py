@@ -25,7 +25,7 @@ from llvmlite import ir
 from numba import types
 
 from nbdiff.core.aliasing import owns_buffer
-from nbdiff.core.tensor import Tensor, from_array
+from nbdiff.core.tensor import from_array
 from nbdiff.runtime.ir import Function, Int, Value
 
 
@@ -108,12 +108,11 @@ __all__ = [
 
 _HEADER = object.__basicsize__ // 8
 REFERENCE_COUNT, TYPE = 0, _HEADER - 1
-FLOAT_VALUE = ARRAY_DATA = _HEADER
+FLOAT_VALUE = ARRAY_DATA = LENGTH = _HEADER
 ARRAY_BASE, ARRAY_WEAK_REFERENCES = _HEADER + 4, np.ndarray.__weakrefoffset__ // 8
 TUPLE_ITEMS = tuple.__basicsize__ // 8
-TENSOR_SLOTS = {name: _HEADER + i for i, name in enumerate(sorted(set(Tensor.__slots__) - {"__weakref__"}))}
 
-FAST_CALL = 0x80  # METH_FASTCALL
+FAST_CALL, KEYWORDS = 0x80, 0x2  # METH_FASTCALL and METH_KEYWORDS
 HANDLER_NAME, HANDLER_VERSION = b"mem_handler", 1
 _NUMPY_ABI = 0x02000000  # NumPy keeps its slots in place for as long as this stays the same
 _NUMPY_SLOTS = {"abi_version": 0, "ndarray": 2, "new_from_descr": 94, "set_handler": 304, "get_handler": 305}
@@ -137,6 +136,17 @@ class MemoryHandler(ctypes.Structure):
     )
 
 
+@cache
+def slot(kind: type, name: str) -> int:
+    """The word in which instances keep one of their `__slots__`. It is found by filling that of a blank one."""
+    blank: object = object.__new__(kind)
+    setattr(blank, name, mark := object())
+    words = range(_HEADER, kind.__basicsize__ // 8)
+    if len(found := [word for word in words if _word(id(blank), word) == id(mark)]) != 1:
+        raise incompatible(f"it assumes that a {kind.__name__} holds its `{name}` in line")
+    return found[0]
+
+
 def python_api(name: str, result: type | None, *parameters: type) -> Callable[..., Any]:
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
@@ -158,10 +168,14 @@ def array_function(name: str, dtype: np.dtype) -> int:
     return address
 
 
-def is_shared(f: Function, array: Value) -> Value:
-    """The opposite of `owns_buffer`, as native code: whether anything but one handle can see an ndarray."""
+def has_references(f: Function, thing: Value, count: int) -> Value:
+    return f.field(thing, REFERENCE_COUNT, "i32") == count
+
+
+def is_shared(f: Function, array: Value, holders: int = 1) -> Value:
+    """The opposite of `owns_buffer`, as native code: whether anything but its known holders can see an ndarray."""
     others = f.field(array, ARRAY_BASE) | f.field(array, ARRAY_WEAK_REFERENCES)
-    return (f.field(array, REFERENCE_COUNT, "i32") != 1) | (others != 0)
+    return ~has_references(f, array, holders) | (others != 0)
 
 
 # Numba's calling convention: `status = function(&result, &exception, *flattened arguments)`
@@ -374,9 +388,8 @@ def _facts_of_objects() -> Iterator[tuple[str, bool]]:
     pair, array = (tensor, number), id(tensor.payload)
     yield "an object's header ends with its type", _word(array, TYPE) == id(np.ndarray)
     yield "a float's value follows its header", ctypes.c_double.from_address(id(number) + 8 * FLOAT_VALUE).value == 1.5
+    yield "a tuple's length follows its header", _word(id(pair), LENGTH) == len(pair)
     yield "a tuple's items are in line", _word(id(pair), TUPLE_ITEMS + 1) == id(number)
-    slots = (_word(id(tensor), word) == id(getattr(tensor, name)) for name, word in TENSOR_SLOTS.items())
-    yield "slots are laid out in the order of their names", all(slots)
     data, _ = tensor.payload.__array_interface__["data"]
     yield "an array's data follows its header", _word(array, ARRAY_DATA) == data
 

@@ -56,10 +56,10 @@ def _write_new_tensor(module: Unit) -> None:
     with f.when(tensor == 0, rarely=True):
         f.call("Py_DecRef", "void", array)
         f.ret(0)
-    f.store(array, f.at(tensor, abi.TENSOR_SLOTS["payload"]))
-    f.store(_shared(f, f.field(f.arguments[0], SPEC, "ptr")), f.at(tensor, abi.TENSOR_SLOTS["spec"]))
-    f.store(f.call("PyIter_Next", "ptr", f.external("serials")), f.at(tensor, abi.TENSOR_SLOTS["serial"]))
-    f.store(_shared(f, f.external("none")), f.at(tensor, abi.TENSOR_SLOTS["_links"]))
+    f.store(array, f.at(tensor, abi.slot(Tensor, "payload")))
+    f.store(_shared(f, f.field(f.arguments[0], SPEC, "ptr")), f.at(tensor, abi.slot(Tensor, "spec")))
+    f.store(f.call("PyIter_Next", "ptr", f.external("serials")), f.at(tensor, abi.slot(Tensor, "serial")))
+    f.store(_shared(f, f.external("none")), f.at(tensor, abi.slot(Tensor, "_links")))
     f.ret(tensor)
 
 
@@ -74,9 +74,9 @@ def _write_array_of(module: Unit) -> None:
         with f.when(f.call("PyType_IsSubtype", "i32", cls, f.external("Tensor")) == 0):
             f.ret(0)
         f.call("Py_DecRef", "void", f.call("PyObject_GetAttr", "ptr", argument, f.external("data_name")))  # refreshes
-    with f.when(f.field(argument, abi.TENSOR_SLOTS["spec"], "ptr") != spec, rarely=True):
+    with f.when(f.field(argument, abi.slot(Tensor, "spec"), "ptr") != spec, rarely=True):
         f.ret(0)
-    data = f.field(argument, abi.TENSOR_SLOTS["payload"], "ptr")
+    data = f.field(argument, abi.slot(Tensor, "payload"), "ptr")
     f.ret(f.select(f.field(data, abi.TYPE, "ptr") == f.external("ndarray"), data, 0))
 
 
@@ -115,7 +115,7 @@ def _write_enter(module: Unit) -> None:
     with f.count(0, outputs) as i:
         tensor = f.call("new_tensor", "ptr", f.at(results, i * RESULT_WORDS))
         hold(tensor)
-        f.store(f.field(f.field(tensor, abi.TENSOR_SLOTS["payload"], "ptr"), abi.ARRAY_DATA), f.at(table, inputs + i))
+        f.store(f.field(f.field(tensor, abi.slot(Tensor, "payload"), "ptr"), abi.ARRAY_DATA), f.at(table, inputs + i))
     size = f.field(record, WORKSPACE)
     workspace = f.cell(f.allocate("i8", f.select(size > STACK_BYTES, 0, size)))
     with f.when(size > STACK_BYTES):
@@ -133,7 +133,7 @@ def _write_enter(module: Unit) -> None:
         f.jump(finish)
     fail_if(f.field(status, 0) != 0, f.field(status, 0), f.field(status, 1))
     with f.count(0, variables) as i:
-        serial = f.at(f.field(arguments, i, "ptr"), abi.TENSOR_SLOTS["serial"])
+        serial = f.at(f.field(arguments, i, "ptr"), abi.slot(Tensor, "serial"))
         old = f.load(serial, "ptr")
         f.store(f.call("PyIter_Next", "ptr", f.external("serials")), serial)
         f.call("Py_DecRef", "void", old)

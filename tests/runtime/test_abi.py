@@ -17,7 +17,7 @@ from nbdiff.transforms.update import run_updating
         ("ARRAY_DATA", abi.ARRAY_DATA + 1),
         ("ARRAY_BASE", abi.ARRAY_BASE + 1),
         ("TUPLE_ITEMS", abi.TUPLE_ITEMS - 1),
-        ("TENSOR_SLOTS", dict(zip(abi.TENSOR_SLOTS, reversed(abi.TENSOR_SLOTS.values())))),
+        ("LENGTH", abi.LENGTH - 1),
         ("_NUMPY_ABI", 0x03000000),
         ("_ARRAY_FIELDS", abi._ARRAY_FIELDS[::-1]),
         ("_RETURNED_NONE", -1),

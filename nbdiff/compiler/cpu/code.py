@@ -45,6 +45,7 @@ class Instruction(NamedTuple):
     extent: Number = 0
     site: int = 0
     kernel: ScalarCode | None = None
+    short_cut: ScalarCode | None = None  # tried first, after which the kernel runs only on a NaN
 
     @property
     def value(self) -> float:

@@ -92,6 +92,7 @@ class Description:
         self._locations = {buffer: Location("argument", position) for position, buffer in enumerate(arguments)}
         self._counters = None if counters is None else Location("argument", counters)
         self._stacks: dict[object, int] = {}
+        self._repeats = any(isinstance(step, Repeat) for step in all_steps(steps))
         self.code = self._block(steps)
 
     def _number(self, value: int) -> Number:
@@ -302,7 +303,10 @@ class _LoopDescriber:
             case Within():
                 return plain(address=self._ramp(expr.affine), extent=program._number(expr.extent))
             case Apply():
-                return plain(kernel=program._scalar(expr.kernel, [arg.dtype for arg in expr.args], expr.dtype))
+                code = partial(program._scalar, dtypes=[arg.dtype for arg in expr.args], result=expr.dtype)
+                # The branch pays where each scalar waits for the last, round after round. A vector's mask is free.
+                pays = expr.short_cut and program._repeats and not self.loop.axes
+                return plain(kernel=code(expr.kernel), short_cut=code(expr.short_cut) if pays else None)
             case CheckedIndex():
                 return plain(extent=program._number(expr.extent), site=program._site(expr.site))
             case Require():

@@ -194,6 +194,11 @@ class LoopWriter:
             case "Load":
                 guard = args[-1] if len(args) > len(x.address.lookups) else None
                 return self._load(x.address, x.dtype, lanes, guard)
+            case "Apply" if x.kernel and x.short_cut:
+                result = f.cell(quick := x.short_cut.write(f, args))
+                with f.when(f.compare("uno", quick, quick), rarely=True):
+                    result.set(x.kernel.write(f, args))
+                return result.get()
             case "Apply" if x.kernel:
                 return x.kernel.write(f, args)
             case "Cast":

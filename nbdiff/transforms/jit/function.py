@@ -7,27 +7,28 @@ import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from threading import get_ident
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import optree
 
 from nbdiff.compiler.dump import summary
 from nbdiff.compiler.executable import Program, Refused
-from nbdiff.core.errors import OtherBranch, RetraceWarning, TracingError, name_of, warn
+from nbdiff.core.errors import OtherBranch, RetraceWarning, TracingError, name_of, signature_of, warn
 from nbdiff.core.forks import Locking
 from nbdiff.core.graph import Graph
 from nbdiff.core.lazy import cached_property
 from nbdiff.core.op import ops
-from nbdiff.core.recorder import EAGER, Timing, current, under
-from nbdiff.core.spec import Shape, array_spec
-from nbdiff.core.tensor import WEAK_FLOAT, Tensor, is_concrete, operand
+from nbdiff.core.recorder import EAGER, Timing, current, innermost, under
+from nbdiff.core.spec import Shape
+from nbdiff.core.tensor import Tensor, is_concrete, operand
 from nbdiff.core.updating import updating
 from nbdiff.core.variable import Variable
+from nbdiff.runtime import objects
 from nbdiff.runtime.waiting import compiling
 from nbdiff.transforms.control_flow.regions import call
-from nbdiff.transforms.jit.guards import Guards
-from nbdiff.transforms.jit.signature import Signature, flatten, is_live
+from nbdiff.transforms.jit.guards import Guards, write_hold
+from nbdiff.transforms.jit.signature import Signature, flatten, is_live, write_plain_signature
 from nbdiff.transforms.jit.stand_ins import NeedsOriginal
 from nbdiff.transforms.staging import Staged, given
 from nbdiff.transforms.update import run_updating
@@ -49,6 +50,7 @@ class Compiled(NamedTuple):
 class Trace(Locking):
     """A function as a graph for one kind of arguments, and the program compiled from that."""
 
+    __slots__ = ("direct", "guards", "hidden")
     shapes_vary = False  # whether the function has met other shapes too
 
     def __init__(self, f: Callable[..., Any], signature: Signature, created_are_local: bool) -> None:
@@ -67,7 +69,8 @@ class Trace(Locking):
         if tracked := [x for x in staged.hidden if not isinstance(x, Variable) and current().tracks(x)]:
             staged.dependencies.append(lambda: all(map(current().tracks, tracked)))
         self.guards.settle(staged.dependencies, staged.used(), is_kept=not staged.is_first_call)
-        self.written, self.hidden = staged.written, staged.hidden
+        self.written, self.hidden = staged.written, tuple(staged.hidden)
+        self.direct: Callable[..., Any] | None = None  # `run`, once it is compiled, if that is all there is to a call
         self.graph = Graph(staged.graph.inputs, [*staged.graph.outputs, *(var for _, var in staged.initialised)])
         self.count = sum(x is None for x in self.leaves)
         self.is_plain = self.count == len(self.leaves) and not staged.initialised
@@ -90,7 +93,9 @@ class Trace(Locking):
 
     @cached_property
     def run(self) -> Callable[..., Any]:
-        return self._compile(timed=False).run
+        run = self._compile(timed=False).run
+        self.direct = run if self.is_direct and not self.written else None
+        return run
 
     @cached_property
     def timed(self) -> Compiled:
@@ -108,12 +113,7 @@ class Trace(Locking):
                 finally:
                     updating.pop(thread, None)
         else:
-            try:
-                outs = run(*live, *self.hidden)
-            except Refused:
-                outs = Refused  # what goes wrong next is not this exception's fault
-            if outs is Refused:
-                outs = run_updating(run, (), (*live, *self.hidden))
+            outs = run_updating(run, (), (*live, *self.hidden))
         return outs if self.is_direct else self._result(outs)
 
     def call_timed(self, live: Sequence[Tensor]) -> tuple[object, list[Timing]]:
@@ -146,43 +146,52 @@ class Trace(Locking):
         return self.structure.unflatten([next(remaining) if leaf is None else leaf for leaf in self.leaves])
 
 
+def _write_call(py: objects.Frame) -> None:
+    """`Jitted.__call__`. With plain arguments, no recorder and a trace that holds, it may run no Python at all."""
+    f, self = py.f, py.item(py.arguments, 0)
+
+    def in_general() -> None:
+        py.leave_to(_call_in_general)
+
+    with f.when((py.keywords != 0) | ~py.is_(py.value_of(innermost), EAGER)):
+        in_general()
+    key, live = write_plain_signature(py, py.after_self(), in_general)
+    with f.when((found := py.lookup(py.get(self, "_traces", Jitted), key)) == 0):
+        in_general()
+    traces = py.items(found)
+    with f.count(0, traces.count) as i, f.when(write_hold(py, py.get(trace := py.item(traces, i), "guards", Trace))):
+        run, result = py.get(trace, "direct", Trace), f.cell(0, "ptr")
+        with f.when(py.is_(run, None)) as otherwise:
+            result.set(py.call(py.constant(Trace.call), trace, py.pack(live), catching=(OtherBranch,)))
+            otherwise()
+            result.set(py.call(run, live, py.items(py.get(trace, "hidden", Trace)), catching=(OtherBranch, Refused)))
+        with f.when(result.get() == 0):
+            in_general()
+        py.ret(result.get())
+    in_general()
+
+
+def _call_in_general(jitted: Jitted, /, *args: Any, **kwargs: Any) -> Any:
+    return jitted._call(args, kwargs)
+
+
 class Jitted(Wrapper, Locking):
     """A function under `jit`."""
+
+    __slots__ = ("_traces",)
 
     def __init__(self, f: Callable[..., Any]) -> None:
         Wrapper.__init__(self, f, functools.partial(Jitted, f))  # a copy leaves the traces behind
         Locking.__init__(self)
         self._f = f
-        self._traces: dict[tuple[object, ...], list[Trace]] = {}
+        self._traces: dict[tuple[object, ...], tuple[Trace, ...]] = {}
         self._count = 0
         self._first_shapes: list[Shape] = []
         self._needs_originals = False  # see `stand_ins`
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs and current() is EAGER:
-            # This is `Signature.key` for plain arguments. A call to it would make a small function a tenth slower.
-            key: list[object] = []
-            live, passed = [], []
-            for x in args:
-                kind = type(x)
-                if kind is Tensor and x.serial not in passed:
-                    key.append(x.spec)
-                    passed.append(x.serial)
-                elif kind is np.ndarray:
-                    key.append(array_spec(x.shape, x.dtype, x.strides))
-                elif kind is float:
-                    key.append(WEAK_FLOAT)
-                else:
-                    key.append((kind, x) if kind in (int, bool, str) else None)
-                    continue
-                live.append(x)
-            for trace in self._traces.get(tuple(key), ()):
-                if trace.guards.hold():
-                    try:
-                        return trace.call(live)
-                    except OtherBranch:
-                        break
-        return self._call(args, kwargs)
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], views_by_reference: bool = False) -> Any:
         recorder = current()
@@ -250,7 +259,7 @@ class Jitted(Wrapper, Locking):
         if self._count == WARN_AFTER:
             warn(f"{name_of(self._f)} has been traced {WARN_AFTER} times, {self._cause(signature)}", RetraceWarning)
         others = [x for x in self._traces.pop(signature.key, ()) if not x.guards.is_outdated()]
-        self._traces[signature.key] = [trace, *others]
+        self._traces[signature.key] = trace, *others
         if sum(map(len, self._traces.values())) > MAX_TRACES:
             oldest = next(iter(self._traces))
             self._traces[oldest] = self._traces[oldest][:-1]
@@ -269,6 +278,9 @@ class Jitted(Wrapper, Locking):
                 advice = "Pad arrays to one shape, and pass integers as arrays."
                 return f"because argument {name!r} keeps changing. {advice}"
         return "because the structure of its arguments keeps changing."
+
+
+objects.make_callable(Jitted, _write_call, lambda jitted: signature_of(jitted._f))
 
 
 def jit(f: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,6 +13,8 @@ from nbdiff.core.errors import name_of, warn
 from nbdiff.core.graph import Var
 from nbdiff.core.recorder import STALE, Observer
 from nbdiff.core.tensor import Tensor
+from nbdiff.runtime import objects
+from nbdiff.runtime.ir import Value
 from nbdiff.transforms.jit.reach import Link, links_from
 
 WATCHED_BYTES = 32 << 10  # a captured ndarray up to this size is compared whole at each call
@@ -78,6 +80,8 @@ def _has_grown(link: Link) -> bool:
 class Guards:
     """Made before `f` is traced, and settled afterwards."""
 
+    __slots__ = ("__dict__", "_expected")
+
     def __init__(self, f: object, static_arguments: Sequence[object]) -> None:
         self._function = name_of(f)
         self._reached = links_from([f, *static_arguments])
@@ -85,24 +89,25 @@ class Guards:
         self._arrays = _comparers(named)
         self._generators = [x for x in named if isinstance(x, np.random.Generator | np.random.RandomState)]
         self._random_states = pickle.dumps(self._generators)
-        self._expected: list[tuple[Observer, object]] = []
+        self._expected: Sequence[tuple[Observer, object]] = ()
 
     def settle(self, dependencies: Sequence[Observer], used: Sequence[object], is_kept: bool) -> None:
         """Expect what is so now. What the function itself rebinds is left out if it is, say, a counter.
 
         A trace that changes a flag or an ndarray, or replaces an array with a traced one, serves only this call.
         """
+        expected: list[tuple[Observer, object]] = []
         links = _leading_to(self._reached, used)
         logs = {id(link.holder) for link in links if _has_grown(link)}
         for before, observe, *_ in (link for link in links if id(link.holder) not in logs):
             if observe and _same(now := _observed(observe), before):
-                self._expected.append((observe, now))
+                expected.append((observe, now))
             elif observe and (isinstance(before, bool | None) or (_is_traced(now) and _is_known_array(before))):
-                self._expected.append((lambda: STALE, None))
+                expected.append((lambda: STALE, None))
         for observe in dependencies:
-            self._expected.append((observe, None if (now := observe()) is STALE else now))
+            expected.append((observe, None if (now := observe()) is STALE else now))
         self._arrays = _comparers(used) | self._arrays
-        self._expected += [(is_unchanged, True) for is_unchanged in self._arrays.values()]
+        self._expected = (*expected, *[(is_unchanged, True) for is_unchanged in self._arrays.values()])
         if is_kept and pickle.dumps(self._generators) != self._random_states:
             warn(
                 f"{self._function} draws from a NumPy generator, so under jit every call gets the same numbers. "
@@ -122,6 +127,18 @@ class Guards:
     def is_outdated(self) -> bool:
         """Whether an ndarray has been changed. The trace holds a copy of it, which is unlikely to serve again."""
         return not all(is_unchanged() for is_unchanged in self._arrays.values())
+
+
+def write_hold(py: objects.Frame, guards: Value) -> Value:
+    """`guards.hold()` as native code, which asks Python only if an observer does not give the very same object."""
+    f, expected = py.f, py.items(py.get(guards, "_expected", Guards))
+    holds = f.cell(True, "i1")
+    with f.count(0, expected.count) as i, f.when(holds.get()):
+        observe, value = py.unpack(py.items(py.item(expected, i)), 2)
+        holds.set(py.call(observe, catching=(ValueError, IndexError)) == value)
+    with f.when(~holds.get()):
+        holds.set(py.is_(py.call_method(guards, "hold"), True))
+    return holds.get()
 
 
 def _observed(observe: Observer) -> object:

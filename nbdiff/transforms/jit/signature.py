@@ -14,9 +14,11 @@ from nbdiff.autodiff.slices import IndexedSlices
 from nbdiff.core.aliasing import freeze, lineage, viewed_variable
 from nbdiff.core.foreign import takes_precedence
 from nbdiff.core.graph import Var
-from nbdiff.core.spec import Spec
-from nbdiff.core.tensor import Tensor, operand, snapshot
+from nbdiff.core.spec import Spec, array_spec
+from nbdiff.core.tensor import WEAK_FLOAT, Tensor, operand, snapshot
 from nbdiff.core.variable import Variable
+from nbdiff.runtime import objects
+from nbdiff.runtime.ir import Value
 from nbdiff.transforms import structures
 from nbdiff.transforms.jit.stand_ins import StandIn, digest_of, means_more
 
@@ -145,3 +147,34 @@ class Signature:
                 leaves[i] = StandIn(given[place].payload, given[place].spec, given[place].serial)
         args, kwargs = self.structure.unflatten(leaves)
         return f(*args, **kwargs)
+
+
+def write_plain_signature(
+    py: objects.Frame, args: objects.Objects, give_up: Callable[[], None]
+) -> tuple[Value, objects.Objects]:
+    """`Signature.key` and the live arguments as native code, for tensors, arrays, numbers and strings."""
+    f = py.f
+    live, count = f.allocate(f"[{objects.FEW} x ptr]"), f.cell(0)
+    with f.when(args.count > objects.FEW):
+        give_up()
+
+    def part(x: Value) -> Value:
+        found = f.cell(0, "ptr")
+        with f.when(py.has_type(x, Tensor)):
+            with f.count(0, count.get()) as i, f.when(f.field(live, i, "ptr") == x):
+                give_up()
+            found.set(py.get(x, "spec", Tensor))
+        with f.when(py.has_type(x, np.ndarray)):
+            found.set(py.call(py.constant(array_spec), *(py.get(x, name) for name in ("shape", "dtype", "strides"))))
+        with f.when(py.has_type(x, float)):
+            found.set(py.constant(WEAK_FLOAT))
+        with f.when(found.get() != 0) as otherwise:
+            f.store(x, f.at(live, count.get()))
+            count.set(count.get() + 1)
+            otherwise()
+            with f.when(~(py.has_type(x, int) | py.has_type(x, bool) | py.has_type(x, str))):
+                give_up()
+            found.set(py.pack(py.join(py.type_of(x), x)))
+        return found.get()
+
+    return py.pack(args, part), objects.Objects(live, count.get())
