@@ -84,6 +84,9 @@ FOURIER_LINES = 16  # in a share of a transform, which computes several lines in
 NARROW_PRODUCT, PRODUCT_OVERHEAD = 8, 4  # fewer columns cost as much as this; a tile's stores count as so much depth
 MIN_UNITS = 8  # steps form a band only if their rows divide into so many common parts
 PRODUCT_ROWS, PRODUCT_COLUMNS = 48, 64  # fewer per chunk, and packing the other operand dominates
+# Each chunk of columns reads the whole left operand, so it should have so many. A right operand of this size, with
+# enough such chunks, is cut that way, as chunks of rows would each fetch all of it from beyond the second cache.
+WIDE_COLUMNS, WIDE_BYTES = 192, 1 << 20
 VECTOR_SPAN = 64  # a chunk of a flat loop is a multiple of this, and so a whole number of vectors
 LINE_ELEMENTS = 16  # so many float32 fill a cache line, which two threads should not both write
 REDUCED_ROWS = 16  # per chunk, so that partial results stay small beside the input

@@ -45,6 +45,8 @@ from nbdiff.tuning import (
     STRIP_ROWS,
     TILE_ROWS,
     VECTOR_SPAN,
+    WIDE_BYTES,
+    WIDE_COLUMNS,
 )
 
 
@@ -190,9 +192,10 @@ def _by_columns(rows: _Sliced) -> bool:
     step = rows.step
     if not isinstance(step, Product) or len(step.out.shape) > 2:
         return False
-    m, n, _ = step.extents
+    m, n, k = step.extents
     is_costly = not is_compact(step.right) and not has_room_to_pack(step) and 4 * n >= min(m, 16 * PRODUCT_COLUMNS)
-    return n >= 2 * PRODUCT_COLUMNS and (m < 2 * PRODUCT_ROWS or is_costly)
+    is_wide = n >= max(m, MIN_UNITS * WIDE_COLUMNS) and n * k * step.out.dtype.itemsize >= WIDE_BYTES
+    return n >= 2 * PRODUCT_COLUMNS and (m < 2 * PRODUCT_ROWS or is_costly or is_wide)
 
 
 def strips(step: Transposition) -> int:
@@ -241,7 +244,8 @@ def _bands(run: _Run, packer: Packer, exprs: Expressions) -> list[Step]:
     after: list[Loop] = []
     if isinstance(first.step, Product) and _by_columns(first) and first.work >= PARALLEL_WORK:
         product, columns = packer.packed(first.step, shared=False), first.step.out.shape[1]
-        chunks = _power_of_two_below(min(first.work // CHUNK_WORK, columns // PRODUCT_COLUMNS, MAX_CHUNKS))
+        most = min(columns // PRODUCT_COLUMNS, max(MIN_UNITS, columns // WIDE_COLUMNS))
+        chunks = _power_of_two_below(min(first.work // CHUNK_WORK, most, MAX_CHUNKS))
         multiple = panel_width(product.out.dtype) if product.panels and product.panels.size else LINE_ELEMENTS
         span = _ceiling(columns, chunks * multiple) * multiple
         band = Band([product], _ceiling(columns, span), [span], by_columns=True)
