@@ -147,8 +147,9 @@ DIRECT_TAPS, DIRECT_ROWS = 128, 16  # with more elements or rows than these in t
 
 # Layers
 
-MAX_SCORES, QUERY_BLOCK = 512 * 512, 128  # with more scores for each head, attention takes so many queries at a time
-CAUSAL_GROUPS = 4  # of such blocks, each of which skips the keys after its last query
+MAX_SCORES = 512 * 512  # with more for each head, attention goes by tiles
+QUERY_BLOCK, KEY_BLOCK = 256, 128  # their sides. Two of them stay in the second cache.
+CAUSAL_GROUPS = 4  # of blocks of queries, each of which skips the keys after its last query
 COMPILED_STEPS = 16  # an eager recurrent layer runs so many steps in one compiled call, which serves every length
 
 # Waiting

@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from nbdiff.core.errors import warn
 from nbdiff.core.op import ops
 from nbdiff.core.spec import BOOL, INT64, DType, Shape, broadcast_shapes
 from nbdiff.core.tensor import Tensor, TensorLike, operand
-from nbdiff.kernels.toolkit.rule_helpers import broadcast, cast, move_axis, reshape, swapped
+from nbdiff.kernels.toolkit.rule_helpers import cast, move_axis, reshape
 from nbdiff.nn.activations import softmax
 from nbdiff.nn.arguments import flags, generator, positive
+from nbdiff.nn.blocked_attention import attention_in_blocks, is_past, logits
 from nbdiff.nn.layers import Dense, Dropout
 from nbdiff.nn.module import Module
 from nbdiff.ops.arguments import as_shape
 from nbdiff.ops.creation import zeros
 from nbdiff.random import Generator
-from nbdiff.transforms.control_flow.functions import recompute_grad, scan
-from nbdiff.transforms.jit import jit
-from nbdiff.transforms.structures import tree_map
-from nbdiff.tuning import CAUSAL_GROUPS, MAX_SCORES, QUERY_BLOCK
+from nbdiff.tuning import MAX_SCORES, QUERY_BLOCK
 
 
 class KVCache(NamedTuple):
@@ -41,20 +37,6 @@ def _appended(cache: KVCache, k: Tensor, v: Tensor) -> KVCache:
     places, axis = length + ops.iota(size=k.shape[-2]), k.ndim - 2
     keys, values = (ops.scatter_set(old, new, places, axis=axis) for old, new in [(keys, k), (values, v)])
     return KVCache(keys, values, length + k.shape[-2])
-
-
-def _is_past(queries: int, keys: int, first: Tensor | int) -> Tensor:
-    return ops.iota(size=keys) <= reshape(ops.iota(size=queries), (queries, 1)) + first
-
-
-def _scores(
-    q: Tensor, k: Tensor, masks: Sequence[Tensor | None], bias: Tensor | None, first: Tensor | int | None
-) -> Tensor:
-    """If attention is causal, `first` is the position of the first query."""
-    logits = q @ swapped(k) if bias is None else q @ swapped(k) + bias
-    for mask in masks if first is None else [*masks, _is_past(q.shape[-2], k.shape[-2], first)]:
-        logits = ops.where(mask, logits, -math.inf)
-    return softmax(logits)
 
 
 def _fitted(name: str, x: Tensor, shape: Shape) -> Tensor:
@@ -84,42 +66,6 @@ def _bias(bias: Tensor, shape: Shape, dtype: DType) -> Tensor:
     if bias.dtype.kind not in "fiu":
         raise TypeError(f"attention_bias holds real numbers, not {bias.dtype}. Pass booleans as attention_mask.")
     return _fitted("attention_bias", cast(bias, dtype), shape)
-
-
-def _in_blocks(x: Tensor, count: int, size: int) -> Tensor:
-    """The rows in so many blocks along a new first axis. The last row is repeated to fill them."""
-    *lead, rows, columns = x.shape
-    if rows < count * size:
-        x = ops.concatenate(x, broadcast(x[..., -1:, :], (*lead, count * size - rows, columns)), axis=x.ndim - 2)
-    return move_axis(reshape(x, (*lead, count, size, columns)), -3, 0)
-
-
-@jit
-def attention_in_blocks(
-    q: Tensor, k: Tensor, v: Tensor, masks: Sequence[Tensor], bias: Tensor | None, causal: bool, dropout: Dropout
-) -> Tensor:
-    """Only one block of queries has its scores at a time, and the backward pass computes them again."""
-    count = -(-q.shape[-2] // QUERY_BLOCK)
-    size, terms = -(-q.shape[-2] // count), [bias, *masks]
-    by_query = [_in_blocks(x, count, size) if x is not None and x.shape[-2] > 1 else None for x in terms]
-    blocks = _in_blocks(q, count, size), ops.iota(size=count) * size, by_query
-
-    def some_blocks(start: int, stop: int) -> Tensor:
-        seen = stop * size if causal else None
-        keys, values = k[..., :seen, :], v[..., :seen, :]
-
-        @recompute_grad
-        def attend(queries: Tensor, first: Tensor, rows: Sequence[Tensor | None]) -> Tensor:
-            parts = [whole if part is None else part for whole, part in zip(terms, rows)]
-            added, *allowed = (None if x is None else x[..., :seen] for x in parts)
-            return dropout(_scores(queries, keys, allowed, added, first if causal else None)) @ values
-
-        return scan(lambda _, block: (None, attend(*block)), None, tree_map(lambda x: x[start:stop], blocks))[1]
-
-    groups = min(count, CAUSAL_GROUPS) if causal else 1
-    parts = (some_blocks(count * i // groups, count * (i + 1) // groups) for i in range(groups))
-    mixed = move_axis(ops.concatenate(*parts, axis=0), 0, -3)
-    return reshape(mixed, (*mixed.shape[:-3], count * size, mixed.shape[-1]))[..., : q.shape[-2], :]
 
 
 class MultiHeadAttention(Module):
@@ -184,8 +130,8 @@ class MultiHeadAttention(Module):
         if cache is not None:
             first, cache = cache[-1], _appended(cache, k, v)
             k, v, room = cache.keys, cache.values, cache.keys.shape[-2]
-            masks.append(_is_past(1, room, cache.length - 1))
-            masks, causal = [*masks, _is_past(q.shape[-2], room, operand(first))] if causal else masks, False
+            masks.append(is_past(1, room, cache.length - 1))
+            masks, causal = [*masks, is_past(q.shape[-2], room, operand(first))] if causal else masks, False
         shape = *broadcast_shapes(q.shape[:-2], k.shape[:-2]), q.shape[-2], k.shape[-2]
         if attention_mask is not None:
             masks.append(_attention_mask(operand(attention_mask), shape))
@@ -195,10 +141,10 @@ class MultiHeadAttention(Module):
         bias = None if attention_bias is None else _bias(operand(attention_bias), shape, q.dtype)
 
         if return_attention_scores or shape[-2] * shape[-1] <= MAX_SCORES or shape[-2] <= QUERY_BLOCK:
-            scores = _scores(q, k, masks, bias, 0 if causal else None)
+            scores = softmax(logits(q, k, [bias, *masks], 0 if causal else None))
             mixed = self.dropout(scores) @ v
         else:
-            mixed = attention_in_blocks(q, k, v, masks, bias, causal, self.dropout)
+            mixed = attention_in_blocks(q, k, v, [bias, *masks], causal, self.dropout)
         mixed = move_axis(mixed, -3, -2)
         y = self.output(reshape(mixed, (*mixed.shape[:-2], self.num_heads * mixed.shape[-1])))
         extras = ([scores] if return_attention_scores else []) + ([] if cache is None else [cache])
