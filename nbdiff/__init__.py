@@ -26,6 +26,7 @@ from nbdiff.ops import namespace as _namespace
 from nbdiff.python import from_python
 from nbdiff.runtime import launcher as _launcher
 from nbdiff.transforms.accumulator import ForwardAccumulator
+from nbdiff.transforms.control_flow import regions as _regions
 from nbdiff.transforms.control_flow.functions import cond, recompute_grad, scan, while_loop
 from nbdiff.transforms.custom.decorators import custom_gradient, custom_jvp
 from nbdiff.transforms.functional import grad, hessian, hvp, implicit_value_and_grad, jacobian, jvp, value_and_grad, vjp
@@ -118,6 +119,7 @@ __all__ = [
 globals().update(_namespace.public)
 __all__ += _namespace.public
 _hooks.stack, _hooks.compile_plan = _namespace.public["stack"], _eager.compile_plan
+_hooks.fused_call = _regions.fused_call
 _hooks.from_numba = lambda f: _loaded("njit.op").from_numba(f)
 _hooks.numba_forward = lambda op: _loaded("njit.op_kernels.dispatchers").forward_kernel(op)
 _hooks.numba_backward = lambda *arguments: _loaded("njit.op_kernels.dispatchers").backward_kernel(*arguments)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,11 @@ from numpy.typing import DTypeLike
 from nbdiff.core.errors import TracingError
 from nbdiff.core.op import ops
 from nbdiff.core.recorder import current
-from nbdiff.core.spec import FLOAT32, FLOAT64, INT64, DType, Shape, broadcast_shapes, make_spec, supported
+from nbdiff.core.spec import FLOAT32, FLOAT64, INT64, DType, Shape, Spec, broadcast_shapes, make_spec, supported
 from nbdiff.core.tensor import Tensor, TensorLike, holds_tensor, operand
 from nbdiff.core.variable import Variable
 from nbdiff.kernels.random import UINT64, checked_probability
+from nbdiff.kernels.toolkit.composites import in_one_pass
 from nbdiff.kernels.toolkit.rule_helpers import broadcast, cast, dense, move_axis, reshape, zeros
 from nbdiff.ops.arguments import as_shape, inexact, one_axis
 from nbdiff.ops.searching import top_k
@@ -46,9 +48,7 @@ class Generator:
     def random(self, size: Any = None, dtype: DTypeLike = np.float64) -> Tensor:
         """Uniform on [0, 1)."""
         dtype = _floating(dtype)
-        digits = np.finfo(dtype).nmant + 1
-        whole = cast(self._words(_shape(size)) >> (64 - digits), np.dtype(f"i{dtype.itemsize}"))
-        return cast(whole, dtype) * 2.0**-digits  # signed integers of the same width convert fastest
+        return self._draw(_uniform, make_spec(_shape(size), dtype))
 
     def uniform(
         self, low: TensorLike = 0.0, high: TensorLike = 1.0, size: Any = None, *, dtype: DTypeLike = np.float64
@@ -153,15 +153,30 @@ class Generator:
         return top_k(earliness, count).indices
 
     def _words(self, shape: Shape) -> Tensor:
+        return self._draw(_stream, make_spec(shape, INT64))
+
+    def _draw(self, make: Callable[[Tensor, Tensor, Tensor], Tensor], spec: Spec) -> Tensor:
         if tracer := current().tracer:
             tracer.outside.streams[self._counter] = self._key
-        count = math.prod(shape)
-        words = ops.threefry(self._key, self._counter + reshape(ops.iota(size=count), shape))
-        self._counter.assign_add(count)
-        return words
+        drawn = make(zeros(spec), self._key, self._counter)
+        self._counter.assign_add(spec.size)
+        return drawn
 
     def _named_variables(self) -> dict[str, Variable]:
         return {"key": self._key, "counter": self._counter}
+
+
+@in_one_pass
+def _stream(like: Tensor, key: Tensor, counter: Tensor) -> Tensor:
+    """A word for each element."""
+    return ops.threefry(key, counter + reshape(ops.iota(size=like.size), like.shape))
+
+
+@in_one_pass
+def _uniform(like: Tensor, key: Tensor, counter: Tensor) -> Tensor:
+    digits = np.finfo(like.dtype).nmant + 1
+    whole = cast(_stream(like, key, counter) >> (64 - digits), np.dtype(f"i{like.dtype.itemsize}"))
+    return cast(whole, like.dtype) * 2.0**-digits  # signed integers of the same width convert fastest
 
 
 def default_rng(seed: Any = None) -> Generator:

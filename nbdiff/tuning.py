@@ -34,8 +34,10 @@ PAIRWISE_INDICES = 32  # among so few indices, repeats are found by comparing ea
 IN_PLACE_BYTES = 128 << 10  # from here on, adding to a cotangent in place saves more than its checks cost
 SHARED_COPY_BYTES = 64 << 10  # from here on, looking for an earlier copy of an operand costs little beside making one
 LARGE_WINDOW = 1 << 16  # elements; from here on, a threaded copy of a slice repays the time that its plan takes
+COMPILED_PARTS = 4  # of that size, up to which the same holds for joining them
 LARGE_MATRIX = 1 << 16  # elements; from here on, a matrix times a vector gets a plain loop of its own
 FUSED_SIZE = 1 << 15  # elements; from here on, a function of many ops repays a program of its own
+FUSED_SHAPES = 64  # for which each such function keeps its program
 GENERIC_RANK = 3  # generic loops are padded to this, so that most ranks share their code
 SHORT_ROW, MANY_ROWS = 16, 1024  # so many rows this short get generic code for their length, which needs no masks
 GIL_WORK = 20_000  # a shorter program is over before another thread could use the interpreter
@@ -150,7 +152,7 @@ DIRECT_TAPS, DIRECT_ROWS = 128, 16  # with more elements or rows than these in t
 MAX_SCORES = 512 * 512  # with more for each head, attention goes by tiles
 QUERY_BLOCK, KEY_BLOCK = 256, 128  # their sides. Two of them stay in the second cache.
 CAUSAL_GROUPS = 4  # of blocks of queries, each of which skips the keys after its last query
-COMPILED_STEPS = 16  # an eager recurrent layer runs so many steps in one compiled call, which serves every length
+COMPILED_STEPS = 32, 4  # an eager recurrent layer runs so many steps in one compiled call. They serve every length.
 
 # Waiting
 

@@ -15,3 +15,4 @@ numba_forward: Callable[[Op], Dispatcher]  # `Op.forward`
 numba_backward: Callable[[Op, Mask, Params], Dispatcher]  # `Op.backward`
 from_numba: Callable[[Dispatcher], Callable[..., object]]  # the op for an `@njit` function
 stack: Callable[[Sequence[TensorLike]], Tensor]  # a list that holds tensors, as one tensor
+fused_call: Callable[[str], Op]  # the op of this name that runs a graph as one generic program

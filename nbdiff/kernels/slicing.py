@@ -23,7 +23,7 @@ from nbdiff.kernels.toolkit.families import Linear
 from nbdiff.kernels.toolkit.rule_helpers import aligned, reshape, unbroadcast, with_batch, zeros
 from nbdiff.kernels.views import NumPyView, Viewer, view_of_constant
 from nbdiff.runtime.entry import allocator
-from nbdiff.tuning import LARGE_WINDOW
+from nbdiff.tuning import COMPILED_PARTS, LARGE_WINDOW
 
 WindowIndex = tuple[int | range | None, ...]  # None adds an axis; the others take one each, and are in range
 
@@ -191,6 +191,8 @@ class Concatenate(Linear, ConcatenateOp):
         )
 
     def runner(self, plan: Plan) -> Callable[..., Tensor]:
+        if len(plan.specs) <= COMPILED_PARTS and min(spec.size for spec in plan.specs) >= LARGE_WINDOW:
+            return super().runner(plan)
         axis, allocate = plan.params["axis"], allocator(plan.results[0])
 
         def run(*parts: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 
 from nbdiff.core.op import ops
 from nbdiff.core.tensor import Tensor, TensorLike, operand
+from nbdiff.kernels.toolkit.composites import in_one_pass
 from nbdiff.special import log_softmax as _log_softmax
 from nbdiff.special import softmax as _softmax
 
@@ -44,7 +45,11 @@ def softplus(x: TensorLike) -> Tensor:
 
 def gelu(x: TensorLike, approximate: bool = False) -> Tensor:
     """`x` times the normal distribution function at `x`, or its usual approximation by `tanh`."""
-    x = operand(x, borrow=True)
+    return _gelu(operand(x, borrow=True), approximate=bool(approximate))
+
+
+@in_one_pass
+def _gelu(x: Tensor, approximate: bool) -> Tensor:
     if approximate:  # (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its digits in the lower tail
         return ops.chain(x, ops.sigmoid(math.sqrt(8 / math.pi) * ops.chain(x, 1 + 0.044715 * ops.chain(x, x))))
     return ops.chain(x, 0.5 * ops.erfc(x * -math.sqrt(0.5)))

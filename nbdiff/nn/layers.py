@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from nbdiff.core.op import ops
 from nbdiff.core.spec import FLOAT32, Shape
 from nbdiff.core.tensor import Tensor, TensorLike, operand
+from nbdiff.kernels.toolkit.composites import in_one_pass
 from nbdiff.kernels.toolkit.rule_helpers import reshape
 from nbdiff.nn.arguments import (
     Activation,
@@ -94,6 +95,11 @@ class Embedding(Module):
         return lookup(table, ops.checked_label(indices, table.shape[0]), axis=0)
 
 
+@in_one_pass
+def _drop(x: Tensor, draws: Tensor, rate: float, factor: float) -> Tensor:
+    return ops.where(draws < rate, 0, x * factor)
+
+
 class Dropout(Module):
     """In train mode, zeroes each element with probability `rate`, and scales the others up to keep the mean."""
 
@@ -104,7 +110,7 @@ class Dropout(Module):
         x, rate = float_input(x), self.rate
         if not self.training or not rate:
             return x
-        return ops.where(self.rng.random(x.shape, FLOAT32) < rate, 0, x * (1 / (1 - rate) if rate < 1 else 0.0))
+        return _drop(x, self.rng.random(x.shape, FLOAT32), rate, 1 / (1 - rate) if rate < 1 else 0.0)
 
 
 class Flatten(Module):

@@ -1,6 +1,7 @@
 """Normalization layers."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,46 @@ from nbdiff.core.op import ops
 from nbdiff.core.spec import Shape
 from nbdiff.core.tensor import Tensor, TensorLike
 from nbdiff.core.variable import Variable
+from nbdiff.kernels.toolkit.composites import in_one_pass
 from nbdiff.kernels.toolkit.rule_helpers import reshape
 from nbdiff.nn.arguments import between, features, layer_dtype, positive
 from nbdiff.nn.module import Module
-from nbdiff.ops.reductions import mean
 from nbdiff.ops.scaling import sum_of_squares
+
+
+def _affine(y: Tensor, weights: Sequence[Tensor], scales: bool) -> Tensor:
+    """The weights are a factor if it `scales`, and then any shift."""
+    y = y * weights[0] if scales else y
+    return y + weights[-1] if len(weights) > scales else y
+
+
+@in_one_pass
+def _normalize(
+    x: Tensor,
+    count: float,
+    *weights: Tensor,
+    axes: Shape,
+    shape: Shape | None,
+    epsilon: float,
+    scales: bool,
+    centres: bool = True,
+    with_moments: bool = False,
+) -> Any:
+    y, keepdims = reshape(x, shape or x.shape), not with_moments
+    if centres:
+        y = y - (average := ops.sum(y, axes=axes, keepdims=keepdims) / count)
+    squares = sum_of_squares(y, axes, keepdims, least_scale=math.sqrt(epsilon))
+    square, scale = squares.total / count, squares.scale
+    y = squares.scaled * (1 / ops.sqrt(square + (epsilon if scale is None else epsilon / scale / scale)))
+    y = _affine(reshape(y, x.shape), weights, scales)
+    if with_moments:
+        return y, ops.stop_gradient(average), ops.stop_gradient(squares.unscaled(squares.unscaled(square)))
+    return y
+
+
+@in_one_pass
+def _standardize(x: Tensor, mean: Tensor, variance: Tensor, *weights: Tensor, epsilon: float, scales: bool) -> Tensor:
+    return _affine((x - mean) * (1 / ops.sqrt(variance + epsilon)), weights, scales)
 
 
 class _Normalization(Module):
@@ -32,22 +68,14 @@ class _Normalization(Module):
         self.gamma = Variable(np.ones(input_size, self.dtype), name="gamma") if scale else None
         self.beta = Variable(np.zeros(input_size, self.dtype), name="beta") if center else None
 
-    def _standardize(self, x: Tensor, axes: Shape, keepdims: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """`x` with mean 0 and variance 1, and the mean and variance that it had."""
-        average = mean(x, axes, keepdims=keepdims)
-        y, variance = self._rescale(x - average, axes, keepdims)
-        return y, average, variance
+    def _weights(self) -> list[Tensor]:
+        return [x for x in (self.gamma, self.beta) if x is not None]
 
-    def _rescale(self, x: Tensor, axes: Shape, keepdims: bool) -> tuple[Tensor, Tensor]:
-        """`x` over its root mean square, and its mean square."""
-        squares = sum_of_squares(x, axes, keepdims, least_scale=math.sqrt(self.epsilon))
-        square, scale = squares.total / float(math.prod(x.shape[axis] for axis in axes)), squares.scale
-        epsilon = self.epsilon if scale is None else self.epsilon / scale / scale
-        return squares.scaled * (1 / ops.sqrt(square + epsilon)), squares.unscaled(squares.unscaled(square))
-
-    def _affine(self, y: Tensor) -> Tensor:
-        y = y if self.gamma is None else y * self.gamma
-        return y if self.beta is None else y + self.beta
+    def _normalized(self, x: Tensor, axes: Shape, shape: Shape | None = None, **options: bool) -> Any:
+        """The statistics are taken over `axes` of x, or of x in another shape."""
+        count = float(math.prod((shape or x.shape)[axis] for axis in axes))
+        options["scales"] = self.gamma is not None
+        return _normalize(x, count, *self._weights(), axes=axes, shape=shape, epsilon=self.epsilon, **options)
 
 
 class LayerNorm(_Normalization):
@@ -58,7 +86,7 @@ class LayerNorm(_Normalization):
 
     def call(self, x: TensorLike) -> Tensor:
         x = features(self, x, self.input_size, self.dtype)
-        return self._affine(self._standardize(x, (x.ndim - 1,), keepdims=True)[0])
+        return self._normalized(x, (x.ndim - 1,))
 
 
 class RMSNorm(_Normalization):
@@ -71,7 +99,7 @@ class RMSNorm(_Normalization):
 
     def call(self, x: TensorLike) -> Tensor:
         x = features(self, x, self.input_size, self.dtype)
-        return self._affine(self._rescale(x, (x.ndim - 1,), keepdims=True)[0])
+        return self._normalized(x, (x.ndim - 1,), centres=False)
 
 
 class GroupNorm(_Normalization):
@@ -88,8 +116,8 @@ class GroupNorm(_Normalization):
 
     def call(self, x: TensorLike) -> Tensor:
         x = features(self, x, self.input_size, self.dtype, ndim=2)
-        grouped = reshape(x, (len(x), math.prod(x.shape[1:-1]), self.groups, self.input_size // self.groups))
-        return self._affine(reshape(self._standardize(grouped, (1, 3), keepdims=True)[0], x.shape))
+        grouped = len(x), math.prod(x.shape[1:-1]), self.groups, self.input_size // self.groups
+        return self._normalized(x, (1, 3), grouped)
 
 
 class BatchNorm(_Normalization):
@@ -109,10 +137,10 @@ class BatchNorm(_Normalization):
     def call(self, x: TensorLike) -> Tensor:
         x = features(self, x, self.input_size, self.dtype, ndim=2)
         if not (self.training and self.trainable and x.size):  # an empty batch has no statistics
-            return self._affine((x - self.moving_mean) * (1 / ops.sqrt(self.moving_variance + self.epsilon)))
-        y, *moments = self._standardize(x, tuple(range(x.ndim - 1)), keepdims=False)
-        average, variance = map(ops.stop_gradient, moments)
+            moments, scales = (self.moving_mean, self.moving_variance), self.gamma is not None
+            return _standardize(x, *moments, *self._weights(), epsilon=self.epsilon, scales=scales)
+        y, average, variance = self._normalized(x, tuple(range(x.ndim - 1)), with_moments=True)
         is_finite = ops.isfinite(variance)
         for moving, now in (self.moving_mean, average), (self.moving_variance, variance):
             moving.assign(ops.where(is_finite, self.momentum * moving + (1 - self.momentum) * now, moving))
-        return self._affine(y)
+        return y

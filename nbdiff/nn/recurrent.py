@@ -48,31 +48,32 @@ def _gru_step(state: State, drive: Tensor, weights: Weights) -> State:
     return (keep * hidden + (1 - keep) * ops.tanh(given[2] + reset * recalled[2]),)
 
 
-def recurrent_steps(
-    step: Step, state: State, drives: Tensor, mask: Tensor | None, weights: Weights
-) -> tuple[State, Tensor]:
+def recurrent_steps(step: Step, state: State, x: Tensor, mask: Tensor | None, weights: Weights) -> tuple[State, Tensor]:
+    """The first two weights are the kernel and the bias of the inputs, which go through one product before the loop."""
+
     def advance(old: State, inputs: tuple[Tensor, Tensor | None]) -> tuple[State, Tensor]:
-        new, counts = step(old, inputs[0], weights), inputs[1]
+        new, counts = step(old, inputs[0], weights[2:]), inputs[1]
         if counts is None:
             return new, new[0]
         return tuple(ops.where(counts, x, y) for x, y in zip(new, old)), ops.where(counts, new[0], 0)
 
-    return scan(advance, state, (drives, mask))
+    return scan(advance, state, (project(x, weights[0]) + weights[1], mask))
 
 
 _compiled_steps = jit(recurrent_steps)
 
 
-def unroll(step: Step, state: State, drives: Tensor, mask: Tensor | None, weights: Weights) -> tuple[State, Tensor]:
-    """A scan of `step`. Eager code runs it in compiled stretches of one length, and the rest step by step."""
-    whole = len(drives) - len(drives) % COMPILED_STEPS
-    if current().tracer or not whole:
-        return recurrent_steps(step, state, drives, mask, weights)
-    stretches = []
-    for start in range(0, len(drives), COMPILED_STEPS):
-        run, span = _compiled_steps if start < whole else recurrent_steps, slice(start, start + COMPILED_STEPS)
-        state, outputs = run(step, state, drives[span], None if mask is None else mask[span], weights)
+def unroll(step: Step, state: State, x: Tensor, mask: Tensor | None, weights: Weights) -> tuple[State, Tensor]:
+    """A scan of `step`. Eager code runs it in compiled stretches of a few lengths, and the rest step by step."""
+    if current().tracer or len(x) < COMPILED_STEPS[-1]:
+        return recurrent_steps(step, state, x, mask, weights)
+    stretches, start = [], 0
+    while rest := len(x) - start:
+        length = next((n for n in COMPILED_STEPS if n <= rest), rest)
+        run, span = _compiled_steps if length in COMPILED_STEPS else recurrent_steps, slice(start, start + length)
+        state, outputs = run(step, state, x[span], None if mask is None else mask[span], weights)
         stretches.append(outputs)
+        start += length
     return state, ops.concatenate(*stretches, axis=0)
 
 
@@ -113,9 +114,8 @@ class _Recurrent(Module):
         if mask is not None:
             counts = flags("mask", mask, x.shape[:-1], "where a step counts")[..., None]
             x, counts = ops.where(counts, x, 0), move_axis(counts, -2, 0)  # so that padding may be NaN
-
-        # The inputs of all time steps go through one large product, outside the loop.
-        state, outputs = unroll(step, state, project(move_axis(x, -2, 0), kernel) + bias, counts, (recurrent, *others))
+        weights = kernel.read_value(), ops.alias(bias), recurrent, *others
+        state, outputs = unroll(step, state, move_axis(x, -2, 0), counts, weights)
         y = move_axis(outputs, 0, -2) if self.return_sequences else ops.alias(state[0])
         return (y, *state) if self.return_state else y
 

@@ -23,6 +23,7 @@ from nbdiff.tuning import BLOCK_BYTES, BLOCK_DEPTH, BLOCK_ROWS, FAR_STRIDE_BYTES
 _LINE_BYTES = 64
 _AHEAD = 12  # rows between the one that is read and the one that is prefetched
 _STEPS_PER_ROW = 8  # of a tile's first steps, between the prefetches of two rows of the result
+_NARROW_STEPS = 4  # that a tile of one vector's width takes at a time
 _TABLE_STEP = 8  # offsets are written so many at a time, so a table has that many to spare
 
 
@@ -67,7 +68,7 @@ class _Gemm:
         def step() -> None:
             offset = f.field(a_columns, k.get())
             right = {j: f.load(self._at(f, panel.get(), j), element, lanes) for j in starts}
-            for j in starts if self.is_wide and not self.by_column else ():
+            for j in starts if self.is_wide and not self.by_column and width > 2 * lanes else ():
                 prefetch(f, self._at(f, panel.get(), j + _AHEAD * self.width))
             for (i, j), total in totals.items():
                 if self.by_column or not j:
@@ -83,6 +84,10 @@ class _Gemm:
                 prefetch(f, self._at(f, c, fetched.get() * c_row + j))
             fetched.set(fetched.get() + 1)
             stop = f.select(fetched.get() == height, depth, f.min(k.get() + _STEPS_PER_ROW, depth))
+            if width == lanes:  # a step this short would feel the loop's own instructions
+                with f.count(0, (stop - k.get() - 1) // _NARROW_STEPS):
+                    for _ in range(_NARROW_STEPS):
+                        step()
             with f.forever() as step_again_if:
                 step()
                 step_again_if(k.get() != stop)

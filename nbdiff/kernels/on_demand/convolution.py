@@ -14,8 +14,7 @@ from nbdiff.core.op import Gradients, Mask, Op, Plan, ops
 from nbdiff.core.protocols import Nest, NestedProductOp
 from nbdiff.core.spec import Spec, dense_strides, make_spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels.on_demand.sliding import Slides, padded, taps
-from nbdiff.kernels.patches import Slide
+from nbdiff.kernels.on_demand.sliding import Slides, padded, phase_of, taps
 from nbdiff.kernels.toolkit.rule_helpers import broadcast, move_axis, reshape, swapped, total, with_batch, zeros
 from nbdiff.tuning import FEW_FILTERS, KERNEL_PARTS, LINE_ELEMENTS, MAX_UNROLLED_TAPS
 
@@ -115,18 +114,6 @@ def _sum_of_shifts(image: Tensor, kernel: Tensor, slides: Slides) -> Tensor:
     return move_axis(ops.barrier(shares, token=None), 0, -1)  # added in this order, in which its rows are long
 
 
-def _phase(slide: Slide, first: int) -> tuple[range, Slide] | None:
-    """The taps that reach every `stride`-th element of the image from `first` on, and their slide over the result."""
-    reaching = [i for i in range(slide.size) if (first + slide.padding - i * slide.dilation) % slide.stride == 0]
-    if not reaching or first >= slide.extent:
-        return None
-    common = math.gcd(slide.stride, slide.dilation)
-    padding = (reaching[-1] * slide.dilation - first - slide.padding) // slide.stride
-    count = len(range(first, slide.extent, slide.stride))
-    mirrored = Slide(slide.count, count, len(reaching), 1, slide.dilation // common, padding)
-    return range(reaching[-1], reaching[0] - 1, -slide.stride // common), mirrored
-
-
 def _turned(kernel: Tensor, groups: int) -> Tensor:
     """The kernel that maps filters back to channels."""
     *window, each, filters = kernel.shape
@@ -139,7 +126,7 @@ def _image(kernel: Tensor, result: Tensor, slides: Slides, groups: int) -> Tenso
     shape = len(result), *(s.extent for s in slides), kernel.shape[2] * groups
     image = zeros(make_spec(shape, result.dtype))
     for firsts in itertools.product(*(range(s.stride) for s in slides)):
-        down, across = map(_phase, slides, firsts)
+        down, across = map(phase_of, slides, firsts)
         if down and across:
             some = ops.window(kernel, index=(down[0], across[0], *map(range, kernel.shape[2:])))
             phase = _result(result, _turned(some, groups), (down[1], across[1]), groups)
@@ -155,7 +142,7 @@ def _kernel(image: Tensor, result: Tensor, slides: Slides, groups: int) -> Tenso
     each, by_column = channels // groups, _is_depthwise(channels, filters, groups)
     shape = *(s.size for s in slides), each, filters
     if _has_few_filters(channels, filters, slides, groups):
-        down, across = (phase[1] for s in slides if (phase := _phase(s, 0)))
+        down, across = (phase[1] for s in slides if (phase := phase_of(s, 0)))
         return swapped(_kernel(result, image, (down, across), 1)[::-1, ::-1])
     windows = _Windows(image, slides, width := _whole_vectors(channels) if by_column else channels)
     result, positions = _with_channels(result, width) if by_column else result, windows.positions

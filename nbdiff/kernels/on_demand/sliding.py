@@ -44,6 +44,18 @@ def taps(slides: Slides) -> Iterator[tuple[range, ...]]:
     return itertools.product(*visits)
 
 
+def phase_of(slide: Slide, first: int) -> tuple[range, Slide] | None:
+    """The taps that reach every `stride`-th element of the image from `first` on, and their slide over the result."""
+    reaching = [i for i in range(slide.size) if (first + slide.padding - i * slide.dilation) % slide.stride == 0]
+    if not reaching or first >= slide.extent:
+        return None
+    common = math.gcd(slide.stride, slide.dilation)
+    padding = (reaching[-1] * slide.dilation - first - slide.padding) // slide.stride
+    count = len(range(first, slide.extent, slide.stride))
+    mirrored = Slide(slide.count, count, len(reaching), 1, slide.dilation // common, padding)
+    return range(reaching[-1], reaching[0] - 1, -slide.stride // common), mirrored
+
+
 def _tapped(frame: Tensor, slides: Slides) -> list[Tensor]:
     return [ops.window(frame, index=(range(len(frame)), *tap, range(frame.shape[3]))) for tap in taps(slides)]
 
@@ -64,23 +76,16 @@ class SlidingMax(Op):
         return make_spec((x.shape[0], *(s.count for s in slides), x.shape[3]), x.dtype)
 
     def vjp(self, needed: Mask, g: Tensor, out: Tensor, x: Tensor, *, slides: Slides) -> Gradients:
+        """Each phase of the image collects from the windows that reach it, so each pixel is written once."""
         share, found = g / _shares(x, out, slides)[1], zeros(x.spec)
-        every, channels = range(len(x)), range(x.shape[3])
-        for tap in taps(slides):
-            # The windows in which this tap is inside the image, and where it then is.
-            inside = [
-                [i for i, at in enumerate(visited) if 0 <= at - s.padding < s.extent] for visited, s in zip(tap, slides)
-            ]
-            if all(inside):
-                windows = every, *(range(some[0], some[-1] + 1) for some in inside), channels
-                visits = zip(tap, inside, slides)
-                pixels = (
-                    every,
-                    *(range(v[i[0]] - s.padding, v[i[-1]] - s.padding + 1, s.stride) for v, i, s in visits),
-                    channels,
-                )
-                hits = cast(ops.window(x, index=pixels) == ops.window(out, index=windows), x.dtype)
-                found = ops.window_add(found, chain(ops.window(share, index=windows), hits), index=pixels)
+        for firsts in itertools.product(*(range(s.stride) for s in slides)):
+            down, across = map(phase_of, slides, firsts)
+            if down and across:
+                back, spans = (down[1], across[1]), (range(i, s.extent, s.stride) for i, s in zip(firsts, slides))
+                own = ops.window(x, index=(pixels := (range(len(x)), *spans, range(x.shape[3]))))
+                shares, tops = (_tapped(padded(y, back, x.shape[3]), back) for y in (share, out))
+                parts = total(chain(part, cast(own == top, x.dtype)) for part, top in zip(shares, tops))
+                found = ops.window_set(found, parts, index=pixels)
         return [found]
 
     def jvp(self, tangents: Gradients, out: Tensor, x: Tensor, *, slides: Slides) -> Tensor | None:

@@ -1,40 +1,43 @@
-"""Functions of many ops that run as one program when they are eager and large."""
+"""Functions of many ops that run as one program when they are eager and large. So do their derivatives."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
 
-from nbdiff.core.op import Op
-from nbdiff.core.recorder import EAGER, current
+from nbdiff.core import hooks
+from nbdiff.core.graph import Graph
+from nbdiff.core.recorder import current
 from nbdiff.core.spec import Spec
-from nbdiff.core.tensor import Tensor
+from nbdiff.core.tensor import Tensor, operand
 from nbdiff.core.tracer import trace
-from nbdiff.tuning import FUSED_SIZE
+from nbdiff.tuning import FUSED_SHAPES, FUSED_SIZE
 
-Composite = Callable[..., Tensor]
-
-
-class _OnePass(Op):
-    """No recorder ever sees it, so it needs no rules."""
-
-    def __init__(self, function: Composite) -> None:
-        super().__init__(function.__name__, register=False)
-        self.function = function
-
-    def infer(self, *specs: Spec) -> Spec:
-        return trace(lambda *operands: [self.function(*operands)], specs).output_specs[0]
-
-    def simplify(self, specialised: bool, *operands: Tensor) -> Tensor:
-        return self.function(*operands)
+Composite = TypeVar("Composite", bound=Callable[..., Any])
 
 
 def in_one_pass(function: Composite) -> Composite:
-    """For a function of tensors whose cost follows the size of the first."""
-    op = _OnePass(function)
+    """For a function whose cost follows the size of its first operand. It returns a tensor, or a tuple of several.
+
+    Keywords select a graph. A number that depends on a shape should be an operand, so that all shapes share their code.
+    """
+
+    @functools.lru_cache(FUSED_SHAPES)
+    def traced(specs: tuple[Spec, ...], **settings: Hashable) -> Graph:
+        def results(*operands: Tensor) -> tuple[Tensor, ...]:
+            found = function(*operands, **settings)
+            return found if isinstance(found, tuple) else (found,)
+
+        return trace(results, specs)
 
     @functools.wraps(function)
-    def run(*operands: Tensor) -> Tensor:
-        return (op if operands[0].size >= FUSED_SIZE and current() is EAGER else function)(*operands)
+    def run(*given: Any, **settings: Hashable) -> Any:
+        if given[0].size < FUSED_SIZE or current().tracer or current().inspecting:
+            return function(*given, **settings)
+        operands = [operand(x) for x in given]
+        graph = traced(tuple([x.spec.traced for x in operands]), **settings)
+        results = hooks.fused_call(function.__name__.strip("_"))(*operands, graph=graph)
+        return results if len(results) > 1 else results[0]
 
-    return run
+    return cast(Composite, run)

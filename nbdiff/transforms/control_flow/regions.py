@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import compress
 from typing import Any
 
@@ -85,6 +85,21 @@ class Call(Region):
 
     def simplify(self, specialised: bool, *operands: Tensor, graph: Graph) -> Sequence[Tensor]:
         return tuple(ops.alias(out) for out in replay_pruned(graph, operands))
+
+
+class FusedCall(Call):
+    """One of our own functions of many ops, in eager code. Like any eager op, it has one program for all shapes."""
+
+    specialised = False
+
+    def reads(self, plan: Plan, tracked: Mask) -> Sequence[int]:
+        backward, _ = backward_graph(plan.params["graph"], tracked, self.flows(plan, tracked))
+        return [i for i in super().reads(plan, tracked) if backward.inputs[i] in backward.used]
+
+
+@cache
+def fused_call(name: str) -> FusedCall:
+    return FusedCall(name, register=False)
 
 
 class Recompute(Call):
