@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import numpy as np
+
 import nbdiff as nd
 
 from . import call_often, normal
@@ -17,6 +19,10 @@ CASES = {
     "sum_axis_0": (partial(nd.sum, axis=0), SQUARE),
     "max_axis_1": (partial(nd.max, axis=1), SQUARE),
     "matmul": (nd.matmul, (100, 784), (784, 512)),
+    "matrix_vector": (nd.matmul, (1000, 25), (25,)),
+    "lookup": (partial(nd.take, indices=nd.asarray(np.random.default_rng(0).integers(100, size=100_000))), (100,)),
+    "every_fifth": (lambda x: x[:, ::5] * 2, SQUARE),
+    "join": (lambda a, b: nd.concatenate([a, b], axis=1), SQUARE, SQUARE),
 }
 
 

@@ -1,4 +1,4 @@
-"""Compiled training steps of networks made of layers, and random draws."""
+"""Compiled training steps of networks made of layers, single eager layers, and random draws."""
 
 import numpy as np
 
@@ -51,6 +51,32 @@ class Step:
 
     def time_step(self, network):
         self.step(*self.batch)
+
+
+LAYERS = {
+    "batch_norm": lambda rng: nn.BatchNorm(64),
+    "layer_norm": lambda rng: nn.LayerNorm(64),
+    "gelu": lambda rng: nn.gelu,
+    "dropout": lambda rng: nn.Dropout(0.1, rng),
+    "max_pool": lambda rng: nn.MaxPool2D(3, strides=2, padding=1),
+    "grouped_convolution": lambda rng: nn.Conv2D(64, 64, 3, rng, padding="same", groups=16),
+}
+
+
+class EagerLayer:
+    """The gradient by an input of 8 x 56 x 56 x 64 float32."""
+
+    params = tuple(LAYERS)
+    param_names = ("layer",)
+
+    def setup(self, name):
+        rng = nd.random.default_rng(0)
+        layer, self.x = LAYERS[name](rng), rng.random((8, 56, 56, 64), np.float32)
+        self.gradient = nd.grad(lambda x: layer(x).sum())
+        self.time_gradient(name)
+
+    def time_gradient(self, name):
+        self.gradient(self.x)
 
 
 class Draws:

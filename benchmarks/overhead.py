@@ -9,6 +9,7 @@ class Overhead:
     def setup(self):
         self.x, self.compiled = normal(4), nd.jit(lambda x: x * x)
         self.time_tape_and_gradient()
+        self.time_backward_walk()
         self.time_jit_call()
 
     def time_op(self):
@@ -20,6 +21,13 @@ class Overhead:
         with nd.GradientTape() as tape:
             tape.watch(self.x)
             self.time_op()
+
+    def time_backward_walk(self):
+        with nd.GradientTape() as tape:
+            tape.watch(y := self.x)
+            for _ in range(1000):
+                y = y + self.x
+        tape.gradient(y, self.x)
 
     def time_tape_and_gradient(self):
         call_often(self._differentiate, 1000)

@@ -43,7 +43,7 @@ class Target:
     features: str
 
     def has(self, feature: str) -> bool:
-        return f"+{feature}" in self.features.split(",")
+        return f"+{feature}," in self.features + ","
 
     @property
     def is_x86(self) -> bool:

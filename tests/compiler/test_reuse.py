@@ -62,7 +62,7 @@ def deep(xp, x, w):
     return xp.mean(x * x)
 
 
-def test_after_its_second_shape_a_function_compiles_only_glue(calls, tmp_path, monkeypatch):
+def test_after_its_second_shape_a_function_compiles_nothing(calls, tmp_path, monkeypatch):
     monkeypatch.setenv("NBDIFF_CACHE_DIR", str(tmp_path))
     rng, f = np.random.default_rng(0), nd.jit(nd.value_and_grad(lambda w, x: deep(nd, x, w)))
     w, v = rng.normal(size=(2, 32, 32)) / 6
@@ -74,7 +74,7 @@ def test_after_its_second_shape_a_function_compiles_only_glue(calls, tmp_path, m
         assert_allclose(value, deep(np, x, w), rtol=1e-11, equal_nan=False)
         slope = (deep(np, x, w + 1e-7 * v) - deep(np, x, w - 1e-7 * v)) / 2e-7
         assert_allclose(np.sum(gradient.numpy() * v), slope, rtol=1e-5, equal_nan=False)
-    assert len(assembled) == 1
+    assert not assembled
 
 
 def test_an_edit_compiles_only_the_loops_that_differ(calls, tmp_path, monkeypatch):

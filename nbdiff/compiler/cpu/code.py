@@ -113,7 +113,7 @@ class Location(NamedTuple):
 
     kind: Literal["argument", "workspace", "local", "row", "scratch"]
     key: Number
-    nbytes: int = 0
+    nbytes: Number = 0  # a slot counts from the band's first
 
 
 class Part(NamedTuple):

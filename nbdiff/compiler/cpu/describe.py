@@ -95,11 +95,16 @@ class Description:
         self._repeats = any(isinstance(step, Repeat) for step in all_steps(steps))
         self.code = self._block(steps)
 
-    def _number(self, value: int) -> Number:
-        if self._specialised:
-            return value
+    def _slot(self, value: int, first: int = 0) -> Slot:
         self.shape_table.append(value)
-        return Slot(len(self.shape_table) - 1)
+        return Slot(len(self.shape_table) - 1 - first)
+
+    def _number(self, value: int) -> Number:
+        return value if self._specialised else self._slot(value)
+
+    def _for_glue(self, value: int, first: int = 0) -> Number:
+        """A number that only the calls of the parts need. In the table, it lets another shape reuse those calls."""
+        return self._slot(value, first) if self._loose and not self._repeats else self._number(value)
 
     def _all(self, values: Sequence[int]) -> tuple[Number, ...]:
         return tuple(map(self._number, values))
@@ -112,7 +117,7 @@ class Description:
         if buffer not in self._locations:
             offset = self._workspace.offsets.get(buffer)
             local = Location("local", len(self._locations), buffer.nbytes)
-            self._locations[buffer] = local if offset is None else Location("workspace", self._number(offset))
+            self._locations[buffer] = local if offset is None else Location("workspace", self._for_glue(offset))
         return self._locations[buffer]
 
     def _scalar(self, kernel: Dispatcher, dtypes: Sequence[DType], result: DType) -> ScalarCode:
@@ -140,9 +145,7 @@ class Description:
         return TimedCode(code, self._counters, len(self.timed) - 1)
 
     def _band(self, band: Band) -> BandCode:
-        for buffer, size in band.scratch.items():
-            self._locations[buffer] = Location("scratch", len(self._locations), size * buffer.dtype.itemsize)
-        parts = []
+        described, first = [], len(self.shape_table)
         for step, span in zip(band.steps, band.spans):
             span = span if band.chunks > 1 else 0
             if isinstance(step, Loop):
@@ -158,10 +161,14 @@ class Description:
                 buffers.append(step.panels or step.right.buffer)
             first_slot = len(self.shape_table) * self._loose
             if self._loose:
-                code, numbers = loosened(code)
+                code, numbers = loosened(code, self._repeats)
                 self.shape_table += numbers
-            parts.append(Part(code, tuple(map(self._location, buffers)), first_slot))
-        return BandCode(self._number(band.chunks), tuple(parts), band.fallible)
+            described.append((code, buffers, first_slot))
+        for buffer, size in band.scratch.items():
+            nbytes = self._for_glue(size * buffer.dtype.itemsize, first)
+            self._locations[buffer] = Location("scratch", len(self._locations), nbytes)
+        parts = tuple(Part(code, tuple(map(self._location, buffers)), slot) for code, buffers, slot in described)
+        return BandCode((self._for_glue if band.chunks > 1 else self._number)(band.chunks), parts, band.fallible)
 
     def _axis(self, extent: int, span: int) -> Axis:
         return Axis(*self._all([extent, span, span or extent]))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
+from typing import cast
 
 from nbdiff.compiler.cpu.code import (
     BandCode,
@@ -96,7 +97,7 @@ class _GlueWriter:
         if location.kind == "workspace":
             return f.at(self.workspace, self.frame.number(location.key), "i8")
         if location not in self.pointers:
-            self.pointers[location] = f.allocate(f"[{max(8, location.nbytes)} x i8]")
+            self.pointers[location] = f.allocate(f"[{max(8, cast(int, location.nbytes))} x i8]")
         return self.pointers[location]
 
     def _stop_if(self, condition: Value, site: int | None = None, detail: Int = 0) -> None:
@@ -145,7 +146,8 @@ class _GlueWriter:
             frame, given = self._new_task(len(shared))
             f, pointers, self.tasks[key] = frame.f, dict(zip(shared, given)), frame.f.name
             for x in (x for x in places if x.kind == "scratch"):  # shifted, so that this chunk's share lands on it
-                pointers[x] = f.at(f.allocate(f"[{x.nbytes} x i8]"), frame.chunk * -x.nbytes, "i8")
+                nbytes = frame.number(x.nbytes)
+                pointers[x] = f.at(f.allocate("i8", nbytes), frame.chunk * nbytes * -1, "i8")
             for code, locations, first_slot in band.parts:
                 self._run_part(frame.from_slot(first_slot - first), code, [pointers[x] for x in locations])
         self._in_parallel(self.tasks[key], self.frame.from_slot(first), band.chunks, list(map(self._pointer, shared)))

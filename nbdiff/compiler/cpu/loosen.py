@@ -6,6 +6,7 @@ extent where it looks like a number of features. So another shape finds most of 
 
 from __future__ import annotations
 
+import itertools
 import math
 from functools import lru_cache
 
@@ -44,11 +45,11 @@ class _Table(list[int]):
 
 
 @lru_cache(512)
-def loosened(code: PartCode) -> tuple[PartCode, list[int]]:
-    """The code with slots, and the numbers for them."""
+def loosened(code: PartCode, repeats: bool) -> tuple[PartCode, list[int]]:
+    """The code with slots, and the numbers for them. In a program that `repeats` steps, tiny loops keep their extents."""
     table = _Table()
     if isinstance(code, LoopCode):
-        return _loop(code, table), table
+        return _loop(code, table, repeats), table
     if isinstance(code, TranspositionCode):
         views = tuple(map(table.view, code.views))
         return code._replace(shape=table.slots(code.shape), strips=table.axis(code.strips), views=views), table
@@ -60,17 +61,18 @@ def loosened(code: PartCode) -> tuple[PartCode, list[int]]:
     return code._replace(axes=axes, depth=depth, views=views, batch=batch, nests=nests, is_packed=is_packed), table
 
 
-def _loop(code: LoopCode, table: _Table) -> LoopCode:
+def _loop(code: LoopCode, table: _Table, repeats: bool) -> LoopCode:
     # A constant that only arithmetic meets, such as the count in a mean, gains nothing from being known.
     folded = {i for x in code.instructions if not _is_arithmetic(x) for i in x.args}
-    instructions = tuple(
-        Instruction("Given", x.dtype, (), extent=table.slot(_bits(x)))
-        if x.opcode == "Constant" and x.dtype.kind != "b" and i not in folded
-        else x
-        for i, x in enumerate(code.instructions)
-    )
+
+    def instruction(position: int, x: Instruction) -> Instruction:
+        if x.opcode == "Constant" and x.dtype.kind != "b" and position not in folded:
+            return Instruction("Given", x.dtype, (), extent=table.slot(_bits(x)))
+        return x._replace(extent=table.slot(x.extent)) if x.opcode == "CheckedIndex" else x
+
+    instructions = tuple(itertools.starmap(instruction, enumerate(code.instructions)))
     extents = [axis.extent for axis in code.axes if isinstance(axis.extent, int)]
-    if math.prod(extents) <= TINY_LOOP:
+    if math.prod(extents) <= (TINY_LOOP if repeats else 1):
         return code._replace(instructions=instructions)
     vector_axis, length = code.vector_axis, extents[code.vector_axis]
     is_features = len(extents) > 1 and (
