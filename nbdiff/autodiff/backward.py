@@ -109,7 +109,7 @@ def _write_stretch(py: objects.Frame) -> None:
             otherwise()
             specs = py.pack(py.join(py.get(earlier, "spec", Tensor), spec := py.get(g, "spec", Tensor)))
             plan = py.lookup(py.constant(ops.add.plans), specs)
-            with f.when(is_plain & (plan != 0) & (py.integer(py.get(spec, "nbytes", Spec)) <= IN_PLACE_BYTES)):
+            with f.when(is_plain & (plan != 0)), f.when(py.integer(py.get(spec, "nbytes", Spec)) <= IN_PLACE_BYTES):
                 total.set(py.call(py.get(plan, "run", Plan), earlier, g))
         with f.when(total.get() == 0):
             total.set(py.call_method(self, "added", serial, g))

@@ -166,7 +166,7 @@ class Recording(Recorder):
             wanted.update(group)
             if group and (watched is None or watched.is_computed):
                 asks_of_steps = True
-            if sparse and source._is_variable:
+            if sparse and isinstance(source, Variable):
                 for serial in group:
                     lookups[serial] = []
         steps = self.pullbacks[:], self.serials[:], self.saved[:]  # an open tape records its own backward pass
@@ -208,7 +208,7 @@ class Recording(Recorder):
             return value
         if watched := self.watched.get(id(variable)):
             self.track(watched, value)
-        elif self.watches_reads and variable._trainable and value.spec.has_derivative:
+        elif self.watches_reads and variable.trainable and value.spec.has_derivative:
             self.watched[id(variable)], self.tracked[value.serial] = Watched(variable, [value.serial]), True
         return value
 

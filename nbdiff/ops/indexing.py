@@ -173,7 +173,7 @@ def _as_arrays_alone(x: Tensor, index: _Index) -> tuple[list[Tensor], int] | Non
 def get_item(x: Tensor, key: Any) -> Tensor:
     shape = x.spec.shape
     if len(shape) == 1 and type(key) is slice:  # the commonest keys go the short way
-        if x._links and (links := view_links(x)) and links.slices_are_copies:
+        if (links := view_links(x)) and links.slices_are_copies:
             return ops.window(x, index=(_span(key, shape[0]),))
         return view(ops.window, x, index=(_span(key, shape[0]),))
     if len(shape) == 1 and type(key) is int and current().tracer is None:
