@@ -139,10 +139,14 @@ class Loop(Step):
 
     @cached_property
     def length(self) -> int:
-        """Roughly, the instructions in the body."""
-        return sum(expr.cost for expr in self.exprs) + sum(
-            LOOKUP_COST if w.target.lookups else 1 for w in self.statements
-        )
+        """Roughly, the instructions in the body. What is the same for all elements is computed ahead of it."""
+        varying: set[Expr] = set(self.forwarded)
+        for x in self.exprs:
+            moves = x.access.affine.strides if isinstance(x, Load) else isinstance(x, Ramp | Within)
+            if moves or not self.shape or not varying.isdisjoint(x.args):
+                varying.add(x)
+        stores = sum(LOOKUP_COST if write.target.lookups else 1 for write in self.statements)
+        return stores + sum(x.cost for x in self.exprs if x in varying)
 
     @cached_property
     def axes(self) -> list[tuple[int, int]]:

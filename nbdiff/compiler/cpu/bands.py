@@ -31,6 +31,7 @@ from nbdiff.tuning import (
     CHUNK_BYTES,
     CHUNK_WORK,
     KERNEL_WORK,
+    HANDOVER_WORK,
     LINE_ELEMENTS,
     MAX_CHUNKS,
     MIN_UNITS,
@@ -143,6 +144,11 @@ class _Run:
     def __init__(self, rows: _Sliced) -> None:
         self.members, self.units = [rows], rows.count
         self.local, self.written = dict(rows.local), set(rows.written)
+        self.handed = 0  # the bytes that it passes to or from runs of one chunk
+
+    @property
+    def work(self) -> int:
+        return sum(rows.work for rows in self.members)
 
     def add(self, rows: _Sliced) -> bool:
         units = math.gcd(self.units, rows.count)
@@ -160,8 +166,7 @@ class _Run:
         return True
 
     def units_per_chunk(self) -> int:
-        total = sum(rows.work for rows in self.members)
-        if total < PARALLEL_WORK:
+        if (total := self.work) < PARALLEL_WORK + HANDOVER_WORK * self.handed:
             return self.units
         streamed = sum(buffer.nbytes for buffer, local in self.local.items() if local) if len(self.members) > 1 else 0
         least, multiple = 1, 1
@@ -171,6 +176,15 @@ class _Run:
             if rows.multiple == VECTOR_SPAN or len(self.members) == 1:
                 multiple = math.lcm(multiple, rows.multiple // math.gcd(rows.multiple, per_unit))
         return _span(self.units, total, streamed, least, multiple)
+
+
+def _note_handovers(runs: Sequence[_Run]) -> None:
+    """A small array that one thread works on is in that core's cache, and sharing out its rows would move them."""
+    alone = [run for run in runs if run.work < PARALLEL_WORK]
+    touched, written = {x for run in alone for x in run.local}, {x for run in alone for x in run.written}
+    for run in runs:
+        handed = (run.written & touched) | (run.local.keys() & written)
+        run.handed = sum(x.nbytes for x in handed if x.nbytes <= CHUNK_BYTES)
 
 
 def _span(units: int, total: int, streamed: int, least: int, multiple: int) -> int:
@@ -231,6 +245,8 @@ def _banded(block: Sequence[Step], packer: Packer, exprs: Expressions) -> list[S
         rows = _Sliced(step)
         if not (packer.specialised and parts and isinstance(parts[-1], _Run) and parts[-1].add(rows)):
             parts.append(_Run(rows))
+    if packer.specialised:
+        _note_handovers([part for part in parts if isinstance(part, _Run)])
     steps: list[Step] = []
     for part in parts:
         steps += _bands(part, packer, exprs) if isinstance(part, _Run) else [part]

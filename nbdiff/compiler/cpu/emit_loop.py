@@ -78,7 +78,7 @@ class LoopWriter:
         size = min([dtype.itemsize for dtype in dtypes if dtype.kind == "f"] or [max(4, *(x.itemsize for x in dtypes))])
         longest = max((len(x.kernel.instructions) for x in varying if x.kernel), default=0)
         length = sum(len(x.kernel.instructions) if x.kernel else 1 for x in varying)
-        in_flight = 1 if any(x.address.lookups for x in varying) else FEW_IN_FLIGHT
+        in_flight = FEW_IN_FLIGHT
         elements = math.prod(x.extent if isinstance(x.extent, int) else LONG_LOOP for x in self.code.axes)
         if longest > LONG_KERNEL and length >= LONG_CHAIN and elements >= LONG_LOOP:
             in_flight = MANY_IN_FLIGHT
@@ -249,12 +249,14 @@ class LoopWriter:
         f, size = self.f, self._number(extent)
         if index.element != "i64":
             index = f.convert("sext" if dtype.kind == "i" else "zext", index, "i64")
-        position = f.select(index < 0, index + size, index) if dtype.kind == "i" else index
-        outside = f.compare("uge", position, size)
-        wrong = self._active(outside, lanes)
-        with f.when(f.any(wrong), rarely=True), f.count(0, max(1, wrong.lanes)) as lane, f.when(f.lane(wrong, lane)):
-            self.frame.fail(site, f.lane(index, lane))
-        return f.select(outside, 0, position)
+        position = f.cell(index)
+        with f.when(f.any(f.compare("uge", index, size)), rarely=True):  # negative ones too
+            counted = f.select(index < 0, index + size, index) if dtype.kind == "i" else index
+            wrong = self._active(outside := f.compare("uge", counted, size), lanes)
+            with f.when(f.any(wrong), rarely=True), f.count(0, max(1, wrong.lanes)) as i, f.when(f.lane(wrong, i)):
+                self.frame.fail(site, f.lane(index, i))
+            position.set(f.select(outside, 0, counted))
+        return position.get()
 
     # Outputs
 
