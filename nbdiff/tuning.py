@@ -131,6 +131,7 @@ FAR_STRIDE_BYTES = 256  # from here on, an unpacked panel would crowd a few sets
 
 UNROLLED_FACTOR, SMALL_FACTOR = 4, 12  # rows, up to which one is written out by entries, or takes plain loops
 FACTOR_BLOCK = 96  # rows or columns that a thread hands to LAPACK at once
+REFLECTIONS = 48  # that are applied to eigenvectors at once
 TRIANGLE_STRIPS = 4  # in which a large product of triangles is computed
 SOLVED_BLOCK = 16  # rows of a triangular system that BLAS solves at once
 SOLVED_COLUMNS, SHARED_SOLVE = 128, 1 << 21  # the least columns and multiplications in a thread's part of one

@@ -30,7 +30,7 @@ from nbdiff.kernels.spectra import (
     ties,
     unless_it_matters,
 )
-from nbdiff.kernels.toolkit import elimination, lapack
+from nbdiff.kernels.toolkit import elimination, lapack, tridiagonal
 from nbdiff.kernels.toolkit.lapack import ASK, helper
 from nbdiff.kernels.toolkit.opaque import Opaque, opaque
 from nbdiff.kernels.toolkit.rule_helpers import adjoint, conj, swapped, total, zeros
@@ -94,34 +94,13 @@ def _eigh_rule(anchor: int, g: Gradients, out: Sequence[Tensor], a: Tensor) -> T
 
 
 @helper
-def _eigh(a: np.ndarray, values: np.ndarray, vectors: np.ndarray, triangle: int) -> int:
-    n = len(a)
-    columns, integers = np.empty_like(a), np.empty(3 + 5 * n, np.int32)
-    if triangle == lapack.LOWER:
-        lapack.copy_transposed(a, columns)
-    else:
-        for i in range(n):
-            for j in range(n):
-                columns[i, j] = np.conj(a[i, j])
-    size, info, reals = ASK, 0, np.empty((1 + 5 * n + 2 * n * n) * np.iscomplexobj(a), values.dtype)
-    for _ in range(2):
-        work = np.empty(max(size, 1), a.dtype)
-        info = lapack.syevd(
-            lapack.VECTORS, triangle, n, columns, n, values, work, size, reals, len(reals), integers, len(integers)
-        )
-        size = lapack.size_asked(work)
-    lapack.copy_transposed(columns, vectors)
-    return info
-
-
-@helper
 def _checked_eigh(a: np.ndarray, values: np.ndarray, vectors: np.ndarray, triangle: int) -> None:
-    if 1 + 6 * len(a) + 2 * a.size > lapack.MAX_WORKSPACE:
+    if 1 + 4 * len(a) + a.size > lapack.MAX_WORKSPACE:
         raise ValueError(_TOO_LARGE)
     if not lapack.is_finite(a, True):
         values.fill(math.nan)
         vectors.fill(math.nan)
-    elif a.size and _eigh(a, values, vectors, triangle):
+    elif a.size and not tridiagonal.diagonalise(a, values, vectors, triangle):
         raise LinAlgError("Eigenvalues did not converge")
 
 
@@ -271,7 +250,7 @@ def qr(a: np.ndarray, q: np.ndarray, r: np.ndarray) -> None:
         return
     (m, n), inner = a.shape, len(r)
     columns, scales = np.zeros((max(n, inner), m), a.dtype), np.empty(min(m, n), a.dtype)
-    work = np.empty(64 * len(columns), a.dtype)  # enough for LAPACK's blocks of 32 columns
+    work = np.empty(lapack.WORK_PER_COLUMN * len(columns), a.dtype)
     lapack.copy_transposed(a, columns)
     lapack.geqrf(m, n, columns, m, scales, work, len(work))
     for i in range(inner):

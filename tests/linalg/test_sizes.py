@@ -78,6 +78,26 @@ def test_a_nan_spoils_only_its_own_matrix(n, mode):
         assert_allclose(found[1], getattr(np.linalg, name)(a[1]), atol=1e-12)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8", "c16"])
+@pytest.mark.parametrize("n", [1, 2, 25, 26, 49, 50, 143, 144, 401])
+def test_eigenvectors_have_numpys_signs(n, dtype):
+    a = matrices(n, complex if dtype == "c16" else float).astype(dtype)  # with a triangle that must not be read
+    tolerance = 100 * n * np.finfo(dtype).eps
+    for triangle in "LU":
+        values, vectors = nd.linalg.eigh(a, triangle)
+        expected = np.linalg.eigh(a, triangle)
+        assert_allclose(values, expected[0], atol=tolerance)
+        signs = np.sign(np.sum(vectors.numpy() * expected[1], 0)) if dtype == "f4" else 1  # NumPy works in float64
+        assert_allclose(vectors * signs, expected[1], atol=tolerance)
+
+
+@pytest.mark.parametrize("n", [3, 150])
+@pytest.mark.parametrize("scale", [np.float32(1e-35), np.float32(1e35), 1e-300, 1e300, 0.0])
+def test_eigenvalues_of_extreme_sizes(n, scale):
+    a = definite(matrices(n)).astype(type(scale))
+    assert_allclose(nd.linalg.eigh(a * scale)[0], np.linalg.eigvalsh(a) * scale, rtol=100 * np.finfo(a.dtype).eps)
+
+
 def test_a_small_determinant_overflows_only_if_its_value_does(mode):
     assert_allclose(mode(nd.linalg.det)(np.diag([1e200, 1e200, 1e-250, -1e-100])), -1e50)
 

@@ -137,7 +137,7 @@ def test_a_checkpoint_names_a_trained_variable_that_it_leaves_out(tmp_path):
 
 
 def test_a_workspace_past_32_bits_is_refused():
-    huge = np.lib.stride_tricks.as_strided(np.zeros(1, "f4"), (33_000, 33_000), (0, 0))
+    huge = np.lib.stride_tricks.as_strided(np.zeros(1, "f4"), (47_000, 47_000), (0, 0))
     with pytest.raises(ValueError, match="32 bits"):
         factorizations._checked_eigh.py_func(huge, huge[0], huge, 0)
     with pytest.raises(ValueError, match="32 bits"):

@@ -5,6 +5,7 @@ They read a matrix by columns, so what they see of one of our arrays is its tran
 
 import math
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 import numba
 import numpy as np
@@ -19,6 +20,7 @@ from nbdiff.runtime.symbols import emit_call
 helper = numba.njit(error_model="numpy")
 
 _ADDRESS, _INT = ir.IntType(8).as_pointer(), ir.IntType(32)
+_BITS = attrgetter("bitwidth")
 _PREFIXES = {types.float32: "s", types.float64: "d", types.complex64: "c", types.complex128: "z"}
 
 
@@ -32,9 +34,9 @@ def _by_reference(
 
 
 def _routine(
-    name: str, library: str = "lapack", for_complex: str = "", extra: Sequence[int] = ()
+    name: str, library: str = "lapack", for_complex: str = "", extra: Sequence[int] = (), has_threads: bool = True
 ) -> Callable[..., int]:
-    """A routine for the dtype of its first array of floats. It takes scalars by value, and returns LAPACK's `info`.
+    """A routine for the dtype of its widest array of floats. It takes scalars by value, and returns LAPACK's `info`.
 
     The complex one may have another name, and `extra` arguments, which the real one does not get.
     """
@@ -43,18 +45,20 @@ def _routine(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Sequence[ir.Value]
     ) -> ir.Value:
         kinds = signature.args[0]
-        element = next(x.dtype for x in kinds if isinstance(x, types.Array) and x.dtype in _PREFIXES)
+        element = max((x.dtype for x in kinds if isinstance(x, types.Array) and x.dtype in _PREFIXES), key=_BITS)
         given = zip(kinds, cgutils.unpack_tuple(builder, arguments[0]))
         pointers = [_by_reference(context, builder, kind, value, element) for kind, value in given]
         is_complex = isinstance(element, types.Complex)
         pointers = [pointer for i, pointer in enumerate(pointers) if is_complex or i not in extra]
         info = cgutils.alloca_once_value(builder, _INT(0))
-        if library == "lapack":
+        if library == "lapack" and not name.startswith("la"):  # the auxiliary routines report nothing
             pointers.append(builder.bitcast(info, _ADDRESS))
         symbol = _PREFIXES[element] + ((is_complex and for_complex) or name)
-        emit_call(builder, blas_threads.__name__, "enter", ir.VoidType(), [])
+        if has_threads:
+            emit_call(builder, blas_threads.__name__, "enter", ir.VoidType(), [])
         emit_call(builder, f"scipy.linalg.cython_{library}", symbol, ir.VoidType(), pointers)
-        emit_call(builder, blas_threads.__name__, "leave", ir.VoidType(), [])
+        if has_threads:
+            emit_call(builder, blas_threads.__name__, "leave", ir.VoidType(), [])
         return builder.load(info)
 
     def define(_: TypingContext, *arguments: types.Type) -> tuple[Signature, Callable[..., ir.Value]]:
@@ -65,12 +69,15 @@ def _routine(
 
 
 getrf, potrf, geqrf, geev, gbsv, gees, trsyl = map(_routine, "getrf potrf geqrf geev gbsv gees trsyl".split())
-syevd, gesdd = _routine("syevd", for_complex="heevd", extra=(8, 9)), _routine("gesdd", extra=(12,))
-orgqr = _routine("orgqr", for_complex="ungqr")
+sytrd, gesdd = _routine("sytrd", for_complex="hetrd"), _routine("gesdd", extra=(12,))
+stedc, larft, larfb, steqr = *map(_routine, ("stedc", "larft", "larfb")), _routine("steqr", has_threads=False)
+orgqr, orgtr = _routine("orgqr", for_complex="ungqr"), _routine("orgtr", for_complex="ungtr")
 gemm, trsm, trsv = (_routine(name, "blas") for name in ("gemm", "trsm", "trsv"))
 syrk = _routine("syrk", "blas", for_complex="herk")  # which reads just the real parts of its scalars
 
 ALL, SOME, VECTORS, LOWER, UPPER, LEFT, RIGHT, NO, TRANSPOSE, ADJOINT, UNIT = np.frombuffer(b"ASVLULRNTCU", np.uint8)
+FORWARD, BACKWARD, COLUMNWISE, OWN_VECTORS = np.frombuffer(b"FBCI", np.uint8)
+WORK_PER_COLUMN = 64  # enough for blocks of 32 reflections
 MAX_WORKSPACE = 2**31 - 2**12  # with room for the rounding in `size_asked`
 ASK = -1  # as the size of a workspace, has a routine write the size that it wants there
 
