@@ -59,6 +59,7 @@ LAYERS = {
     "gelu": lambda rng: nn.gelu,
     "dropout": lambda rng: nn.Dropout(0.1, rng),
     "max_pool": lambda rng: nn.MaxPool2D(3, strides=2, padding=1),
+    "winograd": lambda rng: nn.Sequential(nn.Conv2D(64, 128, 1, rng), nn.Conv2D(128, 128, 3, rng, padding="same")),
     "grouped_convolution": lambda rng: nn.Conv2D(64, 64, 3, rng, padding="same", groups=16),
 }
 

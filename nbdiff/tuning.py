@@ -145,6 +145,9 @@ SEARCHED_LENGTH = 256  # from here on, NumPy's routine finds the position of a r
 
 FEW_FILTERS = 4  # up to so many, channels are mixed before the window slides, as a vector of filters would be empty
 MAX_UNROLLED_TAPS, MAX_POOLED_TAPS = 49, 16  # such a window, or one that pools, is written out as a slice for each tap
+# Winograd's transforms pay from so many channels on each side, or twice that with AVX-512, whose products are quicker.
+WINOGRAD_CHANNELS = 64
+WINOGRAD_TILES = 48  # the kernel's transform costs as much as the products for so many tiles
 KERNEL_PARTS = 16  # at most, of the positions over which a small kernel's gradient is summed
 CORRELATED_BLOCK = 1024  # sliding dot products that stay in the first cache while all taps pass
 DIRECT_TAPS, DIRECT_ROWS = 128, 16  # with more elements or rows than these in the smaller array, the FFT is quicker

@@ -53,7 +53,7 @@ def _forwards(producer: Step, consumer: Step) -> bool:
     """Whether the consumer reads each element at just the point where the producer computes it."""
     if not (isinstance(producer, Loop) and isinstance(consumer, Loop) and producer.shape == consumer.shape):
         return False
-    (write,) = producer.statements
+    write = producer.statements[0]  # if there are more, each covers only a part of the buffer
     if write.reduction or producer.starts_from or consumer.starts_from or producer.size != write.target.buffer.size:
         return False
     loads = [load for load in consumer.loads if load.access.buffer is write.target.buffer]

@@ -5,14 +5,26 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import numba
 
 from nbdiff.compiler.cpu import front_end
-from nbdiff.compiler.expr import Affine, Conditions, Expr, Index, Require, Site, along, combination
-from nbdiff.compiler.lower import Block, Lazy, Source, distinct_elements, lowering, merges_axes, strides_in_order
-from nbdiff.compiler.steps import KernelCall, Product, Strided, whole
+from nbdiff.compiler.expr import Affine, Conditions, Expr, Expressions, Index, Require, Site, along, combination
+from nbdiff.compiler.lower import (
+    Block,
+    Lazy,
+    Source,
+    access,
+    distinct_elements,
+    index_in_order,
+    lowering,
+    merges_axes,
+    strides_in_order,
+)
+from nbdiff.compiler.steps import KernelCall, Loop, Product, Strided, Write, whole
 from nbdiff.core.graph import Node
+from nbdiff.core.op import ops
 from nbdiff.core.protocols import (
     BarrierOp,
     ConcatenateOp,
@@ -20,12 +32,14 @@ from nbdiff.core.protocols import (
     IotaOp,
     KernelOp,
     MatmulOp,
+    Matrix,
     Nest,
     NestedProductOp,
     PairOp,
     PartOp,
     ReductionOp,
     ReshapeOp,
+    SandwichOp,
     ViewOp,
 )
 from nbdiff.core.spec import BOOL, INT64, DType, Shape, dense_strides, real_dtype, reshaped_strides
@@ -237,6 +251,56 @@ def _nested_product(
     a, b, c = (x._replace(shape=x.shape[first:], strides=x.strides[first:]) for x in (a, b, result))
     block.steps.append(Product(a, b, c, nests=(rows, depth), by_column=by_column))
     return result
+
+
+@lowering.register(SandwichOp)
+def _sandwich(
+    op: SandwichOp,
+    block: Block,
+    node: Node,
+    x: Source,
+    *,
+    matrix: Matrix,
+    from_image: bool = False,
+    to_image: bool = False,
+    **_: object,
+) -> Strided:
+    """One loop, which reads a whole square and writes one."""
+    (result,), exprs = block.allocate_for(node.outputs), block.exprs
+
+    def tiled(image: Strided, side: int) -> Strided:
+        pixel = (Affine(0, ((axis, 1), (3 + axis, op.step))) for axis in (0, 1))
+        return image.mapped((side, side, *op.tiles(image.shape, side)), [along(2), *pixel, along(5)])
+
+    def mixed(elements: Sequence[Expr]) -> list[Expr]:
+        return [_weighted_sum(exprs, row, elements) for row in matrix]
+
+    source = tiled(block.in_memory(x), len(matrix[0])) if from_image else block.in_memory(x)
+    order = [axis for axis, extent in enumerate(source.shape[2:]) if extent != 1]
+    order.sort(key=lambda axis: -abs(source.strides[2 + axis]))
+    if not to_image:  # a transposed operand gives a transposed result, which a product reads as well
+        result = result._replace(strides=strides_in_order(result.shape, [0, 1, *(2 + axis for axis in order)]))
+    target = tiled(result, len(matrix)) if to_image else result
+    index, side = index_in_order(len(source.shape) - 2, order), range(len(matrix[0]))
+    rows = [mixed([block.element(source, (Affine(a), Affine(b), *index)) for b in side]) for a in side]
+    writes = [
+        Write(access(target, (Affine(i), Affine(j), *index)), value)
+        for j, column in enumerate(zip(*rows))
+        for i, value in enumerate(mixed(column))
+    ]
+    block.steps.append(Loop(tuple(source.shape[2 + axis] for axis in order), writes, [op.name]))
+    return result
+
+
+def _weighted_sum(exprs: Expressions, weights: Sequence[float], elements: Sequence[Expr]) -> Expr:
+    dtype, total = elements[0].dtype, None
+    add, subtract, multiply = (cast(ElementwiseOp, op) for op in (ops.add, ops.subtract, ops.multiply))
+    for weight, x in sorted(((w, x) for w, x in zip(weights, elements) if w), key=lambda term: term[0] < 0):
+        factor = weight if total is None else abs(weight)
+        term = x if factor == 1 else exprs.call(multiply, dtype, x, exprs.constant(factor, dtype))
+        total = term if total is None else exprs.call(add if weight > 0 else subtract, dtype, total, term)
+    assert total is not None
+    return total
 
 
 def _numbered(block: Block, shares: int) -> Strided:

@@ -138,6 +138,22 @@ class NestedProductOp(Op):
     """
 
 
+Matrix = tuple[tuple[float, ...], ...]
+
+
+class SandwichOp(Op):
+    """`matrix @ x @ matrix.T` over the first two axes, for a small constant matrix. Only `simplify` makes this op.
+
+    With `from_image` or `to_image`, the operand or the result is channels-last images, and those axes span a tile.
+    """
+
+    step = 2  # from one tile to the next
+
+    def tiles(self, image: Shape, side: int) -> Shape:
+        """The other axes: images, rows and columns of tiles, and channels."""
+        return image[0], *((extent - side) // self.step + 1 for extent in image[1:3]), image[3]
+
+
 class GatherOp(Op):
     """From `(table, *indices)`, picks `table[:, ..., :, *indices]`, where the indices start at `axis`."""
 

@@ -65,6 +65,37 @@ def test_random_convolutions(seed):
         assert_allclose(found, expected, rtol=0, atol=tolerance * max(1, np.abs(expected).max()))
 
 
+WINOGRAD = {
+    "even": ((4, 8, 8, 128), 128, ((1, 1), (1, 1))),
+    "odd": ((3, 9, 13, 130), 141, ((1, 1), (1, 1))),
+    "one image, unpadded": ((1, 21, 18, 128), 160, ((0, 0), (0, 0))),
+    "one row of tiles, padded unevenly": ((2, 1, 60, 200), 100, ((0, 3), (4, 1))),
+}
+
+
+@pytest.mark.parametrize("case", WINOGRAD)
+def test_winograds_products_keep_float32s_accuracy(case, mode, capsys):
+    (shape, filters, padding), rng = WINOGRAD[case], np.random.default_rng(0)
+    slides = tuple(_slides(shape, (3, 3), (1, 1), (1, 1), padding))
+    shapes = shape, (3, 3, shape[3], filters), (shape[0], *(s.count for s in slides), filters)
+    arrays = [rng.normal(size=each).astype("f4") for each in shapes]
+    run = with_gradients(lambda x, kernel: convolve(nd.asarray(x), nd.asarray(kernel), slides, 1))
+    expected = reference(*(x.astype("f8") for x in arrays), (1, 1), (1, 1), padding, 1)
+    for ours, theirs in zip(mode(run)(*arrays), expected, strict=True):
+        assert_allclose(ours, theirs, rtol=0, atol=2e-6 * np.abs(theirs).max())
+    nd.explain_jit(run, *arrays)
+    assert capsys.readouterr().out.count("= winograd(") >= 6
+
+
+def test_a_nan_reaches_only_the_results_whose_window_holds_it():
+    x = np.ones((4, 8, 8, 128), "f4")
+    x[1, 3, 4, 5] = np.nan
+    spoilt = np.zeros(x.shape, bool)
+    spoilt[1, 2:5, 3:6] = True
+    layer = nd.nn.Conv2D(128, 128, 3, nd.random.default_rng(0), padding="same")
+    assert np.array_equal(np.isnan(layer(x).numpy()), spoilt)
+
+
 @pytest.mark.parametrize("seed", [0, 3, 6])
 @pytest.mark.parametrize("axes", [(0, None, 0), (None, 0, None), (0, 0, 0)])
 def test_batches_of_convolutions(seed, axes):

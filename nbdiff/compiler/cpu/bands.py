@@ -30,8 +30,8 @@ from nbdiff.compiler.steps import (
 from nbdiff.tuning import (
     CHUNK_BYTES,
     CHUNK_WORK,
-    KERNEL_WORK,
     HANDOVER_WORK,
+    KERNEL_WORK,
     LINE_ELEMENTS,
     MAX_CHUNKS,
     MIN_UNITS,

@@ -46,7 +46,7 @@ class _Table(list[int]):
 
 @lru_cache(512)
 def loosened(code: PartCode, repeats: bool) -> tuple[PartCode, list[int]]:
-    """The code with slots, and the numbers for them. In a program that `repeats` steps, tiny loops keep their extents."""
+    """The code with slots, and their numbers. In a program that `repeats` steps, tiny loops keep their extents."""
     table = _Table()
     if isinstance(code, LoopCode):
         return _loop(code, table, repeats), table

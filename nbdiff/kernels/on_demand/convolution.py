@@ -14,6 +14,7 @@ from nbdiff.core.op import Gradients, Mask, Op, Plan, ops
 from nbdiff.core.protocols import Nest, NestedProductOp
 from nbdiff.core.spec import Spec, dense_strides, make_spec
 from nbdiff.core.tensor import Tensor
+from nbdiff.kernels.on_demand import winograd
 from nbdiff.kernels.on_demand.sliding import Slides, padded, phase_of, taps
 from nbdiff.kernels.toolkit.rule_helpers import broadcast, move_axis, reshape, swapped, total, with_batch, zeros
 from nbdiff.tuning import FEW_FILTERS, KERNEL_PARTS, LINE_ELEMENTS, MAX_UNROLLED_TAPS
@@ -80,6 +81,8 @@ def _result(image: Tensor, kernel: Tensor, slides: Slides, groups: int) -> Tenso
         return reshape(_product(windows.image, right, *nests, (), by_column=True)[:, :channels], shape)
     if _has_few_filters(channels, filters, slides, groups) and area <= MAX_UNROLLED_TAPS:
         return _sum_of_shifts(image, kernel, slides)
+    if winograd.pays(image, filters, slides, groups):
+        return winograd.result(image, kernel, slides)
     windows, each = _Windows(image, slides, channels), channels // groups
     right, depth = reshape(kernel, (area * each, filters)), [*windows.taps, (each, 1)]
     if groups == 1:
@@ -144,6 +147,8 @@ def _kernel(image: Tensor, result: Tensor, slides: Slides, groups: int) -> Tenso
     if _has_few_filters(channels, filters, slides, groups):
         down, across = (phase[1] for s in slides if (phase := phase_of(s, 0)))
         return swapped(_kernel(result, image, (down, across), 1)[::-1, ::-1])
+    if winograd.pays(image, filters, slides, groups):
+        return winograd.kernel(image, result, slides)
     windows = _Windows(image, slides, width := _whole_vectors(channels) if by_column else channels)
     result, positions = _with_channels(result, width) if by_column else result, windows.positions
 
