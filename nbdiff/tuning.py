@@ -40,6 +40,7 @@ FUSED_SIZE = 1 << 15  # elements; from here on, a function of many ops repays a 
 FUSED_SHAPES = 64  # for which each such function keeps its program
 GENERIC_RANK = 3  # generic loops are padded to this, so that most ranks share their code
 SHORT_ROW, MANY_ROWS = 16, 1024  # so many rows this short get generic code for their length, which needs no masks
+MANY_ACCESSES = 6  # with so many, a generic loop knows which run along its vectors, and tests none of them as it goes
 GIL_WORK = 20_000  # a shorter program is over before another thread could use the interpreter
 
 # Lowering: whether a value gets memory, or is computed where it is used

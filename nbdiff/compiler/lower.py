@@ -238,7 +238,7 @@ class Block:
         if isinstance(node.op, GatherOp) and node.inputs[0] in demand.updated:
             return True
         if not self.specialised:
-            return not var.spec.shape and var in demand.repeated and lazy.cost > CHEAP
+            return var in demand.repeated and lazy.cost > CHEAP
         if var in demand.repeated and size > 1:
             return True
         if demand.uses[var] == 1:

@@ -70,7 +70,7 @@ from nbdiff.compiler.steps import (
 from nbdiff.core.protocols import NEST_LEVELS
 from nbdiff.core.spec import DType, real_dtype
 from nbdiff.runtime.abi import Dispatcher
-from nbdiff.tuning import GENERIC_RANK, ITERATION_WORK, MANY_ROWS, SHORT_ROW, WORK_PER_LOOK
+from nbdiff.tuning import GENERIC_RANK, ITERATION_WORK, MANY_ACCESSES, MANY_ROWS, SHORT_ROW, WORK_PER_LOOK
 
 
 class Description:
@@ -255,6 +255,7 @@ class _LoopDescriber:
         padded = generic and loop.vector_axis == -1 and not all(x.buffer.is_scalar for x in loop.accesses)
         self.padding = max(0, GENERIC_RANK - len(loop.axes)) if padded else 0
         self.short_rows = generic and has_short_rows(loop)
+        self.has_many_accesses = generic and sum(not x.buffer.is_scalar for x in loop.accesses) >= MANY_ACCESSES
         self.pointers: dict[Buffer, int] = {}
         self.positions: dict[Expr, int] = {}
 
@@ -281,7 +282,8 @@ class _LoopDescriber:
 
     def _strides(self, affine: Affine, keep_zeros: bool) -> tuple[Number, ...]:
         strides = [0] * self.padding + [affine.stride(axis) for axis, _ in self.loop.axes]
-        if strides and (self.short_rows or (keep_zeros and not strides[-1])):
+        is_plain = self.has_many_accesses and strides[-1:] in ([0], [1])
+        if strides and (self.short_rows or is_plain or (keep_zeros and not strides[-1])):
             return *self.program._all(strides[:-1]), strides[-1]
         return self.program._all(strides)
 
