@@ -13,7 +13,7 @@ from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.arithmetic import chain, square
 from nbdiff.kernels.toolkit import vector_math
 from nbdiff.kernels.toolkit.families import elementwise, floating
-from nbdiff.kernels.toolkit.scalar import Real, formula, horner, kernel, like, select
+from nbdiff.kernels.toolkit.scalar import Real, formula, horner, kernel, like, on_reals, select
 from nbdiff.tuning import HEAVY
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
@@ -49,40 +49,38 @@ def _erf_near_zero(x: Real) -> Real:
     return x.muladd(horner(x * x, _ERF[x.width]), x)
 
 
-@formula
 def _erfcx(x: Real) -> Real:
     pivot, finite = _PIVOT[x.width], (x > 1e30).select(1e30, x)
     return horner((finite - pivot) / (finite + pivot), _ERFCX[x.width]) / (x + 0.5)
 
 
-@formula
 def _lost_in_squaring(x: Real) -> Real:
     """The exact square less the rounded one. The upper half of x has an exact square, even without FMA."""
     upper = x.leading((x.info.nmant + 1) // 2)
     return (x - upper).muladd(x + upper, upper * upper - x * x)
 
 
-@kernel
-def _times_gaussian(factor: float, x: float, rate: float) -> float:
+@formula
+def _times_gaussian(factor: Real, x: Real, rate: Real) -> Real:
     """`factor * exp(-rate * x**2)`, where `rate` is a power of two."""
-    x = select(abs(x) > like(x, 40), like(x, 40), x)
-    return (factor - factor * (rate * _lost_in_squaring(x))) * vector_math.exp(-rate * (x * x))
+    x = (abs(x) > 40).select(40, x)
+    return (factor - factor * (rate * _lost_in_squaring(x))) * on_reals(vector_math.exp)(-rate * (x * x))
 
 
-@kernel
-def _erfc_tail(x: float) -> float:
-    return _times_gaussian(_erfcx(abs(x)), x, like(x, 1))
+@formula
+def _erfc_tail(x: Real) -> Real:
+    return on_reals(_times_gaussian)(_erfcx(abs(x)), x, x.like(1))
 
 
-@kernel
-def _scaled_normal_tail(x: float) -> float:
+@formula
+def _scaled_normal_tail(x: Real) -> Real:
     """`exp(x**2 / 2) * ndtr(-|x|)`."""
-    return like(x, 0.5) * _erfcx(abs(x) * like(x, _SQRT_HALF))
+    return _erfcx(abs(x) * _SQRT_HALF) * 0.5
 
 
-@kernel
-def _normal_tail(x: float) -> float:
-    return _times_gaussian(_scaled_normal_tail(x), x, like(x, 0.5))
+@formula
+def _normal_tail(x: Real) -> Real:
+    return on_reals(_times_gaussian)(on_reals(_scaled_normal_tail)(x), x, x.like(0.5))
 
 
 def _erf_rule(g: Tensor, out: Tensor, x: Tensor) -> Tensor:

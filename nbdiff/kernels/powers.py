@@ -43,7 +43,7 @@ def _rewrite_power(x: Tensor, y: Tensor) -> Tensor | None:
 )
 def power(x: Number, y: Number) -> Number:
     if isinstance(x, (np.float32, float)):
-        return vector_math.power(x, y)
+        return vector_math.power(x, y)  # type: ignore[return-value]
     return np.power(x, y)
 
 

@@ -27,6 +27,7 @@ Number = TypeVar("Number", int, float)  # in a kernel that serves integers and f
 Definition = tuple[Signature, Callable[..., ir.Value]] | None
 
 _Operand = TypeVar("_Operand")
+_WRITTEN: dict[object, Callable[..., Real]] = {}  # the function behind each formula
 
 
 @intrinsic
@@ -70,7 +71,13 @@ def formula(function: Callable[..., Real]) -> Callable[..., float]:
     names = "typing_context", *inspect.signature(function).parameters
     parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
     define.__name__, define.__dict__["__signature__"] = function.__name__, inspect.Signature(parameters)
-    return cast("Callable[..., float]", intrinsic(define))
+    _WRITTEN[made := intrinsic(define)] = function
+    return cast("Callable[..., float]", made)
+
+
+def on_reals(made: Callable[..., float]) -> Callable[..., Real]:
+    """A formula as another formula calls it. A kernel in between would take Numba a tenth of a second."""
+    return _WRITTEN[made]
 
 
 def _binary(instruction: str, *, reflected: bool = False) -> Callable[[_Operand, object], _Operand]:
@@ -128,6 +135,13 @@ class Real:
 
     def sqrt(self) -> Real:
         return self._apply("llvm.sqrt")
+
+    def trunc(self) -> Real:
+        return self._apply("llvm.trunc")
+
+    def in_width(self, width: int) -> Real:
+        convert = self.builder.fpext if width > self.width else self.builder.fptrunc
+        return Real(self.builder, convert(self.value, ir.FloatType() if width == 32 else ir.DoubleType()), width)
 
     def with_sign_of(self, other: Real) -> Real:
         return self._apply("llvm.copysign", other)

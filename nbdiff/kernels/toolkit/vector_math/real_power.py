@@ -6,9 +6,7 @@ the logarithm in two parts. Products of `leading` bits are exact, with or withou
 
 import math
 
-import numpy as np
-
-from nbdiff.kernels.toolkit.scalar import Real, formula, horner, kernel, like, select
+from nbdiff.kernels.toolkit.scalar import Real, formula, horner, on_reals
 from nbdiff.kernels.toolkit.vector_math.exponential import EXP_DOMAIN, LN2, LN2_PARTS, exp, times_power
 from nbdiff.kernels.toolkit.vector_math.logarithm import log, split_logarithm, with_log_limits
 
@@ -26,17 +24,16 @@ _EXP_REST = (0.500000000000001, 0.166666666666665, 0.04166666666654433, 0.008333
 # fmt: on
 
 
-@kernel
-def power(x: float, y: float) -> float:
-    if isinstance(x, np.float32):
-        size = like(x, exp(y * log(np.float64(abs(x)))))
+@formula
+def power(x: Real, y: Real) -> Real:
+    if x.width == 32:
+        size = on_reals(exp)(y.in_width(64) * on_reals(log)(abs(x).in_width(64))).in_width(32)
     else:
         size = _positive_power(abs(x), y)
-    size = select((abs(x) == 1) | (y == 0), like(x, 1), size)
-    half = like(y, 0.5) * y
-    if np.trunc(y) == y:
-        return select(np.trunc(half) == half, size, np.copysign(size, x))
-    return select((x < 0) & (x > -math.inf), like(x, math.nan), size)
+    size, half = abs(x).equals(1).select(1, y.equals(0).select(1, size)), y * 0.5
+    by_whole = half.trunc().equals(half).select(size, size.with_sign_of(x))
+    by_fraction = (x < 0).select((x > -math.inf).select(math.nan, size), size)
+    return y.trunc().equals(y).select(by_whole, by_fraction)
 
 
 def _quotient_in_parts(f: Real) -> tuple[Real, Real]:
@@ -75,7 +72,6 @@ def _exp_of_parts(high: Real, low: Real) -> Real:
     return times_power(y, (rounded.bits << x.info.nmant).as_real(), x)
 
 
-@formula
 def _positive_power(x: Real, y: Real) -> Real:
     log_high, log_low = _log_in_parts(x)
     product, y_high = y * log_high, y.leading(26)
