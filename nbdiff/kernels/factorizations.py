@@ -50,20 +50,21 @@ def _onto_lower(g: Tensor) -> Tensor:
     return _lower_half(g + adjoint(g))
 
 
-def _lower_of_product(a: Tensor, b: Tensor) -> Tensor:
-    """The lower triangle of `adjoint(a) @ b`, for a lower triangular `a`. Strips skip two thirds of the work."""
+def _lower_of_product(a: Tensor, b: Tensor, a_is_lower: bool) -> Tensor:
+    """The lower triangle of `adjoint(a) @ b`. Strips skip a third of the work, and another if `a_is_lower`."""
     n, strips = a.shape[-1], []
     if n <= 2 * FACTOR_BLOCK or has_stand_ins.get():
         return adjoint(a) @ b
     for start, stop in itertools.pairwise(n * i // TRIANGLE_STRIPS for i in range(TRIANGLE_STRIPS + 1)):
-        part = adjoint(a[..., start:, start:stop]) @ b[..., start:, :stop]
+        first = start * a_is_lower
+        part = adjoint(a[..., first:, start:stop]) @ b[..., first:, :stop]
         rest = zeros(make_spec((*part.shape[:-1], n - stop), part.dtype))
         strips.append(ops.concatenate(part, rest, axis=part.ndim - 1))
     return ops.concatenate(*strips, axis=a.ndim - 2)
 
 
 def _cholesky_rule(g: Tensor, factor: Tensor, a: Tensor) -> Tensor:
-    x = _lower_half(_lower_of_product(factor, ops.where(height(g) <= 0, g, 0)))
+    x = _lower_half(_lower_of_product(factor, ops.where(height(g) <= 0, g, 0), a_is_lower=True))
     for _ in range(2):
         x = conj(triangular_solve(factor, swapped(x), lower=True, transposed=True, unit=False))
     return _onto_lower(x)
@@ -83,14 +84,14 @@ def cholesky(a: np.ndarray, factor: np.ndarray) -> None:
 def _eigh_rule(anchor: int, g: Gradients, out: Sequence[Tensor], a: Tensor) -> Tensor:
     (of_values, of_vectors), (values, vectors) = g, out
     scaled = None if of_values is None else vectors * as_row(of_values)
-    turned = None
-    if of_vectors is not None:
-        if a.spec.is_complex and a.size:
-            is_anchor = is_row(a, anchor % a.shape[-1])
-            of_vectors = at_fixed_phase(of_vectors, vectors, phase_slopes(of_vectors, vectors), is_anchor)
-        inside = unless_undefined(adjoint(vectors) @ of_vectors, ties(values), is_mixed(of_values, values))
-        turned = vectors @ over_gaps(inside, values)
-    return _onto_lower(total([scaled, turned]) @ adjoint(vectors))
+    if of_vectors is None:  # then the product is Hermitian
+        assert scaled is not None
+        return 2 * _lower_half(_lower_of_product(adjoint(scaled), adjoint(vectors), a_is_lower=False))
+    if a.spec.is_complex and a.size:
+        is_anchor = is_row(a, anchor % a.shape[-1])
+        of_vectors = at_fixed_phase(of_vectors, vectors, phase_slopes(of_vectors, vectors), is_anchor)
+    inside = unless_undefined(adjoint(vectors) @ of_vectors, ties(values), is_mixed(of_values, values))
+    return _onto_lower(total([scaled, vectors @ over_gaps(inside, values)]) @ adjoint(vectors))
 
 
 @helper

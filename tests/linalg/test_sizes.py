@@ -53,6 +53,8 @@ def test_gradients_have_their_closed_forms(n, mode):
     inverse = np.linalg.inv(positive)
     found = mode(nd.grad(lambda k: gaussian((k + k.T) / 2)))(positive)
     assert_allclose(found, inverse - np.outer(inverse @ b, inverse @ b), atol=1e-11)
+    by_eigenvalues = nd.grad(lambda k: nd.log(nd.linalg.eigvalsh(k)).sum())
+    assert_allclose(mode(by_eigenvalues)(positive), np.tril(inverse) + np.tril(inverse, -1), atol=1e-11)
     assert_allclose(mode(nd.grad(lambda a: nd.linalg.slogdet(a)[1]))(a), np.linalg.inv(a).T, atol=1e-9)
     assert_allclose(mode(nd.grad(nd.linalg.det))(positive) / np.linalg.det(positive), inverse, atol=1e-11)
 
