@@ -18,7 +18,9 @@ class _Group:
     def __init__(self, step: Step, position: int) -> None:
         self.members = {position: step}
         self.level = 0
-        self.shape = step.shape if isinstance(step, Loop) and not step.starts_from else None
+        # A loop that fills its buffer by several writes is long, and its result too large to make early.
+        is_free = isinstance(step, Loop) and not step.starts_from and len(step.statements) == 1
+        self.shape = step.shape if isinstance(step, Loop) and is_free else None
         self.exprs = set(step.exprs) if isinstance(step, Loop) else set()
         self.reads = step.needs
         self.merged_into: _Group | None = None

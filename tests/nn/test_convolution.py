@@ -1,5 +1,8 @@
 """Convolution and overlapping pooling, with all their derivatives, against sums written out in NumPy."""
 
+import functools
+import re
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
@@ -85,6 +88,13 @@ def test_winograds_products_keep_float32s_accuracy(case, mode, capsys):
         assert_allclose(ours, theirs, rtol=0, atol=2e-6 * np.abs(theirs).max())
     nd.explain_jit(run, *arrays)
     assert capsys.readouterr().out.count("= winograd(") >= 6
+
+
+def test_winograds_tiles_are_not_kept_for_the_backward_pass(capsys):
+    layer, x = nd.nn.Conv2D(128, 128, 3, nd.random.default_rng(0), padding="same"), np.ones((4, 32, 32, 128), "f4")
+    deep = lambda x: functools.reduce(lambda x, _: nd.tanh(layer(x)), range(12), x).sum()
+    nd.explain_jit(lambda x: nd.implicit_value_and_grad(deep)(x)[1][0][0], x)
+    assert int(re.search(r"workspace: (\d+)", capsys.readouterr().out)[1]) < 12 * 4 * x.nbytes
 
 
 def test_a_nan_reaches_only_the_results_whose_window_holds_it():
