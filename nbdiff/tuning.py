@@ -76,7 +76,7 @@ SQUARE_SIDE, STRIP_ROWS = 16, 64  # the most elements along such a square, and t
 # Chunks, for threads and caches
 
 PARALLEL_WORK = 60_000  # less than this is over before a second thread pays
-HANDOVER_WORK = 2  # more is needed for each byte that would then move between the caches of two cores
+HANDOVER_WORK = 0.6  # more is needed for each byte that would then move between the caches of two cores
 CHUNK_WORK, MAX_CHUNKS = 30_000, 64  # the least work in a chunk, and the most chunks that sharing work needs
 SCRATCH_BYTES = (128 if SMALL_STACKS else 384) << 10  # of buffers that exist one chunk at a time, on a thread's stack
 CHUNK_BYTES = min(
