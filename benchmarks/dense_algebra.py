@@ -9,7 +9,12 @@ import nbdiff as nd
 from . import normal
 
 PRODUCTS = {"square": (1024, 1024, 1024), "hidden": (1024, 384, 1536), "vocabulary": (256, 768, 50_000)}
-FACTORISATIONS = {"cholesky": nd.linalg.cholesky, "inv": nd.linalg.inv, "slogdet": lambda a: nd.linalg.slogdet(a)[1]}
+FACTORISATIONS = {
+    "cholesky": nd.linalg.cholesky,
+    "inv": nd.linalg.inv,
+    "slogdet": lambda a: nd.linalg.slogdet(a)[1],
+    "eigvalsh": nd.linalg.eigvalsh,
+}
 
 
 class Product:
