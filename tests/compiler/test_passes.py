@@ -72,18 +72,17 @@ def test_a_band_makes_softmax_one_pass_as_the_manual_shows(capsys):
     assert capsys.readouterr().out == printed
 
 
-def is_shared(capsys, f, *arguments):
-    nd.explain_jit(f, *arguments)
-    return "chunks:" in capsys.readouterr().out
+def is_shared(parts):
+    return any("chunks:" in step for step in parts["steps"])
 
 
-def test_work_that_is_done_ahead_of_a_loop_is_no_reason_for_threads(capsys):
+def test_work_that_is_done_ahead_of_a_loop_is_no_reason_for_threads(explain):
     x = np.ones(4000)
-    assert is_shared(capsys, lambda x, a: x * a**x, x, np.float64(2))
-    assert not is_shared(capsys, lambda x, a: x * a**a, x, np.float64(2))
+    assert is_shared(explain(lambda x, a: x * a**x, x, np.float64(2)))
+    assert not is_shared(explain(lambda x, a: x * a**a, x, np.float64(2)))
 
 
-def test_a_small_result_stays_on_the_core_that_reads_it(capsys):
+def test_a_small_result_stays_on_the_core_that_reads_it(explain):
     x = np.ones(8000)
-    assert is_shared(capsys, nd.exp, x)
-    assert not is_shared(capsys, lambda x: ((y := nd.exp(x)), y[::-1] + 1), x)
+    assert is_shared(explain(nd.exp, x))
+    assert not is_shared(explain(lambda x: ((y := nd.exp(x)), y[::-1] + 1), x))

@@ -168,7 +168,8 @@ class Description:
             nbytes = self._for_glue(size * buffer.dtype.itemsize, first)
             self._locations[buffer] = Location("scratch", len(self._locations), nbytes)
         parts = tuple(Part(code, tuple(map(self._location, buffers)), slot) for code, buffers, slot in described)
-        return BandCode((self._for_glue if band.chunks > 1 else self._number)(band.chunks), parts, band.fallible)
+        chunks = self._for_glue(band.chunks) if band.chunks > 1 else self._number(band.chunks)  # one needs no pool
+        return BandCode(chunks, parts, band.fallible)
 
     def _axis(self, extent: int, span: int) -> Axis:
         return Axis(*self._all([extent, span, span or extent]))

@@ -6,7 +6,6 @@ of the other two, so the three ops are each other's derivatives at every order.
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -15,7 +14,7 @@ from nbdiff.core.protocols import Nest, NestedProductOp
 from nbdiff.core.spec import Spec, dense_strides, make_spec
 from nbdiff.core.tensor import Tensor
 from nbdiff.kernels.on_demand import winograd
-from nbdiff.kernels.on_demand.sliding import Slides, padded, phase_of, taps
+from nbdiff.kernels.on_demand.sliding import Slides, padded, phase_of, phases, taps
 from nbdiff.kernels.toolkit.rule_helpers import broadcast, move_axis, reshape, swapped, total, with_batch, zeros
 from nbdiff.tuning import FEW_FILTERS, KERNEL_PARTS, LINE_ELEMENTS, MAX_UNROLLED_TAPS
 
@@ -128,15 +127,12 @@ def _image(kernel: Tensor, result: Tensor, slides: Slides, groups: int) -> Tenso
     """A stride splits the image into interleaved phases, each of which is a convolution with some of the taps."""
     shape = len(result), *(s.extent for s in slides), kernel.shape[2] * groups
     image = zeros(make_spec(shape, result.dtype))
-    for firsts in itertools.product(*(range(s.stride) for s in slides)):
-        down, across = map(phase_of, slides, firsts)
-        if down and across:
-            some = ops.window(kernel, index=(down[0], across[0], *map(range, kernel.shape[2:])))
-            phase = _result(result, _turned(some, groups), (down[1], across[1]), groups)
-            if phase.shape == shape:
-                return phase
-            pixels = (range(first, s.extent, s.stride) for first, s in zip(firsts, slides))
-            image = ops.window_set(image, phase, index=(range(shape[0]), *pixels, range(shape[3])))
+    for pixels, reaching, back in phases(slides):
+        some = ops.window(kernel, index=(*reaching, *map(range, kernel.shape[2:])))
+        phase = _result(result, _turned(some, groups), back, groups)
+        if phase.shape == shape:
+            return phase
+        image = ops.window_set(image, phase, index=(range(shape[0]), *pixels, range(shape[3])))
     return image
 
 

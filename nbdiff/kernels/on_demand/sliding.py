@@ -56,6 +56,15 @@ def phase_of(slide: Slide, first: int) -> tuple[range, Slide] | None:
     return range(reaching[-1], reaching[0] - 1, -slide.stride // common), mirrored
 
 
+def phases(slides: Slides) -> Iterator[tuple[tuple[range, range], tuple[range, range], Slides]]:
+    """For each phase of the image that a window reaches: its rows and columns, its taps, and their slides."""
+    for firsts in itertools.product(*(range(s.stride) for s in slides)):
+        down, across = map(phase_of, slides, firsts)
+        if down and across:
+            rows, columns = (range(first, s.extent, s.stride) for first, s in zip(firsts, slides))
+            yield (rows, columns), (down[0], across[0]), (down[1], across[1])
+
+
 def _tapped(frame: Tensor, slides: Slides) -> list[Tensor]:
     return [ops.window(frame, index=(range(len(frame)), *tap, range(frame.shape[3]))) for tap in taps(slides)]
 
@@ -78,14 +87,11 @@ class SlidingMax(Op):
     def vjp(self, needed: Mask, g: Tensor, out: Tensor, x: Tensor, *, slides: Slides) -> Gradients:
         """Each phase of the image collects from the windows that reach it, so each pixel is written once."""
         share, found = g / _shares(x, out, slides)[1], zeros(x.spec)
-        for firsts in itertools.product(*(range(s.stride) for s in slides)):
-            down, across = map(phase_of, slides, firsts)
-            if down and across:
-                back, spans = (down[1], across[1]), (range(i, s.extent, s.stride) for i, s in zip(firsts, slides))
-                own = ops.window(x, index=(pixels := (range(len(x)), *spans, range(x.shape[3]))))
-                shares, tops = (_tapped(padded(y, back, x.shape[3]), back) for y in (share, out))
-                parts = total(chain(part, cast(own == top, x.dtype)) for part, top in zip(shares, tops))
-                found = ops.window_set(found, parts, index=pixels)
+        for spans, _, back in phases(slides):
+            own = ops.window(x, index=(pixels := (range(len(x)), *spans, range(x.shape[3]))))
+            shares, tops = (_tapped(padded(y, back, x.shape[3]), back) for y in (share, out))
+            parts = total(chain(part, cast(own == top, x.dtype)) for part, top in zip(shares, tops))
+            found = ops.window_set(found, parts, index=pixels)
         return [found]
 
     def jvp(self, tangents: Gradients, out: Tensor, x: Tensor, *, slides: Slides) -> Tensor | None:

@@ -38,7 +38,8 @@ def _routine(
 ) -> Callable[..., int]:
     """A routine for the dtype of its widest array of floats. It takes scalars by value, and returns LAPACK's `info`.
 
-    The complex one may have another name, and `extra` arguments, which the real one does not get.
+    The complex one may have another name, and `extra` arguments, which the real one does not get. One that never
+    starts threads is spared the lock of `blas_threads`, for which a batch of tiny matrices would queue.
     """
 
     def generate(
