@@ -60,6 +60,8 @@ LAYERS = {
     "dropout": lambda rng: nn.Dropout(0.1, rng),
     "max_pool": lambda rng: nn.MaxPool2D(3, strides=2, padding=1),
     "winograd": lambda rng: nn.Sequential(nn.Conv2D(64, 128, 1, rng), nn.Conv2D(128, 128, 3, rng, padding="same")),
+    "depthwise": lambda rng: nn.Conv2D(64, 64, 3, rng, padding="same", groups=64),
+    "strided_depthwise": lambda rng: nn.Conv2D(64, 64, 3, rng, strides=2, padding="same", groups=64),
     "grouped_convolution": lambda rng: nn.Conv2D(64, 64, 3, rng, padding="same", groups=16),
 }
 

@@ -149,6 +149,8 @@ MAX_UNROLLED_TAPS, MAX_POOLED_TAPS = 49, 16  # such a window, or one that pools,
 # Winograd's transforms pay from so many channels on each side, or twice that with AVX-512, whose products are quicker.
 WINOGRAD_CHANNELS = 64
 WINOGRAD_TILES = 48  # the kernel's transform costs as much as the products for so many tiles
+NARROW_POSITIONS, NARROW_VECTORS = 3, 4  # of a tile of a convolution in narrow groups, which fills 12 registers
+NARROW_STRIP = 9  # positions whose pixels stay in the first cache while all the channels pass
 KERNEL_PARTS = 16  # at most, of the positions over which a small kernel's gradient is summed
 CORRELATED_BLOCK = 1024  # sliding dot products that stay in the first cache while all taps pass
 DIRECT_TAPS, DIRECT_ROWS = 128, 16  # with more elements or rows than these in the smaller array, the FFT is quicker

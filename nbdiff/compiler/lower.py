@@ -36,6 +36,7 @@ from nbdiff.core.protocols import (
     GatherOp,
     KernelOp,
     MatmulOp,
+    NarrowOp,
     NestedProductOp,
     ReductionOp,
     RegionOp,
@@ -125,7 +126,7 @@ class Demand:
                 self._note_view(node, var, out)
             elif traits.needs_memory:
                 self.stored.add(var)
-                if isinstance(op, NestedProductOp) and var is node.inputs[0]:
+                if isinstance(op, NarrowOp) or (isinstance(op, NestedProductOp) and var is node.inputs[0]):
                     self.dense.add(var)
 
     def _note_view(self, node: Node, var: Var, out: Var) -> None:
@@ -148,7 +149,7 @@ class _Traits(NamedTuple):
 def _traits(family: type) -> _Traits:
     is_view = issubclass(family, ViewOp | ReshapeOp)
     repeats = is_view or issubclass(family, ElementwiseOp | GatherOp)
-    return _Traits(is_view, repeats, issubclass(family, MatmulOp | NestedProductOp | KernelOp | RegionOp))
+    return _Traits(is_view, repeats, issubclass(family, MatmulOp | NestedProductOp | NarrowOp | KernelOp | RegionOp))
 
 
 def merges_axes(shape: Shape, new_shape: Shape) -> bool:

@@ -22,7 +22,7 @@ from nbdiff.compiler.lower import (
     merges_axes,
     strides_in_order,
 )
-from nbdiff.compiler.steps import KernelCall, Loop, Product, Strided, Write, whole
+from nbdiff.compiler.steps import KernelCall, Loop, Narrow, Product, Strided, Write, whole
 from nbdiff.core.graph import Node
 from nbdiff.core.op import ops
 from nbdiff.core.protocols import (
@@ -33,6 +33,7 @@ from nbdiff.core.protocols import (
     KernelOp,
     MatmulOp,
     Matrix,
+    NarrowOp,
     Nest,
     NestedProductOp,
     PairOp,
@@ -40,6 +41,7 @@ from nbdiff.core.protocols import (
     ReductionOp,
     ReshapeOp,
     SandwichOp,
+    Sweep,
     ViewOp,
 )
 from nbdiff.core.spec import BOOL, INT64, DType, Shape, dense_strides, real_dtype, reshaped_strides
@@ -234,22 +236,35 @@ def _product(block: Block, a: Strided, b: Strided) -> Strided:
 
 @lowering.register(NestedProductOp)
 def _nested_product(
-    op: NestedProductOp,
-    block: Block,
-    node: Node,
-    x: Source,
-    right: Source,
-    *,
-    rows: Nest,
-    depth: Nest,
-    strides: Shape,
-    by_column: bool,
+    op: NestedProductOp, block: Block, node: Node, x: Source, right: Source, *, rows: Nest, depth: Nest, strides: Shape
 ) -> Strided:
     (result,), b = block.allocate_for(node.outputs), block.in_memory(right)
     a = Strided(block.dense(x).buffer, (*result.shape[:-1], b.shape[-2]), (*strides, 0, 0))
     first = -2 if math.prod(result.shape[:-2]) == 1 else 0  # a lone product can be cut along its rows
     a, b, c = (x._replace(shape=x.shape[first:], strides=x.strides[first:]) for x in (a, b, result))
-    block.steps.append(Product(a, b, c, nests=(rows, depth), by_column=by_column))
+    block.steps.append(Product(a, b, c, nests=(rows, depth)))
+    return result
+
+
+@lowering.register(NarrowOp)
+def _narrow(
+    op: NarrowOp,
+    block: Block,
+    node: Node,
+    images: Source,
+    kernel: Source,
+    *,
+    sweeps: tuple[Sweep, Sweep],
+    group: int,
+    apart: bool,
+) -> Strided:
+    """As a product with a row for each position, so that it is cut into chunks and joins bands as one."""
+    (result,) = block.allocate_for(node.outputs)
+    rows, columns = math.prod(result.shape[:-2]), math.prod(result.shape[-2:])
+    depth = math.prod(-(-x.part // x.steps[0]) for x in sweeps) * (1 if apart else group)
+    a = Strided(block.dense(images).buffer, (rows, depth), (0, 0))
+    b = Strided(block.dense(kernel).buffer, (depth, columns), (math.prod(kernel.shape[1:]) * apart, 1))
+    block.steps.append(Product(a, b, whole(result.buffer, (rows, columns)), narrow=Narrow(sweeps, group, apart)))
     return result
 
 

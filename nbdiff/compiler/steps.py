@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from nbdiff.compiler.expr import Access, Affine, Buffer, Expr, Load, Ramp, Site, Within, combination, walk
 from nbdiff.core.lazy import cached_property
-from nbdiff.core.protocols import KernelOp, Nest, ReductionOp
+from nbdiff.core.protocols import KernelOp, Nest, ReductionOp, Sweep
 from nbdiff.core.spec import DType, Shape, dense_strides
 from nbdiff.tuning import LOOKUP_COST
 
@@ -165,18 +165,26 @@ class Loop(Step):
         return math.prod(self.shape)
 
 
+class Narrow(NamedTuple):
+    """The parameters of a `NarrowOp`."""
+
+    sweeps: tuple[Sweep, Sweep]
+    group: int
+    apart: bool
+
+
 @dataclass(eq=False)
 class Product(Step):
     """A batch of matrix products. The three views have the same leading axes.
 
-    `nests` and `by_column` are as for a `NestedProductOp`, and then take the place of the left view's last strides.
+    The `nests` of a `NestedProductOp` take the place of the left view's last strides, and so does `narrow`.
     """
 
     left: Strided
     right: Strided
     out: Strided
     nests: tuple[Nest, Nest] | None = None
-    by_column: bool = False
+    narrow: Narrow | None = None
     panels: Buffer | None = None  # unless it is empty, the right operand as a `Packing` wrote it
     labels = ("matmul",)
 

@@ -6,6 +6,7 @@ checks both sides. A family's docstring names the parameters that its ops take.
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -133,8 +134,39 @@ class NestedProductOp(Op):
     """From `(x, right)`, a batch of products whose left operands are picked from the elements of `x` in C order.
 
     Their rows and columns are the nests `rows` and `depth`, and they are `strides` apart along the batch axes of
-    `right`. If `by_column`, column j of a result takes its left operand from j elements further on, and the columns
-    are a multiple of `LINE_ELEMENTS`. Only `simplify` makes this op, so it has no rules.
+    `right`. Only `simplify` makes this op, so it has no rules.
+    """
+
+
+class Sweep(NamedTuple):
+    """Along one axis, tap `t` of position `i` meets pixel `(i * stride + t * dilation - padding) / spread`, if any."""
+
+    extent: int  # of the image
+    positions: int
+    size: int  # of the kernel
+    stride: int
+    dilation: int
+    padding: int
+    spread: int
+    part: int  # so many taps are summed, and the next ones give another result
+
+    @property
+    def parts(self) -> int:
+        return -(-self.size // self.part)
+
+    @property
+    def steps(self) -> tuple[int, int]:
+        """From a tap that meets a pixel to the next one that does, and from the one's pixel to the other's."""
+        common = math.gcd(self.spread, self.dilation)
+        return self.spread // common, self.dilation // common
+
+
+class NarrowOp(Op):
+    """From `(images, kernel)`, sums over two `sweeps` of pixels times taps. Only `simplify` makes this op.
+
+    The channels fill a vector at least, and come in groups of `group`, which divides it. `kernel[:, :, k, c]` leads
+    from channel c to filter k of its group. If `apart`, each image has a kernel, which is by filters as the image is by
+    channels, and the result is by `k` and `c`. Its axes are the images, the sweeps' parts, their positions, k and c.
     """
 
 

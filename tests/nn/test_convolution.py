@@ -36,6 +36,7 @@ def reference(x, kernel, g, strides, dilations, padding, groups):
 def random_case(seed):
     rng = np.random.default_rng(seed)
     kinds = [(1, 5, 7), (1, 24, 3), (1, 2, 70), (3, 2, 5), (19, 1, 1), (32, 1, 1), (3, 1, 2), (1, 70, 130)]
+    kinds = kinds if seed < 48 else [(21, 1, 1), (9, 2, 2), (5, 4, 4), (3, 8, 8)]
     groups, each, filters = kinds[seed % len(kinds)]
     pair = lambda *choices: tuple(int(n) for n in rng.choice(choices, 2))
     window, dilations, padding = pair(1, 2, 3, 3, 4), pair(1, 1, 2), (pair(0, 1, 4), pair(0, 1, 4))
@@ -59,13 +60,48 @@ def with_gradients(f):
     return run
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(72))
 def test_random_convolutions(seed):
     f, arrays, settings = random_case(seed)
     dtype, tolerance = ("f4", 1e-5) if seed % 3 == 0 else ("f8", 1e-13)
     run = nd.jit(with_gradients(f)) if seed % 5 == 0 else with_gradients(f)
     for found, expected in zip(run(*(x.astype(dtype) for x in arrays)), reference(*arrays, *settings), strict=True):
         assert_allclose(found, expected, rtol=0, atol=tolerance * max(1, np.abs(expected).max()))
+
+
+NARROW = {  # the image's shape, the channels in a group, the window, and the strides, dilations and padding
+    "many chunks": ((3, 41, 37, 88), 1, (3, 3), (1, 1), (1, 1), ((1, 1), (1, 1))),
+    "pairs, strided": ((2, 40, 45, 38), 2, (3, 5), (2, 2), (1, 1), ((0, 1), (2, 2))),
+    "fours, with a factor in stride and dilation": ((2, 30, 61, 44), 4, (4, 5), (4, 6), (2, 4), ((3, 0), (1, 5))),
+    "eights": ((1, 33, 20, 72), 8, (3, 3), (1, 2), (2, 1), ((2, 2), (1, 1))),
+    "sixteens": ((1, 9, 11, 48), 16, (2, 3), (1, 1), (1, 1), ((0, 0), (1, 1))),
+    "a long sequence": ((2, 1, 3001, 40), 1, (1, 31), (1, 1), (1, 1), ((0, 0), (30, 0))),
+    "less than a vector": ((2, 23, 19, 3), 1, (11, 11), (1, 1), (1, 1), ((5, 5), (5, 5))),
+    "two pairs": ((2, 7, 6, 4), 2, (2, 2), (3, 3), (1, 1), ((0, 0), (0, 0))),
+    "windows wholly in the padding": ((2, 2, 1, 20), 1, (2, 2), (1, 3), (1, 1), ((5, 6), (7, 4))),
+    "steps that are never taken": ((2, 3, 5, 20), 1, (3, 1), (2**62, 1), (1, 2**62), ((0, 0), (0, 0))),
+}
+
+
+@pytest.mark.parametrize("case", NARROW)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f4", 1e-5), ("f8", 1e-13)])
+def test_groups_that_fit_in_a_vector(case, dtype, tolerance, mode):
+    (shape, each, window, *settings), rng = NARROW[case], np.random.default_rng(0)
+    slides, groups = tuple(_slides(shape, window, *settings)), shape[3] // each
+    shapes = shape, (*window, each, shape[3]), (shape[0], *(s.count for s in slides), shape[3])
+    arrays = [rng.normal(size=size) for size in shapes]
+    run = mode(with_gradients(lambda x, kernel: convolve(nd.asarray(x), nd.asarray(kernel), slides, groups)))
+    for ours, theirs in zip(
+        run(*(x.astype(dtype) for x in arrays)), reference(*arrays, *settings, groups), strict=True
+    ):
+        assert_allclose(ours, theirs, rtol=0, atol=tolerance * np.abs(theirs).max())
+
+
+def test_a_depthwise_convolution_copies_no_image(capsys):
+    layer = nd.nn.Conv2D(32, 32, 3, nd.random.default_rng(0), strides=2, padding=1, groups=32)
+    x, g = np.ones((4, 64, 64, 32), "f4"), np.ones((4, 32, 32, 32), "f4")
+    nd.explain_jit(lambda x, g: nd.vjp(layer, x)[1](g), x, g)
+    assert int(re.search(r"workspace: (\d+)", capsys.readouterr().out)[1]) < g.nbytes / 8
 
 
 WINOGRAD = {

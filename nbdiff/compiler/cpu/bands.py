@@ -117,10 +117,11 @@ class _Sliced:
         batch = product.out.shape[:-2]
         self.count = math.prod(batch) if batch else product.out.shape[0]
         for view in product.views:
-            is_shared = (view is product.right and not batch) or (view is product.left and bool(product.nests))
+            is_windows = view is product.left and bool(product.nests or product.narrow)
+            is_shared = is_windows or (view is product.right and not batch)
             self._note(view.buffer, view.offset, *_leading(view, is_shared))
         if not batch:
-            self.least, self.multiple = PRODUCT_ROWS, TILE_ROWS
+            self.least, self.multiple = TILE_ROWS if product.narrow else PRODUCT_ROWS, TILE_ROWS
 
 
 def _leading(view: Strided, shared: bool) -> tuple[Sequence[int], Sequence[int]]:
@@ -204,7 +205,7 @@ def loop_span(loop: Loop, rows: int, total: int) -> int:
 def _by_columns(rows: _Sliced) -> bool:
     """Whether a product's right operand is so large that each thread should pack only its own part."""
     step = rows.step
-    if not isinstance(step, Product) or len(step.out.shape) > 2:
+    if not isinstance(step, Product) or len(step.out.shape) > 2 or step.narrow:
         return False
     m, n, k = step.extents
     is_costly = not is_compact(step.right) and not has_room_to_pack(step) and 4 * n >= min(m, 16 * PRODUCT_COLUMNS)

@@ -87,7 +87,7 @@ class ProductCode(NamedTuple):
     depth: Number
     views: tuple[Address, ...]  # left, right, out
     nests: tuple[Number, ...]  # as the routine takes them
-    by_column: bool
+    routine: str
     is_packed: Number  # whether a fourth buffer holds the right operand in panels
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from nbdiff.compiler.cpu import gemm, narrow
 from nbdiff.compiler.cpu.bands import strips, work
 from nbdiff.compiler.cpu.code import (
     Address,
@@ -67,7 +68,6 @@ from nbdiff.compiler.steps import (
     Write,
     all_steps,
 )
-from nbdiff.core.protocols import NEST_LEVELS
 from nbdiff.core.spec import DType, real_dtype
 from nbdiff.runtime.abi import Dispatcher
 from nbdiff.tuning import GENERIC_RANK, ITERATION_WORK, MANY_ACCESSES, MANY_ROWS, SHORT_ROW, WORK_PER_LOOK
@@ -183,13 +183,15 @@ class Description:
         cut = 0 if batch else 2 if by_columns else 1
         axes = tuple(self._axis(extent, span * (i == cut)) for i, extent in enumerate((math.prod(batch), m, n)))
         views = tuple(self._view(view, pointer, padding) for pointer, view in enumerate(product.views))
-        nests = product.nests or [[pair] for pair in zip((m, k), product.left.strides[-2:])]
-        words = [word for nest in nests for level in (*[(1, 0)] * (NEST_LEVELS - len(nest)), *nest) for word in level]
-        dtype, by_column = product.out.dtype, product.by_column
-        is_packed = self._number(int(bool(product.panels and product.panels.size)))
-        self._import(routine_name("gemm", dtype, by_column))
+        dtype, is_packed = product.out.dtype, self._number(int(bool(product.panels and product.panels.size)))
+        if product.narrow:
+            sweeps, group, apart = product.narrow
+            name, words = narrow.routine_name(group, apart), narrow.words(sweeps)
+        else:
+            name, words = "gemm", gemm.words(product.nests or [[x] for x in zip((m, k), product.left.strides[-2:])])
+        self._import(routine := routine_name(name, dtype))
         extents = self._all((1,) * padding + batch), axes, self._number(k)
-        return ProductCode(dtype, *extents, views, self._all(words), by_column, is_packed)
+        return ProductCode(dtype, *extents, views, self._all(words), routine, is_packed)
 
     def _packing(self, packing: Packing, span: int) -> PackingCode:
         (k, n), dtype = packing.right.shape, packing.right.dtype

@@ -28,7 +28,7 @@ def write_product(frame: Frame, code: ProductCode, pointers: Sequence[Value]) ->
     f, element = frame.f, element_type(code.dtype)
     batches, (top, bottom), (left, right) = map(frame.bounds, code.axes)
     (b_row, b_column), (c_row, _) = (map(frame.number, view.strides[-2:]) for view in code.views[1:])
-    corners, nests = (left * int(code.by_column), left * b_column, top * c_row + left), map(frame.number, code.nests)
+    corners, nests = (0, left * b_column, top * c_row + left), map(frame.number, code.nests)
     extents, rows = (bottom - top, right - left, frame.number(code.depth)), (f.record(list(nests)), top)
     is_packed = f.coerce(frame.number(code.is_packed) != 0, "i1")
     with f.count(*batches) as flat:
@@ -38,8 +38,7 @@ def write_product(frame: Frame, code: ProductCode, pointers: Sequence[Value]) ->
             for x, offset, corner in zip(code.views, offsets, corners)
         )
         b = f.select(is_packed, f.at(pointers[3], left * extents[2], element), b)
-        routine = routine_name("gemm", code.dtype, code.by_column)
-        f.call(routine, "void", *extents, a, *rows, b, b_row, b_column, is_packed, c, c_row)
+        f.call(code.routine, "void", *extents, a, *rows, b, b_row, b_column, is_packed, c, c_row)
 
 
 def write_packing(frame: Frame, code: PackingCode, pointers: Sequence[Value]) -> None:

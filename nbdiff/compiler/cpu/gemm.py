@@ -9,9 +9,11 @@ a matrix in memory: the overlapping windows of a convolution will do. The idea i
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from nbdiff.compiler.cpu import accelerate
+from nbdiff.compiler.cpu import accelerate, narrow
 from nbdiff.compiler.cpu.gemv import Gemv
 from nbdiff.compiler.cpu.vectors import copy_ragged, prefetch, transposed
 from nbdiff.core.protocols import NEST_LEVELS
@@ -33,11 +35,8 @@ def panel_width(dtype: DType) -> int:
 
 
 class _Gemm:
-    """If `by_column`, each column of the result has its own left operand, which starts one element after the last's."""
-
-    def __init__(self, dtype: DType, by_column: bool) -> None:
-        self.module, self.element, self.itemsize = Unit(), element_type(dtype), dtype.itemsize
-        self.dtype, self.by_column = dtype, by_column
+    def __init__(self, dtype: DType) -> None:
+        self.module, self.dtype, self.element, self.itemsize = Unit(), dtype, element_type(dtype), dtype.itemsize
         self.lanes, self.width = native.target().vector_bytes // dtype.itemsize, panel_width(dtype)
         self.is_wide = native.target().vector_bytes == _LINE_BYTES  # such cores have more cache, and loads to spare
         self.block_columns = (
@@ -68,12 +67,11 @@ class _Gemm:
         def step() -> None:
             offset = f.field(a_columns, k.get())
             right = {j: f.load(self._at(f, panel.get(), j), element, lanes) for j in starts}
-            for j in starts if self.is_wide and not self.by_column and width > 2 * lanes else ():
+            for j in starts if self.is_wide and width > 2 * lanes else ():
                 prefetch(f, self._at(f, panel.get(), j + _AHEAD * self.width))
             for (i, j), total in totals.items():
-                if self.by_column or not j:
-                    left = f.load(self._at(f, sources[i], offset + j), element, lanes * self.by_column)
-                    left = f.coerce(left, element, lanes)
+                if not j:
+                    left = f.coerce(f.load(self._at(f, sources[i], offset), element), element, lanes)
                 total.set(f.call(fused, element, left, right[j], total.get(), lanes=lanes))
             panel.set(self._at(f, panel.get(), b_row))
             k.set(k.get() + 1)
@@ -169,17 +167,16 @@ class _Gemm:
         parameters = "i64", "i64", "i64", "ptr", "ptr", "i64", "ptr", "i64", "i64", "i1", "ptr", "i64"
         f = self.module.define("gemm", "void", *parameters, public=True)
         m, n, k, a, nests, top, b, b_row, b_column, is_packed, c, c_row = f.arguments
-        if native.has_accelerate() and not self.by_column:
+        if native.has_accelerate():
             accelerate.write_short_cut(f, self.dtype)
         width, depth_nest = self.width, f.at(nests, 2 * NEST_LEVELS)
         block = f.allocate(f"[{BLOCK_DEPTH * self.block_columns} x {self.element}]")
         a_columns = f.allocate(f"[{BLOCK_DEPTH + _TABLE_STEP} x i64]")
         depth_step = _even_step(k, BLOCK_DEPTH, self.lanes)
-        if not self.by_column:
-            Gemv(self.module, self.dtype).write_short_cut(f, depth_step)
+        Gemv(self.module, self.dtype).write_short_cut(f, depth_step)
         # A shallow block has room for more columns.
         column_step = _even_step(n, self.block_columns * f.select(depth_step <= BLOCK_DEPTH // 2, 2, 1), width)
-        is_compact = (b_row * depth_step <= BLOCK_DEPTH * width) | (m <= TILE_ROWS) | self.by_column
+        is_compact = (b_row * depth_step <= BLOCK_DEPTH * width) | (m <= TILE_ROWS)
         packs = ~is_packed & ((b_column != 1) | ((n & self.lanes - 1) != 0) | ~is_compact)
         with f.count(0, n, column_step) as j0, f.count(0, k, depth_step) as k0:
             columns, depth = f.min(column_step, n - j0), f.min(depth_step, k - k0)
@@ -198,7 +195,7 @@ class _Gemm:
                         self._tile(f, *extents),
                         "void",
                         *(*extents, depth),
-                        *(self._at(f, left, (j0 + j) * int(self.by_column)), f.at(a_rows, i), left_columns),
+                        *(left, f.at(a_rows, i), left_columns),
                         *(self._at(f, right, j * right_column), right_row),
                         *(self._at(f, c, (i0 + i) * c_row + j0 + j), c_row, k0 != 0),
                     )
@@ -212,8 +209,6 @@ class _Gemm:
         """
         a_rows = f.allocate(f"[{BLOCK_ROWS + _TABLE_STEP} x i64]")
         f.call("offsets", "void", a_rows, nests, top, height)
-        if self.by_column:
-            return a, a_rows, a_columns
         run, row_stride = f.field(nests, 2 * NEST_LEVELS - 2), f.field(nests, 2 * NEST_LEVELS - 1)
         column_stride = f.field(nests, 4 * NEST_LEVELS - 1)
         is_far = column_stride >= FAR_STRIDE_BYTES // self.itemsize
@@ -254,24 +249,26 @@ def _even_step(extent: Value, most: Int, multiple: int) -> Value:
     return step.get()
 
 
-def routine_name(name: str, dtype: DType, by_column: bool = False) -> str:
-    """What a program imports one of two routines as. Their strides count elements, and their extents are at least 1.
+def words(nests: Sequence[Sequence[tuple[int, int]]]) -> list[int]:
+    """The extents and strides of the left operand's rows, and then of its columns, as the routine takes them."""
+    return [word for nest in nests for level in (*[(1, 0)] * (NEST_LEVELS - len(nest)), *nest) for word in level]
+
+
+def routine_name(name: str, dtype: DType) -> str:
+    """What a program imports a routine as. Their strides count elements, and their extents are at least 1.
 
     `gemm(m, n, k, a, nests, top, b, b_row, b_column, is_packed, c, c_row)` sets `c` to the rows of `a @ b` from `top`
-    on. `nests` has the extents and strides of a's rows and then of its columns. If `by_column`, whole vectors must
-    make up `n`.
-
-    `pack(panels, b, b_row, b_column, k, n)` makes a `b` that `is_packed`.
+    on. `pack(panels, b, b_row, b_column, k, n)` makes a `b` that `is_packed`.
     """
-    return f"{name}.{dtype.char}.{by_column:d}"
+    return f"{name}.{dtype.char}"
 
 
 def routine_address(name: str) -> int:
-    routine, dtype, by_column = name.split(".")
-    return _library(np.dtype(dtype), by_column == "1")[routine]
+    routine, *options, dtype = name.split(".")
+    return (narrow.library if routine == "narrow" else _library)(np.dtype(dtype), *map(int, options))[routine]
 
 
 @native.once
-def _library(dtype: DType, by_column: bool) -> native.Library:
+def _library(dtype: DType) -> native.Library:
     imports = accelerate.imports(dtype) if native.has_accelerate() else {}
-    return native.library(("gemm", dtype, by_column), lambda: _Gemm(dtype, by_column).module, ["gemm", "pack"], imports)
+    return native.library(("gemm", dtype), lambda: _Gemm(dtype).module, ["gemm", "pack"], imports)

@@ -42,7 +42,7 @@ class Packer:
     def packed(self, product: Product, shared: bool) -> Product:
         """`shared` says whether many chunks read all of the operand."""
         right, loop = product.right, self._loop
-        if len(right.shape) > 2 or product.by_column:
+        if len(right.shape) > 2 or product.narrow:
             return product
         is_fixed = loop is not None and right.buffer in loop.inputs and _nbytes(right) <= PACKED_BYTES
         if is_compact(right) or _is_accelerated(product) or not (is_fixed or (shared and has_room_to_pack(product))):

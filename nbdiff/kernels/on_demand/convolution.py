@@ -13,13 +13,14 @@ from nbdiff.core.op import Gradients, Mask, Op, Plan, ops
 from nbdiff.core.protocols import Nest, NestedProductOp
 from nbdiff.core.spec import Spec, dense_strides, make_spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels.on_demand import winograd
-from nbdiff.kernels.on_demand.sliding import Slides, padded, phase_of, phases, taps
+from nbdiff.kernels.on_demand import narrow, winograd
+from nbdiff.kernels.on_demand.sliding import Slides, padded, phase_of, phases, taps, turned
 from nbdiff.kernels.toolkit.rule_helpers import broadcast, move_axis, reshape, swapped, total, with_batch, zeros
-from nbdiff.tuning import FEW_FILTERS, KERNEL_PARTS, LINE_ELEMENTS, MAX_UNROLLED_TAPS
+from nbdiff.tuning import FEW_FILTERS, KERNEL_PARTS, MAX_UNROLLED_TAPS
 
 # Their shapes are (n, height, width, channels), (*window, channels / groups, filters) and (n, *positions, filters).
 IMAGE, KERNEL, RESULT = range(3)
+Levels = Sequence[tuple[int, int]]  # of a nest, as extents and strides
 
 
 class NestedProduct(NestedProductOp):
@@ -50,21 +51,6 @@ class _Windows:
         self.taps = [(s.size, s.dilation * step) for s, step in zip(slides, steps)]
 
 
-def _is_depthwise(channels: int, filters: int, groups: int) -> bool:
-    return channels == filters == groups > 1
-
-
-def _with_channels(x: Tensor, count: int) -> Tensor:
-    """With zeros added along the last axis."""
-    if count == x.shape[-1]:
-        return x
-    return ops.window_set(zeros(make_spec((*x.shape[:-1], count), x.dtype)), x, index=tuple(map(range, x.shape)))
-
-
-def _whole_vectors(channels: int) -> int:
-    return -(-channels // LINE_ELEMENTS) * LINE_ELEMENTS
-
-
 def _has_few_filters(channels: int, filters: int, slides: Slides, groups: int) -> bool:
     """Then a product with a column for each filter would leave most of its vectors empty."""
     is_plain = groups == 1 and all(s.stride == 1 for s in slides)
@@ -74,10 +60,6 @@ def _has_few_filters(channels: int, filters: int, slides: Slides, groups: int) -
 def _result(image: Tensor, kernel: Tensor, slides: Slides, groups: int) -> Tensor:
     channels, filters = image.shape[-1], kernel.shape[-1]
     shape, area = (len(image), *(s.count for s in slides), filters), math.prod(kernel.shape[:2])
-    if _is_depthwise(channels, filters, groups):
-        windows = _Windows(image, slides, width := _whole_vectors(channels))
-        right, nests = _with_channels(reshape(kernel, (area, channels)), width), (windows.positions, windows.taps)
-        return reshape(_product(windows.image, right, *nests, (), by_column=True)[:, :channels], shape)
     if _has_few_filters(channels, filters, slides, groups) and area <= MAX_UNROLLED_TAPS:
         return _sum_of_shifts(image, kernel, slides)
     if winograd.pays(image, filters, slides, groups):
@@ -90,15 +72,8 @@ def _result(image: Tensor, kernel: Tensor, slides: Slides, groups: int) -> Tenso
     return reshape(move_axis(_product(windows.image, right, windows.positions, depth, (each,)), 0, 1), shape)
 
 
-def _product(
-    x: Tensor,
-    right: Tensor,
-    rows: Sequence[tuple[int, int]],
-    depth: Sequence[tuple[int, int]],
-    strides: tuple[int, ...],
-    by_column: bool = False,
-) -> Tensor:
-    return nested_product(x, right, rows=_merged(*rows), depth=_merged(*depth), strides=strides, by_column=by_column)
+def _product(x: Tensor, right: Tensor, rows: Levels, depth: Levels, strides: tuple[int, ...]) -> Tensor:
+    return nested_product(x, right, rows=_merged(*rows), depth=_merged(*depth), strides=strides)
 
 
 def _sum_of_shifts(image: Tensor, kernel: Tensor, slides: Slides) -> Tensor:
@@ -116,20 +91,13 @@ def _sum_of_shifts(image: Tensor, kernel: Tensor, slides: Slides) -> Tensor:
     return move_axis(ops.barrier(shares, token=None), 0, -1)  # added in this order, in which its rows are long
 
 
-def _turned(kernel: Tensor, groups: int) -> Tensor:
-    """The kernel that maps filters back to channels."""
-    *window, each, filters = kernel.shape
-    by_group = reshape(kernel, (*window, each, groups, filters // groups))
-    return reshape(ops.transpose(by_group, axes=(0, 1, 4, 3, 2)), (*window, filters // groups, groups * each))
-
-
 def _image(kernel: Tensor, result: Tensor, slides: Slides, groups: int) -> Tensor:
     """A stride splits the image into interleaved phases, each of which is a convolution with some of the taps."""
     shape = len(result), *(s.extent for s in slides), kernel.shape[2] * groups
     image = zeros(make_spec(shape, result.dtype))
     for pixels, reaching, back in phases(slides):
         some = ops.window(kernel, index=(*reaching, *map(range, kernel.shape[2:])))
-        phase = _result(result, _turned(some, groups), back, groups)
+        phase = _result(result, turned(some, groups), back, groups)
         if phase.shape == shape:
             return phase
         image = ops.window_set(image, phase, index=(range(shape[0]), *pixels, range(shape[3])))
@@ -138,15 +106,15 @@ def _image(kernel: Tensor, result: Tensor, slides: Slides, groups: int) -> Tenso
 
 def _kernel(image: Tensor, result: Tensor, slides: Slides, groups: int) -> Tensor:
     channels, filters = image.shape[-1], result.shape[-1]
-    each, by_column = channels // groups, _is_depthwise(channels, filters, groups)
+    each = channels // groups
     shape = *(s.size for s in slides), each, filters
     if _has_few_filters(channels, filters, slides, groups):
         down, across = (phase[1] for s in slides if (phase := phase_of(s, 0)))
         return swapped(_kernel(result, image, (down, across), 1)[::-1, ::-1])
     if winograd.pays(image, filters, slides, groups):
         return winograd.kernel(image, result, slides)
-    windows = _Windows(image, slides, width := _whole_vectors(channels) if by_column else channels)
-    result, positions = _with_channels(result, width) if by_column else result, windows.positions
+    windows = _Windows(image, slides, channels)
+    positions = windows.positions
 
     # A small kernel has too few rows to share among threads, so it is a sum over parts of the positions.
     level = int(len(image) == 1)
@@ -156,13 +124,9 @@ def _kernel(image: Tensor, result: Tensor, slides: Slides, groups: int) -> Tenso
     )
     positions[level] = extent // parts, stride
     strides, depth = (extent // parts * stride,), math.prod(result.shape[:3]) // parts
-    if by_column:
-        found = _product(windows.image, reshape(result, (parts, depth, width)), windows.taps, positions, strides, True)
-    else:
-        right = move_axis(reshape(result, (parts, depth, groups, filters // groups)), 2, 1)
-        found = move_axis(_product(windows.image, right, [*windows.taps, (each, 1)], positions, (*strides, each)), 1, 2)
-    found = found[0] if parts == 1 else ops.sum(found, axes=(0,), keepdims=False)
-    return reshape(found[:, :channels] if by_column else found, shape)
+    right = move_axis(reshape(result, (parts, depth, groups, filters // groups)), 2, 1)
+    found = move_axis(_product(windows.image, right, [*windows.taps, (each, 1)], positions, (*strides, each)), 1, 2)
+    return reshape(found[0] if parts == 1 else ops.sum(found, axes=(0,), keepdims=False), shape)
 
 
 class Convolution(Op):
@@ -217,6 +181,9 @@ class Convolution(Op):
         out = self.infer(a.spec, b.spec, slides=slides, groups=groups)
         if not (a.size and b.size and out.size):
             return zeros(out)
+        arrays = {self.role: out, **dict(zip(self.operand_roles, (a.spec, b.spec)))}
+        if narrow.fits(arrays[IMAGE].shape[3], arrays[RESULT].shape[3], groups, out.dtype):
+            return (narrow.image, narrow.kernel, narrow.result)[self.role](a, b, slides, groups)
         return (_image, _kernel, _result)[self.role](a, b, slides, groups)
 
 

@@ -65,6 +65,13 @@ def phases(slides: Slides) -> Iterator[tuple[tuple[range, range], tuple[range, r
             yield (rows, columns), (down[0], across[0]), (down[1], across[1])
 
 
+def turned(kernel: Tensor, groups: int) -> Tensor:
+    """The kernel that maps filters back to channels."""
+    *window, each, filters = kernel.shape
+    by_group = reshape(kernel, (*window, each, groups, filters // groups))
+    return reshape(ops.transpose(by_group, axes=(0, 1, 4, 3, 2)), (*window, filters // groups, groups * each))
+
+
 def _tapped(frame: Tensor, slides: Slides) -> list[Tensor]:
     return [ops.window(frame, index=(range(len(frame)), *tap, range(frame.shape[3]))) for tap in taps(slides)]
 
