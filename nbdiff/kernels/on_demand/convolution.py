@@ -44,8 +44,8 @@ def _merged(*levels: tuple[int, int]) -> Nest:
 class _Windows:
     """Where the windows of a padded image are, in its elements' order."""
 
-    def __init__(self, image: Tensor, slides: Slides, channels: int) -> None:
-        self.image = padded(image, slides, channels)
+    def __init__(self, image: Tensor, slides: Slides) -> None:
+        self.image = padded(image, slides)
         next_image, *steps, _ = dense_strides(self.image.shape)
         self.positions = [(len(image), next_image), *((s.count, s.stride * step) for s, step in zip(slides, steps))]
         self.taps = [(s.size, s.dilation * step) for s, step in zip(slides, steps)]
@@ -64,7 +64,7 @@ def _result(image: Tensor, kernel: Tensor, slides: Slides, groups: int) -> Tenso
         return _sum_of_shifts(image, kernel, slides)
     if winograd.pays(image, filters, slides, groups):
         return winograd.result(image, kernel, slides)
-    windows, each = _Windows(image, slides, channels), channels // groups
+    windows, each = _Windows(image, slides), channels // groups
     right, depth = reshape(kernel, (area * each, filters)), [*windows.taps, (each, 1)]
     if groups == 1:
         return reshape(_product(windows.image, right, windows.positions, depth, ()), shape)
@@ -83,7 +83,7 @@ def _sum_of_shifts(image: Tensor, kernel: Tensor, slides: Slides) -> Tensor:
     mixed = reshape(swapped(kernel), (area * filters, channels)) @ swapped(
         reshape(image, (math.prod(pixels), channels))
     )
-    planes = padded(reshape(mixed, (area * filters * len(image), *pixels[1:], 1)), slides, 1)
+    planes = padded(reshape(mixed, (area * filters * len(image), *pixels[1:], 1)), slides)
     planes = reshape(planes, (area, filters, len(image), *planes.shape[1:3]))
     batch = range(filters), range(len(image))
     shares = total(ops.window(planes, index=(i, *batch, *tap)) for i, tap in enumerate(taps(slides)))
@@ -113,7 +113,7 @@ def _kernel(image: Tensor, result: Tensor, slides: Slides, groups: int) -> Tenso
         return swapped(_kernel(result, image, (down, across), 1)[::-1, ::-1])
     if winograd.pays(image, filters, slides, groups):
         return winograd.kernel(image, result, slides)
-    windows = _Windows(image, slides, channels)
+    windows = _Windows(image, slides)
     positions = windows.positions
 
     # A small kernel has too few rows to share among threads, so it is a sum over parts of the positions.

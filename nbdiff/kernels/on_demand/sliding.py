@@ -22,12 +22,12 @@ def _reach(slide: Slide) -> int:
     return (slide.count - 1) * slide.stride + (slide.size - 1) * slide.dilation + 1
 
 
-def padded(image: Tensor, slides: Slides, channels: int, fill: float = 0) -> Tensor:
-    """Pad images to so many channels, and so that the first window starts at element 0. Negative padding crops."""
-    if channels == image.shape[3] and all(not s.padding and _reach(s) <= s.extent for s in slides):
+def padded(image: Tensor, slides: Slides, fill: float = 0) -> Tensor:
+    """Pad images so that the first window starts at element 0. Negative padding crops."""
+    if all(not s.padding and _reach(s) <= s.extent for s in slides):
         return image
     kept = [range(max(0, -s.padding), min(s.extent, _reach(s) - s.padding)) for s in slides]
-    frame = filled(make_spec((len(image), *map(_reach, slides), channels), image.dtype), fill)
+    frame = filled(make_spec((len(image), *map(_reach, slides), image.shape[3]), image.dtype), fill)
     if not all(kept):
         return frame
     places = [range(part.start + s.padding, part.stop + s.padding) for part, s in zip(kept, slides)]
@@ -78,7 +78,7 @@ def _tapped(frame: Tensor, slides: Slides) -> list[Tensor]:
 
 def _shares(x: Tensor, out: Tensor, slides: Slides) -> tuple[list[Tensor], Tensor]:
     """For each tap, 1 where it holds the maximum. And how many do."""
-    frame = ops.barrier(padded(x, slides, x.shape[3], -math.inf), token=None)  # or the forward pass would save its taps
+    frame = ops.barrier(padded(x, slides, -math.inf), token=None)  # or the forward pass would save its taps
     hits = [cast(tap == out, x.dtype) for tap in _tapped(frame, slides)]
     return hits, functools.reduce(ops.add, hits)
 
@@ -96,7 +96,7 @@ class SlidingMax(Op):
         share, found = g / _shares(x, out, slides)[1], zeros(x.spec)
         for spans, _, back in phases(slides):
             own = ops.window(x, index=(pixels := (range(len(x)), *spans, range(x.shape[3]))))
-            shares, tops = (_tapped(padded(y, back, x.shape[3]), back) for y in (share, out))
+            shares, tops = (_tapped(padded(y, back), back) for y in (share, out))
             parts = total(chain(part, cast(own == top, x.dtype)) for part, top in zip(shares, tops))
             found = ops.window_set(found, parts, index=pixels)
         return [found]
@@ -104,16 +104,14 @@ class SlidingMax(Op):
     def jvp(self, tangents: Gradients, out: Tensor, x: Tensor, *, slides: Slides) -> Tensor | None:
         (tangent,), (hits, count) = tangents, _shares(x, out, slides)
         assert tangent is not None
-        return total(
-            chain(part / count, hit) for part, hit in zip(_tapped(padded(tangent, slides, x.shape[3]), slides), hits)
-        )
+        return total(chain(part / count, hit) for part, hit in zip(_tapped(padded(tangent, slides), slides), hits))
 
     def batch(self, size: int, batched: Mask, x: Tensor, *, slides: Slides) -> Tensor:
         out = self(reshape(x, (size * x.shape[1], *x.shape[2:])), slides=slides)
         return reshape(out, (*x.shape[:2], *out.shape[1:]))
 
     def simplify(self, specialised: bool, x: Tensor, *, slides: Slides) -> Tensor:
-        return functools.reduce(ops.maximum, _tapped(padded(x, slides, x.shape[3], -math.inf), slides))
+        return functools.reduce(ops.maximum, _tapped(padded(x, slides, -math.inf), slides))
 
 
 sliding_max = SlidingMax("sliding_max", register=False)

@@ -53,9 +53,7 @@ def _whole_tiles(slides: Slides) -> Slides:
 
 def _of_tiles(image: Tensor, slides: Slides, matrix: Matrix, purpose: str) -> Tensor:
     """For each of the 16 products, a row for each tile. That is too large to keep, so each purpose computes its own."""
-    mixed = sandwich(
-        padded(image, _whole_tiles(slides), image.shape[3]), matrix=matrix, from_image=True, purpose=purpose
-    )
+    mixed = sandwich(padded(image, _whole_tiles(slides)), matrix=matrix, from_image=True, purpose=purpose)
     return reshape(mixed, (4, 4, math.prod(mixed.shape[2:5]), image.shape[3]))
 
 
