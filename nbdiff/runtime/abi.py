@@ -255,6 +255,12 @@ class Lowered(NamedTuple):
     holds_addresses: bool
 
 
+def start_numba() -> None:
+    """Load all that Numba can compile, which takes half a second the first time."""
+    with global_compiler_lock:
+        cpu_target.target_context.refresh()
+
+
 @cache
 def compile_inline(function: Callable[..., object], arguments: tuple[types.Type, ...], result: types.Type) -> Any:
     """Numba's `CompileResult` for a function that only other compiled code calls."""
@@ -268,8 +274,10 @@ def compile_inline(function: Callable[..., object], arguments: tuple[types.Type,
 def lower(function: Callable[..., object], arguments: Sequence[types.Type], result: types.Type) -> Lowered:
     """What Numba makes of a Python function, short of machine code."""
     compiled = compile_inline.__wrapped__(function, tuple(arguments), result)
-    holds_addresses = compiled.library.has_dynamic_globals  # asking also links in the function's callees
-    return Lowered(compiled.library.get_llvm_str(), compiled.fndesc.llvm_func_name, holds_addresses)
+    compiled.library._finalize_final_module = lambda: None  # the step that would make machine code
+    compiled.library.finalize()  # links in the function's callees, and optimises
+    text = compiled.library.get_llvm_str()
+    return Lowered(text, compiled.fndesc.llvm_func_name, ADDRESS_PREFIX in text)
 
 
 TRY_FUNCTIONS = mark_try_block, end_try_block, exception_check, exception_match

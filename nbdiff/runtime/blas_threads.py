@@ -50,7 +50,7 @@ def _write(controllable: bool) -> Unit:
 def _library() -> native.Library:
     controls = _controls()
     write = partial(_write, bool(controls))
-    library = native.library(("blas threads", *controls), write, ["enter", "leave", "limiter"], controls)
+    library = native.library(native.Source(("blas threads", *controls), write), ["enter", "leave", "limiter"], controls)
     state = (ctypes.c_int64 * 3).from_address(library["limiter"])
     new_lock = abi.python_api("PyThread_allocate_lock", ctypes.c_void_p)
 

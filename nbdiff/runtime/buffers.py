@@ -130,7 +130,7 @@ def _write() -> Unit:
 @native.once
 def _library() -> native.Library:
     exports = "take take_zeroed take_workspace give_back give_back_workspace refuse free_list".split()
-    return native.library("buffers", _write, exports, {})
+    return native.library(native.Source("buffers", _write), exports, {})
 
 
 def when_memory_is_short(drain: int) -> None:

@@ -204,7 +204,9 @@ def _runtime() -> _Runtime:
     native.keep_forever(objects)
     imports = {name: id(thing) for name, thing in objects.items()}
     imports |= {name: abi.numpy_api(name) for name in ("new_from_descr", "set_handler")}
-    library = native.library(("entry", Tensor.__slots__), _write, ["enter", "poll", "do_nothing", "clock_ns"], imports)
+    library = native.library(
+        native.Source(("entry", Tensor.__slots__), _write), ["enter", "poll", "do_nothing", "clock_ns"], imports
+    )
     return _Runtime(library, abi.MethodDefinition(b"compiled_program", library["enter"], abi.FAST_CALL, None))
 
 

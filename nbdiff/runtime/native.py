@@ -146,6 +146,9 @@ class Source(NamedTuple):
     quick: bool = False
 
 
+basics: dict[Hashable, Callable[[], Source]] = {}  # the modules that nearly every process loads
+
+
 def assemble(source: Source) -> bytes:
     with parsed(str(source.write())) as module:
         if not source.quick:
@@ -158,17 +161,21 @@ def assemble(source: Source) -> bytes:
         return code
 
 
-def objects(sources: Sequence[Source]) -> list[bytes]:
-    """The object code of each. Those that the cache lacks are compiled side by side."""
-    keys = [digest(environment(), source.key, source.quick) for source in sources]
+def _entry_name(source: Source) -> str:
+    return digest(environment(), source.key, source.quick)
+
+
+def objects(sources: Sequence[Source], meanwhile: Callable[[], object] = lambda: None) -> list[bytes]:
+    """The object code of each. Those that the cache lacks are compiled side by side, and beside `meanwhile`."""
+    keys = list(map(_entry_name, sources))
     found = dict(zip(keys, map(find, keys)))
     if missing := [(key, source) for key, source in zip(keys, sources) if found[key] is None]:
         with global_compiler_lock, compiling("an op"):
-            found |= {key: keep(key, code) for key, code in _side_by_side(missing).items()}
+            found |= {key: keep(key, code) for key, code in _side_by_side(missing, meanwhile).items()}
     return [code for key in keys if (code := found[key]) is not None]
 
 
-def _side_by_side(jobs: list[tuple[str, Source]]) -> dict[str, bytes]:
+def _side_by_side(jobs: list[tuple[str, Source]], meanwhile: Callable[[], object]) -> dict[str, bytes]:
     """The caller works too, and its Ctrl-C ends the others' work. An executor would refuse once Python is exiting."""
     done: dict[str, bytes] = {}
     waiting = iter(jobs)
@@ -186,6 +193,7 @@ def _side_by_side(jobs: list[tuple[str, Source]]) -> dict[str, bytes]:
     try:
         for helper in helpers:
             helper.start()
+        meanwhile()
         work()
     finally:
         deque(waiting, 0)
@@ -206,9 +214,10 @@ def cached(key: object, build: Callable[[], bytes]) -> bytes:
     return fetch(digest(environment(), key), build_alone)
 
 
-def library(key: object, write: Callable[[], object], exports: Sequence[str], imports: Mapping[str, int]) -> Library:
-    """Load one module, as a `Source` describes it."""
-    return link(objects([Source(key, write)]), exports, imports)
+def library(source: Source, exports: Sequence[str], imports: Mapping[str, int]) -> Library:
+    """Load one module."""
+    code = find(_entry_name(source)) or _basic_objects().get(source.key) or objects([source])[0]
+    return link([code], exports, imports)
 
 
 def once(load: Callable[..., T]) -> Callable[..., T]:
@@ -224,6 +233,13 @@ def once(load: Callable[..., T]) -> Callable[..., T]:
         return loaded[arguments]
 
     return load_once
+
+
+@once
+def _basic_objects() -> dict[object, bytes]:
+    """With an empty cache Numba has to start, which is all Python. Any other core can compile `basics` in that time."""
+    sources = [source() for source in list(basics.values())] if cores.thread_count() > 1 else []
+    return {source.key: code for source, code in zip(sources, objects(sources, abi.start_numba))}
 
 
 def keep_forever(thing: object) -> None:

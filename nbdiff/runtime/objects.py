@@ -10,6 +10,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple, cast
 
 from nbdiff.core.lazy import cached_property
@@ -263,13 +264,19 @@ class Frame:
 Writer = Callable[[Frame], None]
 
 
+@cache
+def _written(write: Writer) -> tuple[native.Source, dict[str, object]]:
+    write(frame := Frame())
+    text = frame.finish()
+    return native.Source(text, lambda: text), frame.constants
+
+
 @native.once
 def _loaded(write: Writer) -> tuple[abi.MethodDefinition, native.Library, object]:
-    write(frame := Frame())
-    text, imports = frame.finish(), {name: id(thing) for name, thing in frame.constants.items()}
-    library = native.library(text, lambda: text, ["function"], imports)
+    source, constants = _written(write)
+    library = native.library(source, ["function"], {name: id(x) for name, x in constants.items()})
     name = write.__name__.removeprefix("_write_").encode()
-    return abi.MethodDefinition(name, library["function"], abi.FAST_CALL | abi.KEYWORDS, None), library, frame.constants
+    return abi.MethodDefinition(name, library["function"], abi.FAST_CALL | abi.KEYWORDS, None), library, constants
 
 
 class method:
@@ -280,6 +287,7 @@ class method:
 
     def __init__(self, write: Writer, *closure: object, like: Callable[..., object] | None = None) -> None:
         self._write, self._closure, self.__wrapped__ = write, closure, like
+        native.basics[write] = lambda: _written(write)[0]
 
     @cached_property
     def _builtin(self) -> Callable[..., Any]:

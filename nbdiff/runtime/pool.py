@@ -138,7 +138,9 @@ def _write() -> Unit:
 @native.once
 def _library() -> native.Library:
     native.keep_forever(cores.limit)
-    library = native.library("pool", _write, ["parallel", "pool"], {"limit": ctypes.addressof(cores.limit)})
+    library = native.library(
+        native.Source("pool", _write), ["parallel", "pool"], {"limit": ctypes.addressof(cores.limit)}
+    )
     # A child has none of the workers, so its first job starts new ones.
     in_each_child(lambda: ctypes.memset(library["pool"], 0, 8 * STATE_WORDS))
     return library

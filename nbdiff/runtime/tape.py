@@ -182,7 +182,9 @@ def _write() -> Unit:
 
 @native.once
 def _library() -> native.Library:
-    library = native.library("tape", _write, "drain reserve hold mark is_full reset adopt tape_pool".split(), {})
+    library = native.library(
+        native.Source("tape", _write), "drain reserve hold mark is_full reset adopt tape_pool".split(), {}
+    )
     buffers.when_memory_is_short(library["drain"])
 
     def empty_pool() -> None:  # another thread may have had its lock

@@ -65,8 +65,7 @@ def code_at(address: int) -> tuple[bytes, str] | None:
 def _resolve(symbol: str) -> int:
     if address := address_of(symbol):
         return address
-    with abi.global_compiler_lock:
-        abi.cpu_target.target_context.refresh()  # registers Numba's runtime and helpers
+    abi.start_numba()  # registers its runtime and helpers
     if not (address := llvm.address_of_symbol(symbol)):
         raise abi.incompatible(f"a kernel calls {symbol}, which this process does not have")
     return address

@@ -10,6 +10,7 @@ a matrix in memory: the overlapping windows of a convolution will do. The idea i
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from nbdiff.compiler.cpu import accelerate, narrow
 from nbdiff.compiler.cpu.gemv import Gemv
 from nbdiff.compiler.cpu.vectors import copy_ragged, prefetch, transposed
 from nbdiff.core.protocols import NEST_LEVELS
-from nbdiff.core.spec import DType
+from nbdiff.core.spec import FLOAT32, FLOAT64, DType
 from nbdiff.runtime import native
 from nbdiff.runtime.ir import Function, Int, Unit, Value, element_type, mangled
 from nbdiff.tuning import BLOCK_BYTES, BLOCK_DEPTH, BLOCK_ROWS, FAR_STRIDE_BYTES, TILE_ROWS
@@ -268,7 +269,14 @@ def routine_address(name: str) -> int:
     return (narrow.library if routine == "narrow" else _library)(np.dtype(dtype), *map(int, options))[routine]
 
 
+def _source(dtype: DType) -> native.Source:
+    return native.Source(("gemm", dtype), lambda: _Gemm(dtype).module)
+
+
 @native.once
 def _library(dtype: DType) -> native.Library:
     imports = accelerate.imports(dtype) if native.has_accelerate() else {}
-    return native.library(("gemm", dtype), lambda: _Gemm(dtype).module, ["gemm", "pack"], imports)
+    return native.library(_source(dtype), ["gemm", "pack"], imports)
+
+
+native.basics.update({dtype: partial(_source, dtype) for dtype in (FLOAT32, FLOAT64)})

@@ -211,5 +211,5 @@ def routine_name(group: int, apart: bool) -> str:
 
 @native.once
 def library(dtype: DType, group: int, apart: int) -> native.Library:
-    key = "narrow", dtype, group, apart
-    return native.library(key, lambda: _Narrow(dtype, group, bool(apart)).module, ["narrow"], {})
+    source = native.Source(("narrow", dtype, group, apart), lambda: _Narrow(dtype, group, bool(apart)).module)
+    return native.library(source, ["narrow"], {})
