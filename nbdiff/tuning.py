@@ -101,6 +101,7 @@ STORED_NODES = 24  # from here on, finding a program by its graph is quicker tha
 SEPARATE_PARTS = 8  # with so many distinct loops, each is compiled and cached by itself
 MAX_COMPILING_THREADS = 8  # more would wait for the interpreter, which writes the IR
 QUICK_GLUE_WORK = 200_000  # with so much work for each step, the code that calls the steps need not be optimised
+SLIGHT_SHARE = 200  # nor need a loop, if the mean step has so many times its work
 LOOSE_NODES = 200  # a function this large leaves extents to run time, once it has met a second shape
 FEATURE_MULTIPLE, MAX_FEATURES = 32, 4096  # but not an innermost one of this kind, which is unlikely to change
 

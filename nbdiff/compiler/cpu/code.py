@@ -119,7 +119,8 @@ class Location(NamedTuple):
 class Part(NamedTuple):
     code: PartCode
     locations: tuple[Location, ...]
-    first_slot: int = 0  # from which its own slots count
+    first_slot: int  # from which its own slots count
+    is_slight: bool  # whether it takes so little of the program's time that slow code will do
 
 
 class BandCode(NamedTuple):

@@ -62,6 +62,7 @@ from nbdiff.compiler.steps import (
     Packing,
     Product,
     Repeat,
+    Shared,
     Step,
     Strided,
     Transposition,
@@ -70,7 +71,16 @@ from nbdiff.compiler.steps import (
 )
 from nbdiff.core.spec import DType, real_dtype
 from nbdiff.runtime.abi import Dispatcher
-from nbdiff.tuning import GENERIC_RANK, ITERATION_WORK, MANY_ACCESSES, MANY_ROWS, SHORT_ROW, WORK_PER_LOOK
+from nbdiff.tuning import (
+    GENERIC_RANK,
+    ITERATION_WORK,
+    KERNEL_WORK,
+    MANY_ACCESSES,
+    MANY_ROWS,
+    SHORT_ROW,
+    SLIGHT_SHARE,
+    WORK_PER_LOOK,
+)
 
 
 class Description:
@@ -93,6 +103,9 @@ class Description:
         self._counters = None if counters is None else Location("argument", counters)
         self._stacks: dict[object, int] = {}
         self._repeats = any(isinstance(step, Repeat) for step in all_steps(steps))
+        self.work = sum(map(work, steps))
+        is_known = specialised and not (loose or self._repeats)
+        self._slight_work = is_known * self.work // (SLIGHT_SHARE * len(steps) or 1)
         self.code = self._block(steps)
 
     def _slot(self, value: int, first: int = 0) -> Slot:
@@ -163,11 +176,11 @@ class Description:
             if self._loose:
                 code, numbers = loosened(code, self._repeats)
                 self.shape_table += numbers
-            described.append((code, buffers, first_slot))
+            described.append((code, buffers, (first_slot, _own_work(step) < self._slight_work)))
         for buffer, size in band.scratch.items():
             nbytes = self._for_glue(size * buffer.dtype.itemsize, first)
             self._locations[buffer] = Location("scratch", len(self._locations), nbytes)
-        parts = tuple(Part(code, tuple(map(self._location, buffers)), slot) for code, buffers, slot in described)
+        parts = tuple(Part(code, tuple(map(self._location, buffers)), *rest) for code, buffers, rest in described)
         chunks = self._for_glue(band.chunks) if band.chunks > 1 else self._number(band.chunks)  # one needs no pool
         return BandCode(chunks, parts, band.fallible)
 
@@ -241,6 +254,13 @@ class Description:
         buffers = tuple((self._location(buffer), buffer.nbytes) for buffer in history.buffers)
         stack = self._stacks.setdefault(history.stack, len(self._stacks))
         return HistoryCode(stack, buffers, self._location(history.flag) if history.flag else None)
+
+
+def _own_work(step: Shared) -> int:
+    """Without what the product's routines do."""
+    if isinstance(step, Loop | Transposition):
+        return work(step)
+    return KERNEL_WORK * (math.prod(step.out.shape[:-2]) if isinstance(step, Product) else 1)
 
 
 def has_short_rows(loop: Loop) -> bool:

@@ -73,6 +73,7 @@ class _GlueWriter:
         self.table, shape_table, self.workspace, status = f.arguments
         self.frame = Frame(f, shape_table, status, 0)
         self.parts: dict[str, tuple[PartCode, int]] = {}  # each with its number of buffers
+        self.weighty: set[str] = set()  # the parts that are not slight wherever they run
         self.tasks: dict[Hashable, str] = {}
         self.pointers: dict[Location, Value] = {}
         self.stacks: dict[int, Value] = {}
@@ -124,8 +125,9 @@ class _GlueWriter:
 
     def _band(self, band: BandCode) -> None:
         f = self.f
+        self.weighty.update(_name(part.code) for part in band.parts if not part.is_slight)
         if band.chunks == 1:
-            for code, locations, first_slot in band.parts:
+            for code, locations, first_slot, _ in band.parts:
                 frame, pointers = self.frame.from_slot(first_slot), list(map(self._pointer, locations))
                 if self.has_iterations and isinstance(code, LoopCode) and _is_inline(code):
                     LoopWriter(frame, code, pointers).write()
@@ -148,7 +150,7 @@ class _GlueWriter:
             for x in (x for x in places if x.kind == "scratch"):  # shifted, so that this chunk's share lands on it
                 nbytes = frame.number(x.nbytes)
                 pointers[x] = f.at(f.allocate("i8", nbytes), frame.chunk * nbytes * -1, "i8")
-            for code, locations, first_slot in band.parts:
+            for code, locations, first_slot, _ in band.parts:
                 self._run_part(frame.from_slot(first_slot - first), code, [pointers[x] for x in locations])
         self._in_parallel(self.tasks[key], self.frame.from_slot(first), band.chunks, list(map(self._pointer, shared)))
 
@@ -250,7 +252,9 @@ def program_objects(code: BlockCode, has_iterations: bool, is_heavy: bool) -> li
     glue = _GlueWriter(code, has_iterations)
     key = str(glue.module)  # which names the parts by their digests
     if len(glue.parts) >= SEPARATE_PARTS:
-        parts = [Source(name, partial(_part_alone, name, *x)) for name, x in glue.parts.items()]
+        parts = [
+            Source(name, partial(_part_alone, name, *x), name not in glue.weighty) for name, x in glue.parts.items()
+        ]
         return native.objects([Source(key, lambda: key, is_heavy and not has_iterations), *parts])
 
     def whole() -> Unit:
