@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NoReturn
 
-from nbdiff.compiler import lower_arrays, lower_indexing, lower_regions  # noqa: F401 (they register their rules)
+from nbdiff.compiler import lower_arrays, lower_indexing, lower_maps, lower_regions  # noqa: F401 (they register rules)
 from nbdiff.compiler.cpu.bands import form_bands, keep_scratch
 from nbdiff.compiler.cpu.code import BlockCode
 from nbdiff.compiler.cpu.describe import Description

@@ -19,7 +19,7 @@ class _Group:
         self.members = {position: step}
         self.level = 0
         # A loop that fills its buffer by several writes is long, and its result too large to make early.
-        is_free = isinstance(step, Loop) and not step.starts_from and len(step.statements) == 1
+        is_free = isinstance(step, Loop) and not step.starts_from and len(set(step.writes)) == len(step.writes)
         self.shape = step.shape if isinstance(step, Loop) and is_free else None
         self.exprs = set(step.exprs) if isinstance(step, Loop) else set()
         self.reads = step.needs
@@ -55,11 +55,11 @@ def _forwards(producer: Step, consumer: Step) -> bool:
     """Whether the consumer reads each element at just the point where the producer computes it."""
     if not (isinstance(producer, Loop) and isinstance(consumer, Loop) and producer.shape == consumer.shape):
         return False
-    write = producer.statements[0]  # if there are more, each covers only a part of the buffer
-    if write.reduction or producer.starts_from or consumer.starts_from or producer.size != write.target.buffer.size:
+    targets, written = {write.target for write in producer.statements}, set(producer.writes)
+    if producer.starts_from or consumer.starts_from or any(write.reduction for write in producer.statements):
         return False
-    loads = [load for load in consumer.loads if load.access.buffer is write.target.buffer]
-    return all(load.access == write.target and not load.args for load in loads)
+    is_whole = all(producer.size == buffer.size for buffer in written)
+    return is_whole and all(x.access in targets and not x.args for x in consumer.loads if x.access.buffer in written)
 
 
 def _roots(groups: Iterable[_Group]) -> list[_Group]:

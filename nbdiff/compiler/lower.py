@@ -35,6 +35,7 @@ from nbdiff.core.protocols import (
     ElementwiseOp,
     GatherOp,
     KernelOp,
+    MapOp,
     MatmulOp,
     NarrowOp,
     NestedProductOp,
@@ -148,7 +149,7 @@ class _Traits(NamedTuple):
 @cache
 def _traits(family: type) -> _Traits:
     is_view = issubclass(family, ViewOp | ReshapeOp)
-    repeats = is_view or issubclass(family, ElementwiseOp | GatherOp)
+    repeats = is_view or issubclass(family, ElementwiseOp | MapOp | GatherOp)
     return _Traits(is_view, repeats, issubclass(family, MatmulOp | NestedProductOp | NarrowOp | KernelOp | RegionOp))
 
 
@@ -318,13 +319,17 @@ class Block:
     ) -> Loop:
         """Add a loop over `target` that takes its values from `source`."""
         order = self.loop_order(source, target.shape) if order is None else order
-        index = index_in_order(len(target.shape), order)
+        write = self.statement(target, source, order)._replace(reduction=reduction, accumulates=accumulates)
         shape = tuple(target.shape[axis] for axis in order)
-        write = Write(access(target, index), self._repacked(self.element(source, index), shape), reduction, accumulates)
         loop = Loop(shape, [write], (isinstance(source, Lazy) and source.labels) or ["copy"])
         if loop.size:
             self.steps.append(loop)
         return loop
+
+    def statement(self, target: Strided, source: Source, order: Sequence[int]) -> Write:
+        """What a loop over the axes in `order` does to copy `source` to `target`."""
+        index, shape = index_in_order(len(target.shape), order), tuple(target.shape[axis] for axis in order)
+        return Write(access(target, index), self._repacked(self.element(source, index), shape))
 
     def _repacked(self, value: Expr, shape: Shape) -> Expr:
         """The expression, with operands that the loop would gather copied into its order first.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import heapq
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from nbdiff.compiler.expr import Buffer
 from nbdiff.compiler.steps import Band, Step, storages
@@ -56,16 +56,16 @@ class Workspace:
             bisect.insort(placed, (self._take(buffer, taken, 0), life))
 
     def _place_by_birth(self, start: int) -> None:
-        taken: list[Span] = []
+        edges: list[int] = []  # where taken memory begins and ends, with neighbours joined so that few are left
         deaths: list[tuple[int, Span]] = []
         for buffer in sorted(self._lives.keys() - self.offsets.keys(), key=lambda x: (self._lives[x][0], x.number)):
             born, dead = self._lives[buffer]
             while deaths and deaths[0][0] < born and not self._gap:
-                del taken[bisect.bisect_left(taken, heapq.heappop(deaths)[1])]
-            bisect.insort(taken, span := self._take(buffer, taken, start))
+                _flip(edges, heapq.heappop(deaths)[1])
+            _flip(edges, span := self._take(buffer, zip(edges[::2], edges[1::2]), start))
             heapq.heappush(deaths, (dead, span))
 
-    def _take(self, buffer: Buffer, taken: Sequence[Span], start: int) -> Span:
+    def _take(self, buffer: Buffer, taken: Iterable[Span], start: int) -> Span:
         """The first gap that fits."""
         size = max(1, -(-buffer.nbytes // ALIGNMENT)) * ALIGNMENT + self._gap
         for low, high in taken:
@@ -74,3 +74,13 @@ class Workspace:
             start = max(start, high)
         self.offsets[buffer], self.size = start + self._gap, max(self.size, start + size)
         return start, start + size
+
+
+def _flip(edges: list[int], span: Span) -> None:
+    """Take a span that is free, or free one that is taken."""
+    for edge in span:
+        place = bisect.bisect_left(edges, edge)
+        if edges[place : place + 1] == [edge]:
+            del edges[place]
+        else:
+            edges.insert(place, edge)

@@ -37,6 +37,7 @@ class _Unnamed(Exception):
 class _Text:
     def __init__(self) -> None:
         self._tokens: dict[object, int] = {}
+        self._graphs: dict[Graph, str] = {}
         self._specs: dict[Spec, str] = {}
 
     def of_spec(self, spec: Spec) -> str:
@@ -48,7 +49,10 @@ class _Text:
         if isinstance(value, tuple):
             return f"({','.join(map(self.of_parameter, value))})"
         if isinstance(value, Graph):
-            return f"{{{self.of_graph(value)}}}"
+            if value in self._graphs:
+                return self._graphs[value]
+            text, self._graphs[value] = self.of_graph(value), f"graph {len(self._graphs)}"
+            return f"{{{text}}}"
         if type(value) is object:  # all that counts is which others are the same
             return f"token {self._tokens.setdefault(value, len(self._tokens))}"
         if not isinstance(value, _PLAIN):

@@ -76,6 +76,12 @@ class PairOp(ElementwiseOp):
     """The complex number with two given parts."""
 
 
+class MapOp(Op):
+    """The outputs of `graph`, whose ops are real, elementwise and cannot fail. All its arrays have one shape."""
+
+    multiple = True
+
+
 class ReductionOp(Op, ABC):
     """Folds an associative scalar kernel over `axes`, which stay with extent 1 if `keepdims`."""
 

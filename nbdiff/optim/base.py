@@ -199,7 +199,7 @@ class Optimizer(HasRate):
         for (gradient, variable), measure in zip(present, self._measures(gradients, sums)):
             record = records.get(id(variable))
             if record is None or record.settings is not settings:
-                record = self._prepare(variable)
+                record = self._prepare(variable, isinstance(gradient, SparseGradient))
             decay = decays[record.group] if record.is_decayed else none
             if isinstance(gradient, SparseGradient):
                 sparse.append((gradient, (variable, *record.ordered), (decay, *measure, *shared[record.group])))
@@ -306,7 +306,7 @@ class Optimizer(HasRate):
             self._records[key] = _Record(weakref.ref(variable, forget))
         return self._records[key]
 
-    def _prepare(self, variable: Variable) -> _Record:
+    def _prepare(self, variable: Variable, is_sparse: bool = False) -> _Record:
         """Bring a variable's record up to date with the settings, making any state that it lacks."""
         record, specs = self._record(variable), self._state_specs(variable)
         # State made outside a trace spares it a second tracing, but must be local where its owners may be.
@@ -315,7 +315,10 @@ class Optimizer(HasRate):
         with under(current() if is_new else EAGER):
             for name, spec in specs.items():
                 if name not in record.state:
-                    record.state[name] = Variable(from_array(np.zeros(spec.shape, spec.dtype)), trainable=False)
+                    zeros = np.zeros(spec.shape, spec.dtype)
+                    if not is_sparse:  # a page that is read before it is written faults twice
+                        zeros.fill(0)
+                    record.state[name] = Variable(from_array(zeros), trainable=False)
         record.ordered, record.settings = [record.state[name] for name in specs], self._settings
         record.is_decayed = not self._is_excluded(variable)
         return record

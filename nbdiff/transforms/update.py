@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from operator import attrgetter
 from threading import get_ident
 from typing import Any
@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 
 from nbdiff.compiler.executable import Program, Refused
+from nbdiff.compiler.simplify import simplify
 from nbdiff.core.aliasing import owns_buffer
+from nbdiff.core.graph import Graph
 from nbdiff.core.op import MAX_PLANS
 from nbdiff.core.recorder import EAGER, Recorder, current
 from nbdiff.core.spec import Spec
@@ -21,6 +23,7 @@ from nbdiff.core.tensor import Tensor, concrete, value_of
 from nbdiff.core.tracer import trace
 from nbdiff.core.updating import updating
 from nbdiff.core.variable import Variable
+from nbdiff.kernels.maps import is_map, mapped
 
 Update = tuple[Sequence[Variable], Sequence[Tensor]]
 Commit = Callable[[], list[Sequence[Tensor]]]
@@ -57,6 +60,10 @@ def _assign(found: Sequence[Update]) -> list[Sequence[Tensor]]:
     return [outs[len(variables) :] for variables, outs in found]
 
 
+def _bytes_of(constant: np.ndarray | None) -> bytes | None:
+    return None if constant is None else constant.tobytes()
+
+
 def _must_see(recorder: Recorder, updates: Sequence[Update], shared: Sequence[Tensor]) -> bool:
     inputs = itertools.chain(shared, *(inputs for _, inputs in updates))
     return recorder.tracer is not None or recorder.inspecting or any(map(recorder.tracks, inputs))
@@ -86,7 +93,7 @@ class InPlace:
     """
 
     def __init__(self, rule: Callable[..., Sequence[Tensor]]) -> None:
-        self._rule = rule
+        self._rule, self._map = rule, lru_cache(MAX_PLANS)(self._as_map)
         self._kernels: dict[Hashable, dict[tuple[Spec, ...], Callable[..., Any]]] = {}
 
     def __call__(
@@ -102,7 +109,7 @@ class InPlace:
         """Compile the updates, which may raise. The function returned makes those that it has not made yet."""
         recorder = current()
         if recorder is not EAGER and _must_see(recorder, updates, shared):
-            found = [(xs, self._rule(*map(value_of, xs), *inputs, *shared, **options)) for xs, inputs in updates]
+            found = [(xs, self._by_ops(xs, (*inputs, *shared), options)) for xs, inputs in updates]
             return partial(_assign, found)
         kernels, calls = self._kernels.setdefault((*map(_spec, shared), *options.items()), {}), []
         for variables, inputs in updates:
@@ -112,6 +119,29 @@ class InPlace:
                 kernel = kernels[key] = self._compile([*key, *map(_spec, shared)], len(variables), options)
             calls.append((kernel, variables, (*inputs, *shared), variables[0].serial if variables else 0))
         return partial(_run, calls, itertools.count())
+
+    def _by_ops(
+        self, variables: Sequence[Variable], inputs: Sequence[Tensor], options: Mapping[str, Hashable]
+    ) -> Sequence[Tensor]:
+        """In a trace, an elementwise update that only assigns is a single node."""
+        values, recorder = [*map(value_of, variables), *inputs], current()
+        if variables and recorder.tracer and not any(map(recorder.tracks, values)):
+            known = [(x.spec.traced, None if x.ndim else _bytes_of(recorder.tracer.var(x).constant)) for x in values]
+            graph = self._map(tuple(known), *options.items())
+            if graph and len(graph.outputs) == len(variables):
+                return mapped(*(x for x, (_, constant) in zip(values, known) if constant is None), graph=graph)
+        return self._rule(*values, **options)
+
+    def _as_map(self, known: Sequence[tuple[Spec, bytes | None]], *options: tuple[str, Hashable]) -> Graph | None:
+        """The rule's graph for operands of these specs and, if they are constants, these values."""
+
+        def rule(*live: Tensor) -> Sequence[Tensor]:
+            rest = iter(live)
+            values = [Tensor(np.frombuffer(x, spec.dtype).reshape(()), spec) if x else next(rest) for spec, x in known]
+            return self._rule(*values, **dict(options))
+
+        graph = simplify(trace(rule, [spec for spec, constant in known if constant is None]), True)
+        return graph if is_map(graph) else None
 
     def _compile(self, specs: Sequence[Spec], count: int, options: Mapping[str, Hashable]) -> Callable[..., Any]:
         specs = [spec.traced for spec in specs]

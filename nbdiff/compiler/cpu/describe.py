@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from nbdiff.compiler.cpu import gemm, narrow
 from nbdiff.compiler.cpu.bands import strips, work
@@ -120,7 +119,7 @@ class Description:
         return self._slot(value, first) if self._loose and not self._repeats else self._number(value)
 
     def _all(self, values: Sequence[int]) -> tuple[Number, ...]:
-        return tuple(map(self._number, values))
+        return tuple(values if self._specialised else map(self._slot, values))
 
     def _site(self, site: Site) -> int:
         return self.sites.setdefault(site, len(self.sites) + 1)
@@ -310,40 +309,40 @@ class _LoopDescriber:
             return *self.program._all(strides[:-1]), strides[-1]
         return self.program._all(strides)
 
-    def _address(self, access: Access, keep_zeros: bool) -> Address:
+    def _address(self, access: Access, keep_zeros: bool, part: int | None = None) -> Address:
         """With `keep_zeros`, even generic code knows whether the address moves along the innermost axis."""
         pointer, number = self.pointers.setdefault(access.buffer.storage, len(self.pointers)), self.program._number
         lookups = tuple((self._position(x), number(stride)) for x, stride in access.lookups)
         strides = self._strides(access.affine, keep_zeros)
         if access.buffer.is_scalar:
             strides = (0,) * len(strides)
-        return Address(pointer, number(access.affine.offset), strides, lookups)
+        return Address(pointer, number(access.affine.offset), strides, lookups, part)
 
     def _ramp(self, affine: Affine) -> Address:
         return Address(0, self.program._number(affine.offset), self._strides(affine, False))
 
     def _instruction(self, expr: Expr, is_index: bool) -> Instruction:
-        program = self.program
-        plain = partial(Instruction, type(expr).__name__, expr.dtype, tuple(map(self._position, expr.args)))
+        program, head = self.program, (type(expr).__name__, expr.dtype, tuple(map(self._position, expr.args)))
         match expr:
-            case Constant():
-                return plain(constant=repr(expr.value))
-            case Load():
-                return plain(address=self._address(expr.access, is_index)._replace(part=expr.part))
-            case Ramp():
-                return plain(address=self._ramp(expr.affine))
-            case Within():
-                return plain(address=self._ramp(expr.affine), extent=program._number(expr.extent))
             case Apply():
-                code = partial(program._scalar, dtypes=[arg.dtype for arg in expr.args], result=expr.dtype)
+                dtypes = tuple([arg.dtype for arg in expr.args])
                 # The branch pays where each scalar waits for the last, round after round. A vector's mask is free.
                 pays = expr.short_cut and program._repeats and not self.loop.axes
-                return plain(kernel=code(expr.kernel), short_cut=code(expr.short_cut) if pays else None)
+                short_cut = program._scalar(expr.short_cut, dtypes, expr.dtype) if pays else None
+                return Instruction(*head, kernel=program._scalar(expr.kernel, dtypes, expr.dtype), short_cut=short_cut)
+            case Load():
+                return Instruction(*head, address=self._address(expr.access, is_index, expr.part))
+            case Constant():
+                return Instruction(*head, constant=repr(expr.value))
+            case Ramp():
+                return Instruction(*head, address=self._ramp(expr.affine))
+            case Within():
+                return Instruction(*head, address=self._ramp(expr.affine), extent=program._number(expr.extent))
             case CheckedIndex():
-                return plain(extent=program._number(expr.extent), site=program._site(expr.site))
+                return Instruction(*head, extent=program._number(expr.extent), site=program._site(expr.site))
             case Require():
-                return plain(site=program._site(expr.site))
-        return plain()
+                return Instruction(*head, site=program._site(expr.site))
+        return Instruction(*head)
 
     def _outputs(self, write: Write) -> list[Output]:
         if not isinstance(write.value, Pair):
