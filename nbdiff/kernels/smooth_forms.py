@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from nbdiff.core.aliasing import Origin, origin_of, set_origin
 from nbdiff.core.lazy import cached_property
-from nbdiff.core.op import Gradients, Mask, Op, ops
+from nbdiff.core.op import Gradients, Mask, Op, Plan, ops
 from nbdiff.core.spec import Spec
 from nbdiff.core.tensor import Tensor, is_concrete, snapshot
 from nbdiff.kernels import arithmetic, indexing, powers, slicing, transcendental, views
@@ -40,7 +40,21 @@ class Smoothed(views.Reassigned):
         return [g if wanted else None for wanted in needed]
 
 
-smoothed = Smoothed("smoothed")
+class SmoothedSoftplus(Smoothed):
+    """The twin is `log(1 + exp(x))`, and operand 1 is only `x`. Eager code would compute the twin's value in vain."""
+
+    def is_linear(self, plan: Plan, varies: Mask) -> bool:
+        return False
+
+    def vjp(self, needed: Mask, g: Tensor, out: Tensor, *operands: Tensor, **params: object) -> Gradients:
+        return [g if needed[0] else None, arithmetic.chain(g, ops.sigmoid(operands[1])) if needed[1] else None]
+
+    def jvp(self, tangents: Gradients, out: Tensor, *operands: Tensor) -> Tensor | None:
+        return None if tangents[1] is None else arithmetic.chain(tangents[1], ops.sigmoid(operands[1]))
+
+
+smoothed, smoothed_softplus = Smoothed("smoothed"), SmoothedSoftplus("smoothed_softplus", register=False)
+smoothed_softplus.is_unique = True
 
 
 class _Form(Origin):
@@ -194,12 +208,14 @@ def _after_divide(result: Tensor, x: Tensor, y: Tensor) -> Tensor:
 def _after_log(result: Tensor, x: Tensor, base: float = math.e) -> Tensor:
     if not isinstance(form := origin_of(x), _Form) or isinstance(form, _Root):
         return result
+    if isinstance(form, _Exponential) and form.plus_one and base == math.e:
+        return smoothed_softplus(result, form.x)
     return _with_twin(result, form.twin() if base == math.e else form.twin() / math.log(base))
 
 
 def _after_log1p(result: Tensor, x: Tensor) -> Tensor:
     power = _form(x, _Exponential)
-    return _with_twin(result, ops.logaddexp(power.x, 0.0)) if power and not power.plus_one else result
+    return smoothed_softplus(result, power.x) if power and not power.plus_one else result
 
 
 # Parts
