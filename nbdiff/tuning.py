@@ -33,7 +33,7 @@ PAIRWISE_INDICES = 32  # among so few indices, repeats are found by comparing ea
 
 IN_PLACE_BYTES = 128 << 10  # from here on, adding to a cotangent in place saves more than its checks cost
 SHARED_COPY_BYTES = 64 << 10  # from here on, looking for an earlier copy of an operand costs little beside making one
-LARGE_WINDOW = 1 << 16  # elements; from here on, a threaded copy of a slice repays the time that its plan takes
+LARGE_WINDOW = 1 << 16  # elements; from here on, a threaded copy or fill repays the time that its plan takes
 COMPILED_PARTS = 4  # of that size, up to which the same holds for joining them
 LARGE_MATRIX = 1 << 16  # elements; from here on, a matrix times a vector gets a plain loop of its own
 FUSED_SIZE = 1 << 15  # elements; from here on, a function of many ops repays a program of its own

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nbdiff.core.graph import Graph, Node
-from nbdiff.core.op import Mask, ops
+from nbdiff.core.op import Mask, Params, Plans, ops
 from nbdiff.core.protocols import ElementwiseOp, MapOp
 from nbdiff.core.spec import Spec
 
@@ -11,6 +11,9 @@ from nbdiff.core.spec import Spec
 class Map(MapOp):
     cannot_fail = True
     cut_reason = "computes what is assigned to a Variable, and no gradient passes through an assignment"
+
+    def plan_cache(self, params: Params) -> Plans:
+        return params["graph"].derived.setdefault(self, {})
 
     def infer(self, *specs: Spec, graph: Graph) -> tuple[Spec, ...]:
         return graph.output_specs

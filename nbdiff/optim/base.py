@@ -22,6 +22,7 @@ from nbdiff.core.statistics import take_statistics
 from nbdiff.core.tensor import Tensor, from_array, literal, operand
 from nbdiff.core.tracer import Tracer
 from nbdiff.core.variable import Variable, label_of
+from nbdiff.kernels.toolkit.rule_helpers import zeros
 from nbdiff.optim import functional
 from nbdiff.optim.functional import State, Tree
 from nbdiff.optim.gradients import (
@@ -39,6 +40,7 @@ from nbdiff.optim.settings import NOT_NEGATIVE, POSITIVE, Range, number
 from nbdiff.optim.step import STEP, Recipe, Shared, advance, are_finite, prepare_rows, update
 from nbdiff.transforms.tape import GradientTape
 from nbdiff.transforms.update import Update
+from nbdiff.tuning import LARGE_WINDOW
 
 _CLIPS = "clipvalue", "clipnorm", "global_clipnorm"
 
@@ -63,6 +65,14 @@ def _keywords(rule: Callable[..., Any]) -> list[str]:
     if inspect.ismethod(rule):  # what it read from `self` would be frozen in its kernel
         raise TypeError("an optimizer's `rule` must be a static method. It gets attributes as keyword-only parameters.")
     return [x.name for x in signature_of(rule).parameters.values() if x.kind is x.KEYWORD_ONLY]
+
+
+def _blank(spec: Spec, is_sparse: bool) -> Tensor:
+    """A fresh page that is read before it is written faults twice. So the threads write a large array at once."""
+    if is_sparse or spec.size < LARGE_WINDOW:
+        return from_array(np.zeros(spec.shape, spec.dtype))
+    with under(EAGER):
+        return ops.astype(zeros(spec), dtype=spec.dtype)
 
 
 class Optimizer(HasRate):
@@ -315,10 +325,7 @@ class Optimizer(HasRate):
         with under(current() if is_new else EAGER):
             for name, spec in specs.items():
                 if name not in record.state:
-                    zeros = np.zeros(spec.shape, spec.dtype)
-                    if not is_sparse:  # a page that is read before it is written faults twice
-                        zeros.fill(0)
-                    record.state[name] = Variable(from_array(zeros), trainable=False)
+                    record.state[name] = Variable(_blank(spec, is_sparse), trainable=False)
         record.ordered, record.settings = [record.state[name] for name in specs], self._settings
         record.is_decayed = not self._is_excluded(variable)
         return record

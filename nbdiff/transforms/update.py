@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from operator import attrgetter
 from threading import get_ident
 from typing import Any
@@ -15,7 +15,7 @@ import numpy as np
 from nbdiff.compiler.executable import Program, Refused
 from nbdiff.compiler.simplify import simplify
 from nbdiff.core.aliasing import owns_buffer
-from nbdiff.core.graph import Graph
+from nbdiff.core.graph import Graph, Var
 from nbdiff.core.op import MAX_PLANS
 from nbdiff.core.recorder import EAGER, Recorder, current
 from nbdiff.core.spec import Spec
@@ -24,6 +24,7 @@ from nbdiff.core.tracer import trace
 from nbdiff.core.updating import updating
 from nbdiff.core.variable import Variable
 from nbdiff.kernels.maps import is_map, mapped
+from nbdiff.transforms.staging import Staged
 
 Update = tuple[Sequence[Variable], Sequence[Tensor]]
 Commit = Callable[[], list[Sequence[Tensor]]]
@@ -60,10 +61,6 @@ def _assign(found: Sequence[Update]) -> list[Sequence[Tensor]]:
     return [outs[len(variables) :] for variables, outs in found]
 
 
-def _bytes_of(constant: np.ndarray | None) -> bytes | None:
-    return None if constant is None else constant.tobytes()
-
-
 def _must_see(recorder: Recorder, updates: Sequence[Update], shared: Sequence[Tensor]) -> bool:
     inputs = itertools.chain(shared, *(inputs for _, inputs in updates))
     return recorder.tracer is not None or recorder.inspecting or any(map(recorder.tracks, inputs))
@@ -85,6 +82,38 @@ def _run(calls: Sequence[_Call], attempts: Iterator[int]) -> list[Sequence[Tenso
     return results
 
 
+class _Seen:
+    """A rule as the recorders see it: op by op or, in a trace, as one node if it is elementwise and only assigns."""
+
+    def __init__(self, rule: Callable[..., Sequence[Tensor]]) -> None:
+        self._rule = rule
+        self._maps: dict[Hashable, Graph | None] = {}
+
+    def __call__(self, variables: Sequence[Variable], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        values, recorder = [*map(value_of, variables), *inputs], current()
+        if not (variables and recorder.tracer) or any(map(recorder.tracks, values)):
+            return self._rule(*values)
+        given = list(map(recorder.tracer.var, values))
+        key = tuple((var.spec.traced, var.constant is None or var.constant.tobytes()) for var in given)
+        if key not in self._maps:
+            self._maps[key] = self._as_map(given, len(variables))
+        if (graph := self._maps[key]) is None:
+            return self._rule(*values)
+        return mapped(*(x for x, var in zip(values, given) if var.constant is None), graph=graph)
+
+    def _as_map(self, given: Sequence[Var], results: int) -> Graph | None:
+        """The constants go into the graph, where they fold."""
+
+        def rule(*live: Tensor) -> Sequence[Tensor]:
+            rest = iter(live)
+            return self._rule(*(next(rest) if x.constant is None else Tensor(x.constant, x.spec) for x in given))
+
+        staged = Staged([rule], [var.spec for var in given if var.constant is None], created_are_local=True)
+        if staged.hidden or staged.written or len(staged.graph.outputs) != results:
+            return None
+        return graph if is_map(graph := simplify(staged.graph, True)) else None
+
+
 class InPlace:
     """`rule(*values, *inputs, **options) -> (*new values, *results)` as an update of Variables.
 
@@ -93,7 +122,7 @@ class InPlace:
     """
 
     def __init__(self, rule: Callable[..., Sequence[Tensor]]) -> None:
-        self._rule, self._map = rule, lru_cache(MAX_PLANS)(self._as_map)
+        self._rule = rule
         self._kernels: dict[Hashable, dict[tuple[Spec, ...], Callable[..., Any]]] = {}
 
     def __call__(
@@ -109,8 +138,8 @@ class InPlace:
         """Compile the updates, which may raise. The function returned makes those that it has not made yet."""
         recorder = current()
         if recorder is not EAGER and _must_see(recorder, updates, shared):
-            found = [(xs, self._by_ops(xs, (*inputs, *shared), options)) for xs, inputs in updates]
-            return partial(_assign, found)
+            rule = _Seen(partial(self._rule, **options))
+            return partial(_assign, [(xs, rule(xs, (*inputs, *shared))) for xs, inputs in updates])
         kernels, calls = self._kernels.setdefault((*map(_spec, shared), *options.items()), {}), []
         for variables, inputs in updates:
             if (kernel := kernels.get(key := tuple(map(_spec, (*variables, *inputs))))) is None:
@@ -119,29 +148,6 @@ class InPlace:
                 kernel = kernels[key] = self._compile([*key, *map(_spec, shared)], len(variables), options)
             calls.append((kernel, variables, (*inputs, *shared), variables[0].serial if variables else 0))
         return partial(_run, calls, itertools.count())
-
-    def _by_ops(
-        self, variables: Sequence[Variable], inputs: Sequence[Tensor], options: Mapping[str, Hashable]
-    ) -> Sequence[Tensor]:
-        """In a trace, an elementwise update that only assigns is a single node."""
-        values, recorder = [*map(value_of, variables), *inputs], current()
-        if variables and recorder.tracer and not any(map(recorder.tracks, values)):
-            known = [(x.spec.traced, None if x.ndim else _bytes_of(recorder.tracer.var(x).constant)) for x in values]
-            graph = self._map(tuple(known), *options.items())
-            if graph and len(graph.outputs) == len(variables):
-                return mapped(*(x for x, (_, constant) in zip(values, known) if constant is None), graph=graph)
-        return self._rule(*values, **options)
-
-    def _as_map(self, known: Sequence[tuple[Spec, bytes | None]], *options: tuple[str, Hashable]) -> Graph | None:
-        """The rule's graph for operands of these specs and, if they are constants, these values."""
-
-        def rule(*live: Tensor) -> Sequence[Tensor]:
-            rest = iter(live)
-            values = [Tensor(np.frombuffer(x, spec.dtype).reshape(()), spec) if x else next(rest) for spec, x in known]
-            return self._rule(*values, **dict(options))
-
-        graph = simplify(trace(rule, [spec for spec, constant in known if constant is None]), True)
-        return graph if is_map(graph) else None
 
     def _compile(self, specs: Sequence[Spec], count: int, options: Mapping[str, Hashable]) -> Callable[..., Any]:
         specs = [spec.traced for spec in specs]

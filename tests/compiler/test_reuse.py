@@ -87,6 +87,31 @@ def test_an_edit_compiles_only_the_loops_that_differ(calls, tmp_path, monkeypatc
     assert len(assembled) == 2  # with the glue
 
 
+def test_slight_loops_compile_quickly_and_give_the_same_bits(calls, tmp_path, monkeypatch):
+    monkeypatch.setenv("NBDIFF_CACHE_DIR", str(tmp_path))
+    x, assembled = np.random.default_rng(0).normal(size=2_000_000), calls(native, "assemble")
+    f = lambda x: nd.exp(nd.tanh(x) * 3) + nd.log(x * x)
+    whole, *parts = nd.jit(lambda x: [f(x), *(f(x[:n]) for n in range(30, 40))])(x)
+    assert (
+        sorted(source.quick for (source,) in assembled if str(source.key).startswith("part")) == [False] + [True] * 10
+    )
+    assert_allclose(whole, np.exp(np.tanh(x) * 3) + np.log(x * x), atol=1e-13)
+    for part in parts:
+        assert_array_equal(part, whole[: len(part)])
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_second_thread_compiles_the_basics_while_numba_starts(threads, tmp_path):
+    script = """
+        from nbdiff.runtime import native
+        nd.square(nd.asarray([3.0]))
+        keys, assemble = [], native.assemble
+        native.assemble = lambda source: (keys.append(source.key), assemble(source))[1]
+        print(nd.matmul(np.ones((9, 9)), np.ones((9, 9)))[0, 0], ("gemm", np.dtype(float)) in keys)
+    """
+    assert run_script(script, NBDIFF_CACHE_DIR=tmp_path, NUMBA_NUM_THREADS=threads) == f"9.0 {threads == 1}\n"
+
+
 def test_a_later_process_runs_no_pass_until_the_program_fails(tmp_path):
     script = """
         from nbdiff.compiler import executable

@@ -62,6 +62,55 @@ def optimizer_with(rule, *slots):
     return type("Custom", (nd.optim.Optimizer,), {"rule": rule, "slots": slots})(0.5)
 
 
+RULES = {
+    "elementwise": lambda xp, g, old, rate: (rate * (g + xp.tanh(old)), old + g * g),
+    "keeps the gradient": lambda xp, g, old, rate: (rate * (g - old), g),
+    "keeps its slot": lambda xp, g, old, rate: (rate * g, old),
+    "moves all by one amount": lambda xp, g, old, rate: (rate * 2, old + g),
+    "reduces": lambda xp, g, old, rate: (rate * g / xp.sqrt(xp.sum(g * g)), old + g),
+}
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_two_traced_steps_of_any_rule(name):
+    optimizer = optimizer_with(
+        staticmethod(lambda g, old, *, learning_rate: RULES[name](nd, g, old, learning_rate)), "old"
+    )
+    rng = np.random.default_rng(0)
+    starts = [rng.normal(size=shape) for shape in [(), (5,), (70, 70), (70, 70), (300, 300)]]
+    variables = list(map(nd.Variable, starts))
+
+    @nd.jit
+    def steps():
+        for _ in range(2):
+            optimizer.apply_gradients((nd.sin(x.T), x) for x in variables)
+
+    steps(), steps()
+    for x, variable in zip(starts, variables):
+        old = np.zeros_like(x)
+        for _ in range(4):
+            move, old = RULES[name](np, np.sin(x.T), old, 0.5)
+            x = x - move
+        assert_allclose(variable.numpy(), x, rtol=1e-12, atol=1e-13)
+
+
+def test_a_traced_rule_may_read_a_variable():
+    scale, w = nd.Variable(2.0, trainable=False), nd.Variable(np.zeros(3))
+    optimizer = optimizer_with(staticmethod(lambda g, *, learning_rate: learning_rate * scale * g))
+    step = nd.jit(lambda: optimizer.apply_gradients([(nd.ones(3), w)]))
+    step(), scale.assign(4.0), step()
+    assert_array_equal(w.numpy(), [-3, -3, -3])
+
+
+def test_a_trace_runs_the_rule_once_for_each_shape():
+    met = []
+    optimizer = optimizer_with(staticmethod(lambda g, *, learning_rate: (met.append(g.shape), learning_rate * g)[1]))
+    variables = [nd.Variable(np.zeros(n)) for n in (3, 4) * 10]
+    nd.jit(lambda: optimizer.apply_gradients((x + 1, x) for x in variables))()
+    assert met == [(3,), (4,)]
+    assert_array_equal(np.concatenate([x.numpy() for x in variables]), -0.5)
+
+
 def test_a_rule_without_slots_may_return_the_bare_amount(mode):
     optimizer = optimizer_with(staticmethod(lambda g, *, learning_rate: learning_rate * g))
     stepper(mode, optimizer, w := nd.Variable([0.0, 0.0]))(np.array([2.0, 4.0]))
