@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nbdiff.autodiff.backward import Lookup, Saved, Serials, reached_from, walk
+from nbdiff.autodiff.backward import Lookup, Saved, Serials, Steps, reached_from, walk
 from nbdiff.autodiff.pullback import Pullback, pullback_of
 from nbdiff.autodiff.slices import gathered
 from nbdiff.core.errors import StaleGradientWarning, TapeError, warn
@@ -171,7 +171,7 @@ class Recording(Recorder):
                     lookups[serial] = []
         steps = self.pullbacks[:], self.serials[:], self.saved[:]  # an open tape records its own backward pass
         if asks_of_steps:
-            steps[0][:] = map(self._as_written, *steps[:2])
+            self._take_as_written(steps)
         if release:
             self.saved.clear()
         reached = None
@@ -191,12 +191,13 @@ class Recording(Recorder):
             gradients.append(g)
         return gradients
 
-    def _as_written(self, pullback: Pullback, serials: Serials) -> Pullback:
+    def _take_as_written(self, steps: Steps) -> None:
         """A smooth twin would go round the steps of an expression, and one of those may be a source."""
-        if not (plan := pullback.plan).op.has_twin:
-            return pullback
-        plan = plan.op.plan([Tensor(None, spec) for spec in plan.specs], {"as_written": True})
-        return pullback_of(plan, (self.tracked.get(serials[0]), False))
+        pullbacks, serials, saved = steps
+        for i, plan in enumerate([pullback.plan for pullback in pullbacks]):
+            if plan.op.has_twin:
+                plan = plan.op.plan([Tensor(None, spec) for spec in plan.specs], {"as_written": True})
+                pullbacks[i], saved[i] = pullback_of(plan, (self.tracked.get(serials[i][0]), False)), ()
 
     # As a recorder
 

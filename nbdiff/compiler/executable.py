@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 from nbdiff.compiler import lower_arrays, lower_indexing, lower_maps, lower_regions  # noqa: F401 (they register rules)
-from nbdiff.compiler.cpu.bands import form_bands, keep_scratch
+from nbdiff.compiler.cpu.bands import form_bands, keep_scratch, work
 from nbdiff.compiler.cpu.code import BlockCode
 from nbdiff.compiler.cpu.describe import Description
 from nbdiff.compiler.cpu.emit import program_objects
@@ -119,7 +119,7 @@ class Program:
             self._arguments.append(make_spec((2 * len(self.timed_steps),), INT64))
         if GUARDED:
             self._entry = partial(guard_bytes.bind, temporaries=schedule.workspace.extents())
-        total = description.work
+        total = sum(map(work, schedule.steps))
         objects = _objects(self.code, schedule.repeats, total >= QUICK_GLUE_WORK * len(schedule.steps))
         numbers = description.shape_table, schedule.places, schedule.workspace.size, total
         return Image(objects, description.imports, *numbers)

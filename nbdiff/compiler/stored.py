@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbdiff.compiler.cpu import front_end
-from nbdiff.compiler.cpu.gemm import routine_address
+from nbdiff.compiler.cpu.routines import routine_address
 from nbdiff.core.graph import Graph, Var
 from nbdiff.core.spec import Spec
 from nbdiff.runtime import native

@@ -97,6 +97,11 @@ def test_groups_that_fit_in_a_vector(case, dtype, tolerance, mode):
         assert_allclose(ours, theirs, rtol=0, atol=tolerance * np.abs(theirs).max())
 
 
+def test_windows_beyond_any_address_are_refused():
+    with pytest.raises((ValueError, MemoryError)):
+        nd.nn.conv1d(np.ones((1, 4, 8), "f4"), np.ones((1, 1, 8), "f4"), 2**61, 2**61, groups=8)
+
+
 def test_a_depthwise_convolution_copies_no_image(capsys):
     layer = nd.nn.Conv2D(32, 32, 3, nd.random.default_rng(0), strides=2, padding=1, groups=32)
     x, g = np.ones((4, 64, 64, 32), "f4"), np.ones((4, 32, 32, 32), "f4")

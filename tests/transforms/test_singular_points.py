@@ -56,6 +56,25 @@ def test_the_logarithm_of_an_exponential_keeps_its_slope(mode, f, slope):
     assert_allclose(value, f(nd.asarray(x)), 1e-6)
 
 
+@pytest.mark.parametrize("name", ["1 + exp", "log1p"])
+def test_a_written_softplus_has_higher_derivatives(mode, name):
+    f, x = LOGARITHMS[name][0], np.array([-800, -1, 2, 800.0])
+    curvature = scipy.special.expit(x) * scipy.special.expit(-x)
+    assert_allclose(mode(nd.vmap(nd.grad(nd.grad(f))))(x), curvature, 1e-14)
+    assert_allclose(mode(nd.hessian(lambda x: nd.vmap(f)(x).sum()))(x), np.diag(curvature), 1e-14)
+
+
+def test_the_exponential_in_a_written_softplus_can_be_a_source(mode):
+    @mode
+    def slopes(x):
+        with nd.GradientTape() as tape:
+            tape.watch(x)
+            y = nd.log1p(power := nd.exp(x))
+        return tape.gradient(y, [power, x])
+
+    assert_allclose(slopes(nd.asarray(1.0)), [1 / (1 + np.e), np.e / (1 + np.e)])
+
+
 def test_a_step_of_a_smooth_form_can_still_be_a_source_or_be_cut_off(mode):
     @mode
     def slopes(x):

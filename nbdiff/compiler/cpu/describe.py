@@ -33,8 +33,8 @@ from nbdiff.compiler.cpu.code import (
     TranspositionCode,
 )
 from nbdiff.compiler.cpu.front_end import scalar_code
-from nbdiff.compiler.cpu.gemm import routine_address, routine_name
 from nbdiff.compiler.cpu.loosen import loosened
+from nbdiff.compiler.cpu.routines import routine_address, routine_name
 from nbdiff.compiler.cpu.widen import ScalarCode
 from nbdiff.compiler.expr import (
     Access,
@@ -102,9 +102,9 @@ class Description:
         self._counters = None if counters is None else Location("argument", counters)
         self._stacks: dict[object, int] = {}
         self._repeats = any(isinstance(step, Repeat) for step in all_steps(steps))
-        self.work = sum(map(work, steps))
-        is_known = specialised and not (loose or self._repeats)
-        self._slight_work = is_known * self.work // (SLIGHT_SHARE * len(steps) or 1)
+        sure = [work(step) for step in steps if isinstance(step, Band)]  # a branch may not run, and a kernel is a guess
+        is_known = specialised and sure and not (loose or self._repeats)
+        self._slight_work = sum(sure) // (SLIGHT_SHARE * len(steps)) if is_known else 0
         self.code = self._block(steps)
 
     def _slot(self, value: int, first: int = 0) -> Slot:
@@ -198,10 +198,11 @@ class Description:
         dtype, is_packed = product.out.dtype, self._number(int(bool(product.panels and product.panels.size)))
         if product.narrow:
             sweeps, group, apart = product.narrow
-            name, words = narrow.routine_name(group, apart), narrow.words(sweeps)
+            routine, words = routine_name("narrow", dtype, group, apart and group > 1), narrow.words(sweeps)
         else:
-            name, words = "gemm", gemm.words(product.nests or [[x] for x in zip((m, k), product.left.strides[-2:])])
-        self._import(routine := routine_name(name, dtype))
+            nests = product.nests or [[pair] for pair in zip((m, k), product.left.strides[-2:])]
+            routine, words = routine_name("gemm", dtype), gemm.words(nests)
+        self._import(routine)
         extents = self._all((1,) * padding + batch), axes, self._number(k)
         return ProductCode(dtype, *extents, views, self._all(words), routine, is_packed)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from nbdiff.compiler.cpu.code import Address, KernelCode, Number, PackingCode, ProductCode, TranspositionCode
 from nbdiff.compiler.cpu.emit_loop import Frame
-from nbdiff.compiler.cpu.gemm import routine_name
+from nbdiff.compiler.cpu.routines import routine_name
 from nbdiff.compiler.cpu.vectors import prefetch, transposed
 from nbdiff.runtime import abi, native
 from nbdiff.runtime.ir import Int, Value, element_type

@@ -12,9 +12,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
-
-from nbdiff.compiler.cpu import accelerate, narrow
+from nbdiff.compiler.cpu import accelerate
 from nbdiff.compiler.cpu.gemv import Gemv
 from nbdiff.compiler.cpu.vectors import copy_ragged, prefetch, transposed
 from nbdiff.core.protocols import NEST_LEVELS
@@ -255,26 +253,17 @@ def words(nests: Sequence[Sequence[tuple[int, int]]]) -> list[int]:
     return [word for nest in nests for level in (*[(1, 0)] * (NEST_LEVELS - len(nest)), *nest) for word in level]
 
 
-def routine_name(name: str, dtype: DType) -> str:
-    """What a program imports a routine as. Their strides count elements, and their extents are at least 1.
-
-    `gemm(m, n, k, a, nests, top, b, b_row, b_column, is_packed, c, c_row)` sets `c` to the rows of `a @ b` from `top`
-    on. `pack(panels, b, b_row, b_column, k, n)` makes a `b` that `is_packed`.
-    """
-    return f"{name}.{dtype.char}"
-
-
-def routine_address(name: str) -> int:
-    routine, *options, dtype = name.split(".")
-    return (narrow.library if routine == "narrow" else _library)(np.dtype(dtype), *map(int, options))[routine]
-
-
 def _source(dtype: DType) -> native.Source:
     return native.Source(("gemm", dtype), lambda: _Gemm(dtype).module)
 
 
 @native.once
-def _library(dtype: DType) -> native.Library:
+def library(dtype: DType) -> native.Library:
+    """Its routines' strides count elements, and their extents are at least 1.
+
+    `gemm(m, n, k, a, nests, top, b, b_row, b_column, is_packed, c, c_row)` sets `c` to the rows of `a @ b` from `top`
+    on. `pack(panels, b, b_row, b_column, k, n)` makes a `b` that `is_packed`.
+    """
     imports = accelerate.imports(dtype) if native.has_accelerate() else {}
     return native.library(_source(dtype), ["gemm", "pack"], imports)
 

@@ -204,12 +204,8 @@ def _ceiling(a: Value, b: Value) -> Value:
     return (a + b - 1) // b
 
 
-def routine_name(group: int, apart: bool) -> str:
-    """It takes the arguments of `gemm`, with `words` for `nests`, and the distance between kernels for `b_row`."""
-    return f"narrow.{group}.{apart and group > 1:d}"
-
-
 @native.once
 def library(dtype: DType, group: int, apart: int) -> native.Library:
+    """Its routine takes the arguments of `gemm`, with `words` for `nests`, and the kernels' distance for `b_row`."""
     source = native.Source(("narrow", dtype, group, apart), lambda: _Narrow(dtype, group, bool(apart)).module)
     return native.library(source, ["narrow"], {})

@@ -182,7 +182,7 @@ class Convolution(Op):
         if not (a.size and b.size and out.size):
             return zeros(out)
         arrays = {self.role: out, **dict(zip(self.operand_roles, (a.spec, b.spec)))}
-        if narrow.fits(arrays[IMAGE].shape[3], arrays[RESULT].shape[3], groups, out.dtype):
+        if narrow.fits(arrays[IMAGE].shape[3], arrays[RESULT].shape[3], slides, groups, out.dtype):
             return (narrow.image, narrow.kernel, narrow.result)[self.role](a, b, slides, groups)
         return (_image, _kernel, _result)[self.role](a, b, slides, groups)
 

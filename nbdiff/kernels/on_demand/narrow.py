@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 from nbdiff.core.op import ops
 from nbdiff.core.protocols import NarrowOp, Sweep
 from nbdiff.core.spec import DType, Spec, make_spec
 from nbdiff.core.tensor import Tensor
-from nbdiff.kernels.on_demand.sliding import Slides, turned
+from nbdiff.kernels.on_demand.sliding import Slides, reach, turned
 from nbdiff.kernels.patches import Slide
 from nbdiff.kernels.toolkit.rule_helpers import zeros
 from nbdiff.runtime.native import target
@@ -30,8 +31,9 @@ def _lanes(dtype: DType) -> int:
     return target().vector_bytes // dtype.itemsize
 
 
-def fits(channels: int, filters: int, groups: int, dtype: DType) -> bool:
-    return groups > 1 and channels == filters and not _lanes(dtype) % (channels // groups)
+def fits(channels: int, filters: int, slides: Slides, groups: int, dtype: DType) -> bool:
+    has_room = channels * math.prod(reach(s) + s.extent + abs(s.padding) for s in slides) < 2**56  # for offsets
+    return groups > 1 and channels == filters and not _lanes(dtype) % (channels // groups) and has_room
 
 
 def _widened(x: Tensor) -> Tensor:

@@ -17,17 +17,17 @@ from nbdiff.kernels.toolkit.rule_helpers import cast, filled, reshape, total, ze
 Slides = tuple[Slide, Slide]
 
 
-def _reach(slide: Slide) -> int:
+def reach(slide: Slide) -> int:
     """From the first element of the first window to the last of the last."""
     return (slide.count - 1) * slide.stride + (slide.size - 1) * slide.dilation + 1
 
 
 def padded(image: Tensor, slides: Slides, fill: float = 0) -> Tensor:
     """Pad images so that the first window starts at element 0. Negative padding crops."""
-    if all(not s.padding and _reach(s) <= s.extent for s in slides):
+    if all(not s.padding and reach(s) <= s.extent for s in slides):
         return image
-    kept = [range(max(0, -s.padding), min(s.extent, _reach(s) - s.padding)) for s in slides]
-    frame = filled(make_spec((len(image), *map(_reach, slides), image.shape[3]), image.dtype), fill)
+    kept = [range(max(0, -s.padding), min(s.extent, reach(s) - s.padding)) for s in slides]
+    frame = filled(make_spec((len(image), *map(reach, slides), image.shape[3]), image.dtype), fill)
     if not all(kept):
         return frame
     places = [range(part.start + s.padding, part.stop + s.padding) for part, s in zip(kept, slides)]
