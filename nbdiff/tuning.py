@@ -36,6 +36,7 @@ SHARED_COPY_BYTES = 64 << 10  # from here on, looking for an earlier copy of an 
 LARGE_WINDOW = 1 << 16  # elements; from here on, a threaded copy or fill repays the time that its plan takes
 COMPILED_PARTS = 4  # of that size, up to which the same holds for joining them
 LARGE_MATRIX = 1 << 16  # elements; from here on, a matrix times a vector gets a plain loop of its own
+GRAM_DEPTH, GRAM_PRODUCT = 64, 1 << 20  # terms and multiplications, from which a transpose beats a second product
 FUSED_SIZE = 1 << 15  # elements; from here on, a function of many ops repays a program of its own
 FUSED_SHAPES = 64  # for which each such function keeps its program
 GENERIC_RANK = 3  # generic loops are padded to this, so that most ranks share their code

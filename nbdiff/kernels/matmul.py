@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from nbdiff.core.op import Gradients, Mask, Plan, ops
+from nbdiff.core.op import Gradients, Mask, Plan, WithTangents, ops
 from nbdiff.core.protocols import MatmulOp
+from nbdiff.core.recorder import EAGER, current
 from nbdiff.core.spec import Spec, broadcast_shapes, make_spec, real_dtype
 from nbdiff.core.tensor import Tensor
 from nbdiff.core.tracer import producer
 from nbdiff.kernels.toolkit.families import in_parts
 from nbdiff.kernels.toolkit.rule_helpers import adjoint, aligned, cast, reshape, swapped, total, unbroadcast
-from nbdiff.tuning import LARGE_MATRIX, SHALLOW_PRODUCT
+from nbdiff.tuning import GRAM_DEPTH, GRAM_PRODUCT, LARGE_MATRIX, SHALLOW_PRODUCT
 
 
 def _as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,6 +54,16 @@ class Matmul(MatmulOp):
     def jvp(self, tangents: Gradients, out: Tensor, *operands: Tensor) -> Tensor | None:
         (da, db), (a, b) = tangents, operands
         return total([None if da is None else self(da, b), None if db is None else self(a, db)])
+
+    def with_tangents(self, plan: Plan, operands: Sequence[Tensor], tangents: Gradients) -> WithTangents | None:
+        """`gram_sum` for eager code, where memory shows a Gram matrix. Another recorder must see both products."""
+        (a, b), (da, db), depth = operands, tangents, plan.specs[0].shape[-1]
+        is_large = depth >= GRAM_DEPTH and depth * plan.results[0].size >= GRAM_PRODUCT
+        if da is None or db is None or not (is_large and current() is EAGER):
+            return None
+        if not (_shows_transpose(a, b) and _shows_transpose(da, db)):
+            return None
+        return [self(a, b)], [(half := self(da, b)) + swapped(half)]
 
     def batch(self, size: int, batched: Mask, *operands: Tensor) -> Tensor:
         a, b = operands
@@ -124,6 +136,11 @@ class Matmul(MatmulOp):
 
 def _is_transpose(a: Tensor, b: Tensor) -> bool:
     return swapped(a).payload is b.payload
+
+
+def _shows_transpose(a: Tensor, b: Tensor) -> bool:
+    """Whether two concrete tensors are views of the same elements, with the last two axes swapped."""
+    return a.ndim > 1 and a.payload.swapaxes(-1, -2).__array_interface__ == b.payload.__array_interface__
 
 
 matmul = Matmul("matmul")

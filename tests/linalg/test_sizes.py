@@ -6,6 +6,7 @@ import scipy.linalg
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nbdiff as nd
+from nbdiff.kernels.matmul import Matmul
 
 SIZES = [1, 2, 3, 4, 5, 12, 13, 192, 193, 401]
 
@@ -128,3 +129,26 @@ def test_products_that_only_resemble_a_gram_matrix_are_left_alone():
     f = lambda a, b, c: ((g := a @ b) + g.T, a @ b.T + a.T @ b, a @ c + a.T @ b, c @ a + c @ a.T, a @ a.T + a @ a.T)
     for ours, theirs in zip(nd.jit(f)(a, b, c), f(a, b, c)):
         assert_allclose(ours, theirs, atol=1e-13)
+
+
+@pytest.mark.parametrize("shape", [(130, 130), (3, 80, 70), (1, 1 << 20)])
+def test_an_eager_gram_tangent_takes_one_product_only_if_it_is_one(shape, monkeypatch):
+    m, t, u = np.random.default_rng(0).normal(size=(3, *shape))
+    turned, products = lambda x: x.swapaxes(-1, -2), []
+    monkeypatch.setattr(Matmul, "jvp", lambda *x, jvp=Matmul.jvp: (products.append(2), jvp(*x))[1])
+    gram = lambda m, t: nd.jvp(lambda m: m @ turned(m), (m,), (t,))
+    value, tangent = gram(m, t)
+    assert not products
+    assert_allclose(value, m @ turned(m), rtol=1e-11, atol=1e-11)
+    assert_allclose(tangent, t @ turned(m) + m @ turned(t), rtol=1e-11, atol=1e-11)
+
+    same = nd.asarray(m)
+    apart = nd.jvp(lambda a, b: a @ turned(b), (same, same), (t, u))[1]
+    assert_allclose(apart, t @ turned(m) + m @ turned(u), rtol=1e-11, atol=1e-11)
+
+    def by_one_side(m):  # the two sides have the same elements, and only one has a derivative
+        pushed = nd.jvp(lambda a, b: a @ turned(b), (m, nd.stop_gradient(m)), (direction, direction))[1]
+        return (pushed * value).sum()
+
+    direction = nd.asarray(t)
+    assert_allclose(nd.grad(by_one_side)(m), value.numpy() @ t, rtol=1e-10, atol=1e-9)
