@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -133,9 +132,9 @@ class Program:
         self, specs: Sequence[Spec], results: Sequence[Spec], shape_table: Sequence[int], workspace: int, work: int
     ) -> Program:
         """A generic program, for other extents."""
-        twin = copy.copy(self)
-        twin._arguments, twin.results = list(specs), list(results)
-        twin.image = self.image._replace(shape_table=shape_table, workspace=workspace, work=work)
+        image, twin = self.image, object.__new__(Program)  # `copy.copy` would take a tenth of a new shape's time
+        vars(twin).update(vars(self), _arguments=list(specs), results=list(results))
+        twin.image = Image(image.objects, image.imports, shape_table, image.places, workspace, work)
         return twin
 
     def function(
