@@ -194,8 +194,8 @@ class Recording(Recorder):
     def _take_as_written(self, steps: Steps) -> None:
         """A smooth twin would go round the steps of an expression, and one of those may be a source."""
         pullbacks, serials, saved = steps
-        for i, plan in enumerate([pullback.plan for pullback in pullbacks]):
-            if plan.op.has_twin:
+        for i, pullback in enumerate(pullbacks):
+            if (plan := pullback.plan).op.has_twin:
                 plan = plan.op.plan([Tensor(None, spec) for spec in plan.specs], {"as_written": True})
                 pullbacks[i], saved[i] = pullback_of(plan, (self.tracked.get(serials[i][0]), False)), ()
 

@@ -295,7 +295,7 @@ def _flags(options: Mapping[str, object]) -> compiler.Flags:
 def compiling(function: Dispatcher) -> Iterator[None]:
     """With the same flags as Numba would have, we get the overloads that it has compiled already."""
     with global_compiler_lock, ConfigStack().enter(_flags(function.targetoptions)):
-        cpu_target.target_context.refresh()
+        start_numba()
         yield
 
 

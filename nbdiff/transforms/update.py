@@ -16,6 +16,7 @@ from nbdiff.compiler.executable import Program, Refused
 from nbdiff.compiler.simplify import simplify
 from nbdiff.core.aliasing import owns_buffer
 from nbdiff.core.graph import Graph, Var
+from nbdiff.core.masks import spread
 from nbdiff.core.op import MAX_PLANS
 from nbdiff.core.recorder import EAGER, Recorder, current
 from nbdiff.core.spec import Spec
@@ -105,8 +106,8 @@ class _Seen:
         """The constants go into the graph, where they fold."""
 
         def rule(*live: Tensor) -> Sequence[Tensor]:
-            rest = iter(live)
-            return self._rule(*(next(rest) if x.constant is None else Tensor(x.constant, x.spec) for x in given))
+            values = spread([var.constant is None for var in given], live)
+            return self._rule(*(Tensor(var.constant, var.spec) if x is None else x for x, var in zip(values, given)))
 
         staged = Staged([rule], [var.spec for var in given if var.constant is None], created_are_local=True)
         if staged.hidden or staged.written or len(staged.graph.outputs) != results:

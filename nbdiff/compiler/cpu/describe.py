@@ -102,9 +102,7 @@ class Description:
         self._counters = None if counters is None else Location("argument", counters)
         self._stacks: dict[object, int] = {}
         self._repeats = any(isinstance(step, Repeat) for step in all_steps(steps))
-        sure = [work(step) for step in steps if isinstance(step, Band)]  # a branch may not run, and a kernel is a guess
-        is_known = specialised and sure and not (loose or self._repeats)
-        self._slight_work = sum(sure) // (SLIGHT_SHARE * len(steps)) if is_known else 0
+        self._slight_work = _slight_work(steps) if specialised and not (loose or self._repeats) else 0
         self.code = self._block(steps)
 
     def _slot(self, value: int, first: int = 0) -> Slot:
@@ -175,7 +173,8 @@ class Description:
             if self._loose:
                 code, numbers = loosened(code, self._repeats)
                 self.shape_table += numbers
-            described.append((code, buffers, (first_slot, _own_work(step) < self._slight_work)))
+            is_slight = self._slight_work > 0 and _own_work(step) < self._slight_work
+            described.append((code, buffers, (first_slot, is_slight)))
         for buffer, size in band.scratch.items():
             nbytes = self._for_glue(size * buffer.dtype.itemsize, first)
             self._locations[buffer] = Location("scratch", len(self._locations), nbytes)
@@ -254,6 +253,11 @@ class Description:
         buffers = tuple((self._location(buffer), buffer.nbytes) for buffer in history.buffers)
         stack = self._stacks.setdefault(history.stack, len(self._stacks))
         return HistoryCode(stack, buffers, self._location(history.flag) if history.flag else None)
+
+
+def _slight_work(steps: Sequence[Step]) -> int:
+    """Only bands count, as a branch may not run and a kernel's work is a guess."""
+    return sum(work(step) for step in steps if isinstance(step, Band)) // (SLIGHT_SHARE * max(1, len(steps)))
 
 
 def _own_work(step: Shared) -> int:
